@@ -1,0 +1,368 @@
+"""Buffers and side-effect-free expressions.
+
+Variables and buffers are distinct objects whatever their names. Every other expression is interned, so equal
+expressions are one object, and `==`, `is` and hashing cost nothing.
+"""
+
+from __future__ import annotations
+
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from tilelang_core.errors import Span
+from tilelang_core.ir.dtypes import BOOL, HANDLE, INT32, INT64, DType
+
+GLOBAL, SHARED, FRAGMENT, LOCAL = "global", "shared", "fragment", "local"
+
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+PREDICATES = COMPARISONS | {"isnan", "isinf", "isfinite"}
+_UNARY = "neg abs not bitnot popcount cast reinterpret isnan isinf isfinite"
+_MATH = "exp exp2 exp10 log log2 log10 log1p sqrt rsqrt tanh sin cos erf floor ceil trunc round_even round_away"
+_BINARY = "add sub mul div floordiv floormod truncdiv truncmod min max pow copysign and or bitand bitor bitxor shl shr"
+_IEEE = [f"ieee_{op}_{mode}" for op in ("add", "sub", "mul") for mode in ("rn", "rz", "ru", "rd")]
+ARITY = {
+    **dict.fromkeys([*_UNARY.split(), *_MATH.split()], 1),
+    **dict.fromkeys([*_BINARY.split(), *COMPARISONS, *_IEEE], 2),
+    "select": 3,
+}
+"""Every operator. Operands share one type, apart from the condition of `select`.
+
+`select`, `and` and `or` evaluate only the operands they need. `div` is for floats. `min` and `max` skip a NaN.
+`cast` truncates to integers, rounds to nearest even between floats, and saturates to floats of 8 bits or fewer.
+"""
+
+
+class Expr:
+    """A value. The operators build folded expressions; they are for passes, and know no promotion rules."""
+
+    __slots__ = ("__weakref__", "dtype")
+    dtype: DType
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no truth value at compile time")
+
+    def __repr__(self) -> str:
+        from tilelang_core.ir.printer import show
+
+        return show(self)
+
+    def __add__(self, other: Operand) -> Expr:
+        return binary("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return binary("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return binary("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return binary("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return binary("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return binary("mul", other, self)
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        return binary("floordiv", self, other)
+
+    def __mod__(self, other: Operand) -> Expr:
+        return binary("floormod", self, other)
+
+    def __xor__(self, other: Operand) -> Expr:
+        return binary("bitxor", self, other)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return binary("lt", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return binary("le", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return binary("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return binary("le", other, self)
+
+
+Operand = Expr | int | float
+_E = TypeVar("_E", bound=Expr)
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_interning = threading.Lock()
+
+
+def _intern(cls: type[_E], key: tuple[Any, ...], **fields: Any) -> _E:
+    with _interning:
+        node: _E | None = _interned.get(key)
+        if node is None:
+            node = _interned[key] = object.__new__(cls)
+            for name, value in fields.items():
+                setattr(node, name, value)
+    return node
+
+
+class Const(Expr):
+    __slots__ = ("value",)
+    __match_args__ = ("value",)
+    value: Any
+
+    def __new__(cls, value: float, dtype: DType = INT32) -> Const:
+        value = dtype.nearest(value)
+        # The text tells 0.0 from -0.0, and makes NaN equal to itself.
+        return _intern(cls, (cls, repr(value) if dtype.is_float else value, dtype), value=value, dtype=dtype)
+
+
+class Var(Expr):
+    """An immutable value, bound in exactly one place: a parameter, a dynamic size, an index, a `Let` or a result."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, dtype: DType = INT32) -> None:
+        self.name, self.dtype = name, dtype
+
+
+class Op(Expr):
+    """An operator of `ARITY`. Build one with `apply`, `binary`, `cast` or `select`, which fold constants."""
+
+    __slots__ = ("args", "op")
+    __match_args__ = ("op", "args")
+    op: str
+    args: tuple[Expr, ...]
+
+    def __new__(cls, op: str, args: tuple[Expr, ...], dtype: DType) -> Op:
+        return _intern(cls, (op, args, dtype), op=op, args=args, dtype=dtype)
+
+
+class Load(Expr):
+    """One element. Until lowering, a global element outside its tensor's shape reads as the safe value."""
+
+    __slots__ = ("buffer", "indices")
+    __match_args__ = ("buffer", "indices")
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+    def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...]) -> Load:
+        return _intern(cls, (cls, buffer, indices), buffer=buffer, indices=indices, dtype=buffer.dtype)
+
+
+Mode = Literal["r", "w", "rw"]
+
+
+class Address(Expr):
+    """A pointer to an element. `mode` and `count` say what its user does to the elements from there on."""
+
+    __slots__ = ("buffer", "count", "indices", "mode")
+    __match_args__ = ("buffer", "indices")
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    mode: Mode
+    count: int | None
+
+    def __new__(cls, buffer: Buffer, indices: tuple[Expr, ...], mode: Mode = "rw", count: int | None = None) -> Address:
+        key = (cls, buffer, indices, mode, count)
+        return _intern(cls, key, buffer=buffer, indices=indices, mode=mode, count=count, dtype=HANDLE)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Buffer:
+    """An array. Buffers need no declaration: one lives from its first use to its last.
+
+    Fragments and local buffers start at zero. A mutable variable is a local buffer of shape `()`.
+    """
+
+    name: str
+    shape: tuple[Expr, ...]
+    dtype: DType
+    memory: str
+    """`GLOBAL`, `SHARED`, `FRAGMENT`, `LOCAL`, or a memory that the target names."""
+    strides: tuple[Expr, ...] | None = None
+    """In elements; `None` is dense row-major."""
+    base: Buffer | None = None
+    """The buffer whose bytes this one views, from the first. It is not itself a view."""
+    pointer: Expr | None = None
+    """For a global tensor that is no parameter: its address, as an int64 variable."""
+    span: Span | None = field(default=None, kw_only=True)
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.memory} {self.dtype}{list(self.shape)}"
+
+    def __getitem__(self, indices: Expr | int | Sequence[Expr | int]) -> Load:
+        return Load(self, as_exprs(indices if isinstance(indices, Sequence) else (indices,)))
+
+    @property
+    def storage(self) -> Buffer:
+        return self.base or self
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """The shape, which must be constant."""
+        return as_ints(self.shape)
+
+    @property
+    def size(self) -> Expr:
+        return product(self.shape)
+
+    @property
+    def steps(self) -> tuple[Expr, ...]:
+        """The strides, given or dense."""
+        return self.strides or tuple(product(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+
+TRUE, FALSE, ZERO, ONE = Const(True, BOOL), Const(False, BOOL), Const(0), Const(1)
+
+
+def as_expr(value: Operand, dtype: DType | None = None) -> Expr:
+    if isinstance(value, Expr):
+        return value
+    if dtype is None or (dtype == INT32 and not INT32.lowest <= value <= INT32.largest):
+        dtype = BOOL if isinstance(value, bool) else INT32 if INT32.lowest <= value <= INT32.largest else INT64
+    return Const(value, dtype)
+
+
+def as_exprs(values: Iterable[Operand]) -> tuple[Expr, ...]:
+    return tuple(map(as_expr, values))
+
+
+def as_int(value: Expr) -> int | None:
+    """The value of an integer constant."""
+    return int(value.value) if isinstance(value, Const) and not value.dtype.is_float else None
+
+
+def as_ints(values: Sequence[Expr]) -> tuple[int, ...]:
+    constants = tuple(value.value for value in values if isinstance(value, Const))
+    if len(constants) != len(values):
+        raise ValueError(f"{list(values)} is not constant")
+    return constants
+
+
+def is_constant(values: Iterable[Expr]) -> bool:
+    return all(isinstance(value, Const) for value in values)
+
+
+def _truncdiv(a: int, b: int) -> int:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+INTEGER_OPS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "neg", "abs", *COMPARISONS)},
+    "floormod": operator.mod,
+    "truncdiv": _truncdiv,
+    "truncmod": lambda a, b: a - _truncdiv(a, b) * b,
+    "min": min,
+    "max": max,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.not_,
+    "bitand": operator.and_,
+    "bitor": operator.or_,
+    "bitxor": operator.xor,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+}
+"""What operators mean on Python integers."""
+
+
+def apply(op: str, *args: Expr, dtype: DType | None = None) -> Expr:
+    """`op(*args)`, folded where integer or logical operands allow. Only `cast` and `reinterpret` take `dtype`."""
+    dtype = dtype or (BOOL if op in PREDICATES else args[-1].dtype)
+    first = args[0]
+    if op in ("cast", "reinterpret") and first.dtype == dtype:
+        return first
+    if op == "cast" and isinstance(first, Const) and (dtype.is_float or not first.dtype.is_float):
+        return Const(first.value, dtype)
+    if op == "neg" and isinstance(first, Const):
+        return Const(-first.value, dtype)
+    if op == "select" and (isinstance(first, Const) or args[1] is args[2]):
+        return args[2] if first is FALSE else args[1]
+    if op in INTEGER_OPS and not first.dtype.is_float and (folded := _fold(op, args, dtype)) is not None:
+        return folded
+    return Op(op, args, dtype)
+
+
+def _fold(op: str, args: tuple[Expr, ...], dtype: DType) -> Expr | None:
+    a, b = args[0], args[-1]
+    left, right = as_int(a), as_int(b)
+    if left is not None and right is not None:
+        undefined = (right == 0 and op.endswith(("div", "mod"))) or (op in ("shl", "shr") and not 0 <= right < 64)
+        return None if undefined else Const(INTEGER_OPS[op](*as_ints(args)), dtype)
+    match op, left, right:
+        case (("add" | "sub" | "bitor" | "bitxor" | "shl" | "shr" | "or"), _, 0) | ("mul" | "and", 0, _):
+            return a
+        case (("mul" | "floordiv" | "truncdiv" | "and"), _, 1) | ("or", 1, _):
+            return a
+        case (("add" | "bitor" | "bitxor" | "or"), 0, _) | ("mul" | "and", 1, _) | ("mul" | "and", _, 0) | ("or", _, 1):
+            return b
+        case ("floormod" | "truncmod", _, 1):
+            return Const(0, dtype)
+    return None
+
+
+def binary(op: str, a: Operand, b: Operand) -> Expr:
+    """A Python number takes the other operand's type, and the narrower of two types is converted."""
+    left = as_expr(a, b.dtype if isinstance(b, Expr) else None)
+    right = as_expr(b, left.dtype)
+    dtype = left.dtype if left.dtype.bits >= right.dtype.bits else right.dtype
+    return apply(op, cast(left, dtype), cast(right, dtype))
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    return apply("cast", value, dtype=dtype)
+
+
+def select(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
+    chosen = as_expr(chosen, otherwise.dtype if isinstance(otherwise, Expr) else None)
+    return apply("select", condition, chosen, as_expr(otherwise, chosen.dtype))
+
+
+def equal(a: Operand, b: Operand) -> Expr:
+    return binary("eq", a, b)
+
+
+def negate(condition: Expr) -> Expr:
+    return apply("not", condition)
+
+
+def minimum(a: Operand, b: Operand) -> Expr:
+    return binary("min", a, b)
+
+
+def ceildiv(a: Expr, b: Expr | int) -> Expr:
+    return (a + (b - 1)) // b
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    result: Expr = TRUE
+    for condition in dict.fromkeys(conditions):
+        result = apply("and", result, condition)
+    return result
+
+
+def total(terms: Iterable[Expr | int]) -> Expr:
+    return as_expr(sum(terms))
+
+
+def product(factors: Iterable[Expr | int]) -> Expr:
+    """The product. Constants are multiplied exactly, so a size of 2**31 or more becomes int64."""
+    constant, result = 1, as_expr(1)
+    for factor in as_exprs(factors):
+        if isinstance(factor, Const):
+            constant *= factor.value
+        else:
+            result = result * factor
+    return result * constant
+
+
+def flatten(indices: Sequence[Expr], shape: Sequence[Expr | int]) -> Expr:
+    """The row-major position of `indices`."""
+    return total(index * product(shape[axis + 1 :]) for axis, index in enumerate(indices))
+
+
+def unflatten(position: Expr, shape: Sequence[Expr | int]) -> tuple[Expr, ...]:
+    """The indices at a row-major position. The first is not wrapped, so a position past the end stays past it."""
+    quotients = [position // product(shape[axis + 1 :]) for axis in range(len(shape))]
+    return tuple(quotient % shape[axis] if axis else quotient for axis, quotient in enumerate(quotients))

@@ -1,0 +1,182 @@
+"""What passes add to the IR, and the form in which a kernel leaves them.
+
+In a `Kernel` every buffer has one dimension (none, for a variable) and no access is checked. On a target with
+lanes no collective statement or fragment is left.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilelang_core.ir.expr import TRUE, ZERO, Address, Buffer, Expr, Var
+from tilelang_core.ir.stmt import Access, Block, Region, Stmt
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Team(Stmt):
+    """Says that just the `count` threads from `first` on are here. It guards nothing; an enclosing `If` does."""
+
+    first: int
+    count: int
+    body: Block
+    role: str = ""
+    """Set on the outermost team of each role, when a kernel has several."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Step(Stmt):
+    """Per-thread code that is part of one collective operation, so that threads do not conflict inside it."""
+
+    body: Block
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Move(Stmt):
+    """One wide access: `dst.count` adjacent elements. Outside local buffers, they are aligned to their total size."""
+
+    dst: Address
+    src: Address
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Commit(Stmt):
+    """Closes a group: all that this thread has given to the counted engine `queue` since the last commit."""
+
+    queue: str
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Wait(Stmt):
+    """This thread waits until only its newest `pending` groups on `queue` may be unfinished."""
+
+    queue: str
+    pending: int
+    settles: tuple[Address, ...] = ()
+    """Registers that the finished groups used. A printer keeps other uses of them behind the wait."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Fence(Stmt):
+    """The fence that a sync rule names, for this thread's finished accesses."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Ring:
+    """A counter that goes round `slots` versions of some buffers. Its phase flips each time round."""
+
+    name: str
+    slots: int
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Advance(Stmt):
+    """Moves a ring to its next slot. Lowering turns it into arithmetic."""
+
+    ring: Ring
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Need(Stmt):
+    """Does nothing, but counts as reading `buffers`, so that synchronisation for them comes here."""
+
+    buffers: tuple[Buffer, ...]
+
+    def operands(self) -> Iterable[Access]:
+        return (Access(Region.whole(buffer), False) for buffer in self.buffers)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Drained(Stmt):
+    """Does nothing, but promises that every load into the ring's buffers has been consumed."""
+
+    ring: Ring
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Channel:
+    """One-way signals from the engine `sender` to the engine `receiver`, with a slot for each of the ring's.
+
+    A slot completes a phase when it has had `arrivals` signals, and all the bytes that they announced have landed.
+    """
+
+    name: str
+    ring: Ring
+    sender: str
+    receiver: str
+    arrivals: int
+    primed: bool = False
+    """The first wait on each slot passes without a signal."""
+    state: Buffer | None = None
+    """One element a slot, where the target keeps its signals in memory."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Open(Stmt):
+    """Initialises channels that live in memory. One thread runs it, and a barrier follows."""
+
+    channels: tuple[Channel, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Signal(Stmt):
+    """Hands `buffers` on, once the sender's earlier work is done. Each warp that runs it is one arrival."""
+
+    channel: Channel
+    buffers: tuple[Buffer, ...] = ()
+    bytes: int = 0
+    """How much the sender's copies since its last signal deliver, on targets that count it."""
+    when: Expr = TRUE
+    slot: Expr = ZERO
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Await(Stmt):
+    """Waits until the slot has completed the phase of parity `phase`. A fresh slot has completed parity 1."""
+
+    channel: Channel
+    slot: Expr = ZERO
+    phase: Expr = ZERO
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Descriptor:
+    """A kernel argument that the launch runtime encodes from a tensor's address, shape and strides, and `recipe`."""
+
+    var: Var
+    tensor: Buffer
+    recipe: Mapping[str, Any]
+    """Plain JSON, which only the plugin reads."""
+
+
+RESIDENT_BLOCKS = Var("resident_blocks")
+"""In a kernel's grid: how many of its blocks the device runs at once. The runtime finds it at load."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Kernel:
+    """A lowered launch. Its indices are the hardware's own."""
+
+    name: str
+    arguments: tuple[Buffer | Var | Descriptor, ...]
+    """Buffers here are the program's parameters and workspaces; the body reaches them through flat views."""
+    grid: tuple[Expr, ...]
+    blocks: tuple[Var, ...]
+    grid_size: Var
+    """The first extent of the grid, as the kernel sees it."""
+    thread_shape: tuple[int, int, int]
+    thread: Var
+    warp: Var
+    """`thread` divided by the lanes in a warp, in a form that the vendor's compiler knows to be uniform."""
+    body: Block
+    addresses: Mapping[Buffer, Expr] = field(default_factory=dict)
+    """The byte offset of each on-chip `Buffer.storage` in its memory."""
+    memory_use: Mapping[str, Expr] = field(default_factory=dict)
+    """Bytes of each on-chip memory."""
+    cooperative: bool = False
+    """All blocks must be resident at once."""
+    min_blocks_per_core: int = 1
+    prelude: str = ""

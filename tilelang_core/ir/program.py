@@ -1,0 +1,60 @@
+"""Whole programs: their parameters and launches."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from tilelang_core.errors import Span
+from tilelang_core.ir.expr import Buffer, Expr, Var
+from tilelang_core.ir.stmt import Block, ThreadMap
+
+
+@dataclass(frozen=True, slots=True)
+class BlockOrder:
+    """Blocks run in panels of `panel` grid rows (or columns), so that neighbours in time share operands."""
+
+    panel: int
+    along: Literal["row", "column"] = "row"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Launch:
+    """One `T.Kernel`. `grid` and `blocks` have three entries; `thread` numbers the threads flatly, x fastest."""
+
+    name: str
+    grid: tuple[Expr, ...]
+    blocks: tuple[Var, ...]
+    thread_shape: tuple[int, int, int]
+    thread: Var
+    body: Block
+    order: BlockOrder | None = None
+    thread_maps: tuple[tuple[Buffer, ThreadMap], ...] = ()
+    safe_values: tuple[tuple[Buffer, Expr], ...] = ()
+    prelude: str = ""
+    min_blocks_per_core: int = 1
+    span: Span | None = None
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.thread_shape)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Program:
+    name: str
+    params: tuple[Buffer | Var, ...]
+    launches: tuple[Launch, ...]
+    sizes: tuple[Var, ...] = ()
+    """Dynamic sizes. A call solves for them from the shapes and strides of its tensors; none is negative."""
+    outputs: tuple[Buffer, ...] = ()
+    """The parameters that the program itself asks to have allocated and returned, in order."""
+    workspaces: tuple[Buffer, ...] = ()
+    """Global buffers that last for one call."""
+    span: Span | None = None
+
+    def __repr__(self) -> str:
+        from tilelang_core.ir.printer import show
+
+        return show(self)

@@ -1,0 +1,302 @@
+"""The statements of tile IR, as the tracer writes them.
+
+`Parallel` and the tile operations are collective: they happen once, shared among the threads that reach them.
+Every thread runs every other statement.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from tilelang_core.errors import Span
+from tilelang_core.ir.expr import FALSE, ONE, ZERO, Buffer, Expr, Var, as_int
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """A box of elements, with one origin and one extent for each dimension of the buffer."""
+
+    buffer: Buffer
+    origin: tuple[Expr, ...]
+    extents: tuple[Expr, ...]
+
+    @staticmethod
+    def whole(buffer: Buffer) -> Region:
+        return Region(buffer, (ZERO,) * len(buffer.shape), buffer.shape)
+
+    @staticmethod
+    def point(buffer: Buffer, indices: tuple[Expr, ...]) -> Region:
+        return Region(buffer, indices, (ONE,) * len(indices))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.extents == self.buffer.shape and all(as_int(start) == 0 for start in self.origin)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The dimensions whose extent is not the constant 1."""
+        return tuple(axis for axis, extent in enumerate(self.extents) if as_int(extent) != 1)
+
+    @property
+    def shape(self) -> tuple[Expr, ...]:
+        return tuple(self.extents[axis] for axis in self.axes)
+
+    def at(self, offsets: Iterable[Expr]) -> tuple[Expr, ...]:
+        """The buffer's indices, given one offset for each of `axes`."""
+        along = dict(zip(self.axes, offsets, strict=True))
+        return tuple(start + along[axis] if axis in along else start for axis, start in enumerate(self.origin))
+
+
+class Access(NamedTuple):
+    region: Region
+    writes: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Stmt:
+    span: Span | None = field(default=None, kw_only=True)
+    engine: str = field(default="", kw_only=True)
+    """What executes it. Empty means whatever runs the program's own control flow."""
+
+    def operands(self) -> Iterable[Access]:
+        """What it reads and writes, beyond the loads and addresses in its expressions and nested statements."""
+        return ()
+
+    def __repr__(self) -> str:
+        from tilelang_core.ir.printer import show
+
+        return show(self)
+
+
+Block = tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Let(Stmt):
+    """Evaluates `value` once. `var` is visible to the end of the enclosing block."""
+
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Store(Stmt):
+    """Until lowering, a store outside a global tensor's shape is skipped."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+
+    def operands(self) -> Iterable[Access]:
+        return (Access(Region.point(self.buffer, self.indices), True),)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class If(Stmt):
+    condition: Expr
+    then: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class For(Stmt):
+    """Counts `var` from 0 up to `extent`, which is evaluated once. Other starts and steps are a `Let` in the body.
+
+    `kind` and `stages` never change the result, but the iterations of a vectorized loop must be independent.
+    """
+
+    var: Var
+    extent: Expr
+    body: Block
+    kind: Literal["serial", "unrolled", "vectorized"] = "serial"
+    stages: int = 0
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class While(Stmt):
+    condition: Expr
+    body: Block
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Jump(Stmt):
+    """Leaves the innermost loop, its iteration, or the kernel (for the calling thread)."""
+
+    kind: Literal["break", "continue", "return"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ThreadMap:
+    """A user's layout: copy number `replica` of the point `indices` goes to `thread`."""
+
+    indices: tuple[Var, ...]
+    replica: Var
+    replicas: int
+    thread: Expr
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Parallel(Stmt):
+    """Runs `body` once for each point, in no order. The body holds no collective statement."""
+
+    vars: tuple[Var, ...]
+    extents: tuple[Expr, ...]
+    body: Block
+    thread_map: ThreadMap | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Copy(Stmt):
+    """Copies and converts. The regions have equal `shape`, and neither is of a local buffer."""
+
+    src: Region
+    dst: Region
+    instruction: str = ""
+
+    def operands(self) -> Iterable[Access]:
+        return Access(self.src, False), Access(self.dst, True)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Fill(Stmt):
+    dst: Region
+    value: Expr
+
+    def operands(self) -> Iterable[Access]:
+        return (Access(self.dst, True),)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Gemm(Stmt):
+    """`c += a @ b`, or `c = a @ b` where `clear` holds. The matrices are the last two dimensions of each region."""
+
+    a: Region
+    b: Region
+    c: Region
+    transpose_a: bool = False
+    transpose_b: bool = False
+    clear: Expr = FALSE
+    policy: Literal["square", "rows", "columns"] = "square"
+    instruction: str = ""
+
+    def operands(self) -> Iterable[Access]:
+        old = () if as_int(self.clear) == 1 else (Access(self.c, False),)
+        return Access(self.a, False), Access(self.b, False), *old, Access(self.c, True)
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """M, N and K."""
+        m, n, k = (as_int(e) or 0 for e in (*self.c.extents[-2:], self.a.extents[-2 if self.transpose_a else -1]))
+        return m, n, k
+
+
+Combiner = Literal["add", "max", "min", "bitand", "bitor", "bitxor"]
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Reduce(Stmt):
+    """Combines `src` along its buffer's dimension `axis`, in the type of `dst`. Neither is of a local buffer.
+
+    The `shape` of `dst` is that of `src` without the axis. Unless `clear`, the old `dst` counts once.
+    """
+
+    src: Region
+    dst: Region
+    axis: int
+    op: Combiner
+    clear: bool = True
+    absolute: bool = False
+    propagate_nan: bool = False
+
+    def operands(self) -> Iterable[Access]:
+        return Access(self.src, False), *(() if self.clear else (Access(self.dst, False),)), Access(self.dst, True)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Scan(Stmt):
+    """An inclusive scan along dimension `axis` of the buffer of `src`. The regions have equal `shape`."""
+
+    src: Region
+    dst: Region
+    axis: int
+    op: Combiner
+    reverse: bool = False
+
+    def operands(self) -> Iterable[Access]:
+        return Access(self.src, False), Access(self.dst, True)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Accumulate(Stmt):
+    """Contributes to an element of a fragment, which other iterations of a `Parallel` may do too.
+
+    The fragment starts from a fill that `op` may repeat harmlessly, and can be read again after `Finalize`.
+    """
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+    op: Combiner
+
+    def operands(self) -> Iterable[Access]:
+        element = Region.point(self.buffer, self.indices)
+        return Access(element, False), Access(element, True)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Finalize(Stmt):
+    buffer: Buffer
+    op: Combiner
+
+    def operands(self) -> Iterable[Access]:
+        return Access(Region.whole(self.buffer), False), Access(Region.whole(self.buffer), True)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Atomic(Stmt):
+    """Updates a global or shared element and binds `result` to its old value. A `load` ignores `value`."""
+
+    op: Literal["add", "max", "min", "bitand", "bitor", "load", "store"]
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+    result: Var | None = None
+    order: Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"] = "relaxed"
+
+    def operands(self) -> Iterable[Access]:
+        element = Region.point(self.buffer, self.indices)
+        return Access(element, False), Access(element, self.op != "load")
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Barrier(Stmt):
+    """Threads wait for one another: the whole block, or `count` of them at the barrier numbered `id`."""
+
+    id: Expr | None = None
+    count: Expr | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """Something that a `Call` does. Its effects on memory are those of the `Address` arguments."""
+
+    name: str
+    pure: bool = False
+    """It may be dropped when nothing reads its result or what it writes."""
+    definition: str = field(default="", compare=False)
+    """Target source that defines a function of this name; it is printed once, ahead of the kernel."""
+    simulate: Callable[..., Any] | None = field(default=None, compare=False)
+    """What it means, for the interpreters."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Call(Stmt):
+    operation: Operation
+    args: tuple[Expr | str, ...] = ()
+    result: Var | None = None
+
+
+TileOp = Copy | Fill | Gemm | Reduce | Scan | Finalize
+Collective = TileOp | Parallel

@@ -1,0 +1,1 @@
+"""The one pipeline that takes tile IR to lowered kernels on every target."""

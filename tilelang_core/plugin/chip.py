@@ -1,0 +1,223 @@
+"""The description of a chip, which a plugin fills in and the shared passes read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+from tilelang_core import ir
+from tilelang_core.layout import Layout
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+
+
+class Banks(Model):
+    """A warp's access is served in turns of `count * width` bytes; lanes of one turn collide within a bank."""
+
+    count: PositiveInt = 32
+    width: PositiveInt = 4
+
+
+class Memory(Model):
+    """An addressed on-chip memory. On a chip with lanes it is named `shared`."""
+
+    name: str
+    capacity: PositiveInt
+    alignment: PositiveInt = 16
+    banks: Banks | None = None
+
+
+class Engine(Model):
+    """Something that executes operations, in the order in which it is given them."""
+
+    name: str
+    completion: Literal["immediate", "counted", "signalled"] = "immediate"
+    """How one learns that its work is done: it is on return, by `Commit` and `Wait`, or by `Signal` and `Await`."""
+    role: str = "main"
+    """Whose control flow issues its work: a kind of core, or a group of warps."""
+    one_thread: bool = False
+    """Only the first thread of a team issues its work and waits for it."""
+    drain: bool = False
+    """Its work must be waited for before the kernel ends."""
+
+
+class SyncRule(Model):
+    """What work on `then` needs after conflicting work on `first`, beyond what `Engine.completion` says."""
+
+    first: str
+    then: str
+    fence: str | None = None
+    """A fence that `first` must pass after writing an addressed memory, before any barrier or signal."""
+    in_order: bool = False
+    """The hardware keeps the two in order on a thread's registers, so nothing need be waited for."""
+
+
+class Signals(Model):
+    """How the chip holds the channels of signalled engines."""
+
+    memory: str | None = None
+    """Where each slot has 8 bytes of state; `None` if slots are hardware flags, which a wait consumes."""
+    counts_bytes: bool = False
+    """A signalled copy reports its bytes to the channel, and the `Signal` after it announces how many."""
+
+
+class Lanes(Model):
+    """The threads of a chip that has them."""
+
+    width: PositiveInt
+    max_threads: PositiveInt = 1024
+    vector_bytes: PositiveInt = 16
+    registers: PositiveInt = 255
+    """32-bit registers that one thread can have."""
+    core_registers: PositiveInt = 65536
+    barriers: PositiveInt = 1
+    """Numbered barriers. With more than one, part of a block can synchronise alone."""
+    max_grid: tuple[int, int, int] = (2**31 - 1, 2**31 - 1, 2**31 - 1)
+
+
+Refusal = Callable[..., str | None]
+"""Given the `Context` and a statement, says why the row cannot do it, or returns `None`."""
+
+
+class MatrixOperand(Model):
+    dtype: str
+    memories: tuple[str, ...] = (ir.SHARED, ir.FRAGMENT)
+    """Where a gemm may find it. A value that is elsewhere is copied to the first."""
+    layout: Layout | None = None
+    """The registers it is taken from, as M×K, K×N or M×N. Without one, the instruction can only read memory."""
+    in_place: bool = False
+    """When it is in memory, the instruction reads it there."""
+
+
+class MatrixInstruction(Model):
+    """A row of the matrix table: `c += a @ b`, done by `threads` threads together."""
+
+    name: str
+    shape: tuple[PositiveInt, PositiveInt, PositiveInt]
+    """M, N and K."""
+    a: MatrixOperand
+    b: MatrixOperand
+    c: MatrixOperand
+    threads: PositiveInt = 1
+    engine: str = ""
+    max_n: PositiveInt | None = None
+    """If set, one instruction covers any multiple of N up to this."""
+    truncates: bool = False
+    """It multiplies with less precision than its operands have."""
+    refuses: Refusal | None = None
+    expand: Callable[..., Any] | None = None
+    """Given the `Context` and a `MatrixTile`, returns the statements of one instruction."""
+    prologue: Callable[..., Any] | None = None
+    """Given the `Context` and the addresses of a gemm's register operands, returns what must precede it."""
+
+    @model_validator(mode="after")
+    def _layouts_fit(self) -> MatrixInstruction:
+        m, n, k = self.shape
+        for label, operand, shape in (("a", self.a, (m, k)), ("b", self.b, (k, n)), ("c", self.c, (m, n))):
+            if operand.dtype not in ir.DTYPES:
+                raise ValueError(f"{self.name}: operand {label} has the unknown dtype {operand.dtype!r}")
+            layout = operand.layout
+            if layout and (layout.shape != shape or layout.threads != self.threads or not layout.is_exact):
+                raise ValueError(
+                    f"{self.name}: the layout of {label} must spread exactly {shape} over {self.threads} threads, "
+                    f"but it is {layout}"
+                )
+        return self
+
+
+class CopyInstruction(Model):
+    """A row of the copy table, and so an edge in the graph of memories."""
+
+    name: str
+    source: str
+    destination: str
+    engine: str
+    refuses: Refusal | None = None
+    expand: Callable[..., Any] | None = None
+    """Given the `Context` and a `Copy`, returns its statements. For a per-thread copy give `vector` instead."""
+    vector: Callable[[int], ir.Operation] | None = None
+    """For a size in bytes: the operation `(dst, src, valid)` that copies so many, or zeros where not `valid`."""
+    vector_bytes: tuple[int, ...] = ()
+
+
+class RowMove(Model):
+    """An instruction with which a warp moves rows between shared memory and registers.
+
+    `layout` spreads a (rows, row length) tile over the warp. The `operation` takes `(dst, src)`, where lane r gives
+    the address of row r. `bits` is the element width.
+    """
+
+    operation: ir.Operation
+    loads: bool
+    bits: int
+    layout: Layout
+
+
+class Producer(Model):
+    """Warps that the compiler adds to a block, to run the engines of `role` ahead of the user's threads."""
+
+    role: str
+    plan: Callable[..., Any]
+    """Given the `Context`, returns the number of threads to add, their opening statements and the others'."""
+
+
+class Chip(Model):
+    """All that the shared passes know of a target. Tables list the best row first."""
+
+    name: str
+    lanes: Lanes | None
+    memories: tuple[Memory, ...]
+    engines: tuple[Engine, ...] = Field(min_length=1)
+    """The first one runs control flow and `T.Parallel` loops."""
+    elementwise_memory: str | None = None
+    """Without lanes: the memory in which `T.Parallel` loops and reductions work."""
+    matrix_instructions: tuple[MatrixInstruction, ...] = ()
+    copy_instructions: tuple[CopyInstruction, ...] = ()
+    row_moves: tuple[RowMove, ...] = ()
+    sync_rules: tuple[SyncRule, ...] = ()
+    signals: Signals = Signals()
+    producer: Producer | None = None
+    tile_layout: Callable[[ir.Buffer], Layout | None] | None = None
+    """The arrangement of a shared tile that matrix instructions read or write; `None` is row-major."""
+    dtypes: frozenset[str] = frozenset(ir.DTYPES) - {ir.FLOAT8_E4M3FNUZ, ir.FLOAT8_E5M2FNUZ}
+    operations: frozenset[str] = frozenset()
+    """The names of the thread-level operations in `ir.operations` that it has."""
+    passes: tuple[tuple[Literal["place", "layout", "schedule", "synchronise", "lower"], Callable[..., Any]], ...] = ()
+    """The plugin's own passes, `(Context, Block) -> Block`, each after the shared pass that it names."""
+
+    @model_validator(mode="after")
+    def _names_resolve(self) -> Chip:
+        engines = {"", *(engine.name for engine in self.engines)}
+        memories = {ir.GLOBAL, ir.FRAGMENT, *(memory.name for memory in self.memories)}
+        uses: list[tuple[str, str, set[str]]] = []
+        for rule in self.sync_rules:
+            uses += [("a sync rule", name, engines) for name in (rule.first, rule.then)]
+        for copy in self.copy_instructions:
+            uses += [(copy.name, copy.engine, engines), (copy.name, copy.source, memories)]
+            uses.append((copy.name, copy.destination, memories))
+        for row in self.matrix_instructions:
+            uses.append((row.name, row.engine, engines))
+            uses += [(row.name, name, memories) for operand in (row.a, row.b, row.c) for name in operand.memories]
+        uses += [("the chip", name, memories) for name in (self.elementwise_memory, self.signals.memory) if name]
+        for user, name, known in uses:
+            if name not in known:
+                raise ValueError(f"{user} names {name!r}, which {self.name} does not declare: {sorted(known - {''})}")
+        if self.lanes is None and self.elementwise_memory is None:
+            raise ValueError("a chip without lanes needs an elementwise_memory")
+        if self.lanes is not None and ir.SHARED not in memories:
+            raise ValueError("a chip with lanes needs a memory named 'shared'")
+        return self
+
+    def engine(self, name: str) -> Engine:
+        return next(engine for engine in self.engines if name in ("", engine.name))
+
+    def memory(self, name: str) -> Memory | None:
+        return next((memory for memory in self.memories if memory.name == name), None)
+
+    def rule(self, first: str, then: str) -> SyncRule | None:
+        first, then = self.engine(first).name, self.engine(then).name
+        return next((rule for rule in self.sync_rules if (rule.first, rule.then) == (first, then)), None)
