@@ -1,0 +1,1 @@
+"""The reference interpreter for tile IR, and the simulator for lowered kernels."""

@@ -1,0 +1,304 @@
+"""Control flow for one block, common to both interpreters: threads run in lockstep until they diverge."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tilelang_core import ir
+from tilelang_core.errors import CompilerBug, SimulationError
+from tilelang_core.simulate import numerics, thread_operations
+from tilelang_core.simulate.expressions import Evaluators
+from tilelang_core.simulate.lanes import Lanes
+from tilelang_core.simulate.numerics import Value
+from tilelang_core.simulate.philox import Streams
+from tilelang_core.simulate.scheduler import Grid, Stall, Task, name_threads, step_each, together
+
+_JUMPS = {"continue": 1, "break": 2, "return": 3}
+_ITERATIONS_PER_TURN = 16
+
+
+def _jumps_out_of(stmt: ir.Stmt) -> set[str]:
+    if isinstance(stmt, ir.Jump):
+        return {stmt.kind}
+    kinds = {kind for block in ir.blocks_of(stmt) for nested in block for kind in _jumps_out_of(nested)}
+    return kinds & {"return"} if isinstance(stmt, ir.For | ir.While) else kinds
+
+
+class Code:
+    """What is worked out once about a launch's body, for all its blocks."""
+
+    def __init__(self, body: ir.Block, fixed: Iterable[ir.Var]) -> None:
+        self.evaluators = Evaluators(fixed)
+        statements = list(ir.walk(body))
+        has_jumps = any(isinstance(stmt, ir.Jump) for stmt in statements)
+        self.leaving = {stmt for stmt in statements if has_jumps and _jumps_out_of(stmt)}
+        """The statements that some lanes may leave by a jump."""
+
+
+@dataclass
+class _Meeting:
+    """The threads at one barrier."""
+
+    expected: int | None
+    threads: list[Value] = field(default_factory=list)
+    over: bool = False
+
+
+class Interpreter(ABC):
+    def __init__(self, code: Code, grid: Grid, index: tuple[int, ...], thread_count: int, warp_size: int) -> None:
+        self.code, self.grid, self.index = code, grid, index
+        self.thread_count, self.warp_size = thread_count, warp_size
+        self.returned = np.zeros(thread_count, bool)
+        self.stmt = ir.Stmt()
+        """The statement that is running."""
+        self.changes = 0
+        """Counts changes to anything but local buffers, so that a loop which only polls can be told."""
+        self._meetings: dict[int | None, _Meeting] = {}
+        self._grid_barriers = 0
+        self.handlers: dict[type, Callable[[Any, Lanes], Task | None]] = {
+            ir.Let: self._let,
+            ir.Store: self._store,
+            ir.If: self._if,
+            ir.For: self._for,
+            ir.While: self._while,
+            ir.Jump: self._jump,
+            ir.Barrier: self._barrier,
+            ir.Call: self._call,
+            ir.Team: self._nested,
+            ir.Step: self._nested,
+        }
+
+    @abstractmethod
+    def load(self, buffer: ir.Buffer, indices: list[Value], lanes: Lanes) -> Value: ...
+
+    @abstractmethod
+    def store(self, buffer: ir.Buffer, indices: list[Value], value: Value, lanes: Lanes) -> None: ...
+
+    @abstractmethod
+    def address(self, buffer: ir.Buffer, indices: list[Value], lanes: Lanes) -> Value:
+        """Where an element is, as a number."""
+
+    @abstractmethod
+    def local_bytes(self, storage: ir.Buffer) -> Value:
+        """A local buffer's contents, with a row for each thread."""
+
+    @abstractmethod
+    def call_target(self, call: ir.Call, lanes: Lanes) -> Value:
+        """Runs an operation that the language itself does not define."""
+
+    @abstractmethod
+    def threads_meet(self, threads: Value) -> None:
+        """These threads have all reached one barrier."""
+
+    @abstractmethod
+    def warps_meet(self, lanes: Lanes, partners: Value) -> None:
+        """Each lane runs a warp-wide instruction with the lanes at the positions in its row of `partners`."""
+
+    @abstractmethod
+    def require_present(self, absent: Value) -> None:
+        """A warp-wide instruction names these threads, which are not running it."""
+
+    @functools.cached_property
+    def streams(self) -> Streams:
+        return Streams(self.thread_count)
+
+    def fail(self, cause: str, fix: str | None = None) -> NoReturn:
+        raise SimulationError(f"{cause}, in block {self.index}", self.stmt.span, fix)
+
+    def evaluate(self, expr: ir.Expr, lanes: Lanes) -> Value:
+        return self.code.evaluators[expr](self, lanes)
+
+    def evaluate_all(self, exprs: Iterable[ir.Expr], lanes: Lanes) -> list[Value]:
+        return [self.code.evaluators[expr](self, lanes) for expr in exprs]
+
+    def uniform(self, expr: ir.Expr, lanes: Lanes) -> Value:
+        """The value of an expression on which all lanes must agree."""
+        value = self.evaluate(expr, lanes)
+        if not value.ndim:
+            return value
+        if value.tobytes() != value[:1].tobytes() * len(value):
+            self.fail(f"{expr} differs between threads that run this statement together")
+        return value[0]
+
+    def stall(self, stmt: ir.Stmt, lanes: Lanes, reason: str) -> list[Stall]:
+        return [Stall(lanes.threads, reason, stmt.span, self.index)]
+
+    def run(self, block: ir.Block, lanes: Lanes) -> Task:
+        leaving = self.code.leaving
+        for position, stmt in enumerate(block):
+            self.stmt = stmt
+            handler = self.handlers.get(type(stmt))
+            if handler is None:
+                raise CompilerBug(f"{type(stmt).__name__} cannot run at this stage of compilation", stmt.span)
+            task = handler(stmt, lanes)
+            if isinstance(task, _Fork):
+                if not (yield from task.rejoin(self.grid)):
+                    rest = block[position + 1 :]
+                    yield from together([self._resume(arm, rest, part) for arm, part in task.arms.items()])
+                    return
+            elif task is not None:
+                yield from task
+            if stmt in leaving and not (lanes := _staying(lanes)):
+                return
+
+    def _resume(self, arm: Task, rest: ir.Block, lanes: Lanes) -> Task:
+        yield from arm
+        if lanes := _staying(lanes):
+            yield from self.run(rest, lanes)
+
+    def _let(self, stmt: ir.Let, lanes: Lanes) -> None:
+        lanes.values[stmt.var] = self.evaluate(stmt.value, lanes)
+
+    def _store(self, stmt: ir.Store, lanes: Lanes) -> None:
+        self.store(stmt.buffer, self.evaluate_all(stmt.indices, lanes), self.evaluate(stmt.value, lanes), lanes)
+
+    def _nested(self, stmt: ir.Team | ir.Step, lanes: Lanes) -> Task:
+        return self.run(stmt.body, lanes)
+
+    def _if(self, stmt: ir.If, lanes: Lanes) -> Task | None:
+        holds = self.evaluate(stmt.condition, lanes)
+        count = np.count_nonzero(holds)
+        if count in (0, holds.size):
+            arm = stmt.then if count else stmt.otherwise
+            return self.run(arm, lanes) if arm else None
+        taken, others = lanes.where(holds), lanes.where(~holds)
+        return _Fork({self.run(stmt.then, taken): taken, self.run(stmt.otherwise, others): others})
+
+    def _for(self, stmt: ir.For, lanes: Lanes) -> Task:
+        extent, entered = self.evaluate(stmt.extent, lanes), lanes
+        shortest, longest = (int(extent.min()), int(extent.max())) if extent.ndim else (int(extent),) * 2
+        number = numerics.numpy_type(stmt.var.dtype).type
+        has_jumps = not self.code.leaving.isdisjoint(stmt.body)
+        for count in range(longest):
+            if count >= shortest:
+                lanes = entered.where((count < extent) & (entered.jumps[entered.ids] == 0))
+            if not lanes:
+                break
+            lanes.values[stmt.var] = number(count)
+            yield from self.run(stmt.body, lanes)
+            if has_jumps:
+                _land(lanes, "continue")
+                lanes = _staying(lanes)
+        if has_jumps:
+            _land(entered, "break")
+
+    def _while(self, stmt: ir.While, lanes: Lanes) -> Task:
+        entered, state = lanes, None
+        for count in itertools.count(1):
+            self.stmt = stmt
+            holds = self.evaluate(stmt.condition, lanes)
+            if not holds.any():
+                break
+            lanes = lanes if holds.all() else lanes.where(holds)
+            yield from self.run(stmt.body, lanes)
+            _land(lanes, "continue")
+            if not (lanes := _staying(lanes)):
+                break
+            if count % _ITERATIONS_PER_TURN == 0:
+                variables = [buffer for buffer in ir.writes(stmt.body) if buffer.memory == ir.LOCAL]
+                before, state = state, (self.changes, {v: self.local_bytes(v).tobytes() for v in variables})
+                self.grid.progress += state != before
+                yield self.stall(stmt, lanes, "in a loop whose condition nothing changes")
+        self.grid.progress += 1
+        _land(entered, "break")
+
+    def _jump(self, stmt: ir.Jump, lanes: Lanes) -> None:
+        lanes.jumps[lanes.ids] = _JUMPS[stmt.kind]
+        if stmt.kind == "return":
+            self.returned[lanes.threads] = True
+            self.grid.progress += 1
+
+    def _barrier(self, stmt: ir.Barrier, lanes: Lanes) -> Task:
+        # Barrier 0 is the one that the whole block uses.
+        number = 0 if stmt.id is None else int(self.uniform(stmt.id, lanes))
+        return self._wait_at(stmt, number, None if stmt.count is None else int(self.uniform(stmt.count, lanes)), lanes)
+
+    def _wait_at(self, stmt: ir.Stmt, number: int | None, count: int | None, lanes: Lanes) -> Task:
+        count = None if count == self.thread_count else count
+        meeting = self._meetings.setdefault(number, _Meeting(count))
+        if meeting.expected != count:
+            self.fail(f"barrier {number} is in use with two different counts of threads")
+        meeting.threads.append(lanes.threads)
+        self.grid.progress += 1
+        while not meeting.over:
+            arrived = np.concatenate(meeting.threads)
+            expected = count or self.thread_count - np.count_nonzero(self.returned)
+            if len(arrived) % expected == 0:
+                for group in arrived.reshape(-1, expected):
+                    self.threads_meet(group)
+                meeting.over = True
+                del self._meetings[number]
+            elif len(arrived) > expected:
+                self.fail(f"{len(arrived)} threads reach barrier {number}, which is for {expected}")
+            else:
+                reason = f"at a barrier that only {len(arrived)} of {expected} threads reach"
+                if count is None:
+                    reason += f", not {name_threads(np.setdiff1d(np.flatnonzero(~self.returned), arrived))}"
+                yield self.stall(stmt, lanes, reason)
+        self.grid.progress += 1
+
+    def _sync_grid(self, stmt: ir.Call, lanes: Lanes) -> Task:
+        passed = self._grid_barriers
+        yield from self._wait_at(stmt, None, None, lanes)
+        if self._grid_barriers == passed:
+            self._grid_barriers += 1
+            self.grid.arrivals += 1
+        while self.grid.arrivals < (passed + 1) * math.prod(self.grid.extents):
+            yield self.stall(stmt, lanes, "at a grid-wide barrier that not all blocks reach")
+        self.grid.progress += 1
+
+    def _call(self, stmt: ir.Call, lanes: Lanes) -> Task | None:
+        meaning = thread_operations.MEANINGS.get(stmt.operation)
+        if meaning is not None:
+            args = (
+                arg if isinstance(arg, str) or stmt.operation == ir.operations.EXTERN else self.evaluate(arg, lanes)
+                for arg in stmt.args
+            )
+            result = meaning(self, stmt, lanes, *args)
+        elif stmt.operation == ir.operations.SYNC_GRID:
+            return self._sync_grid(stmt, lanes)
+        else:
+            result = self.call_target(stmt, lanes)
+        if stmt.result is not None:
+            lanes.values[stmt.result] = numerics.convert(np.asarray(result)[()], stmt.result.dtype)
+        return None
+
+
+class _Fork(Task):
+    """The two arms of an `If` on which lanes disagree. They take turns, since each may wait for the other."""
+
+    def __init__(self, arms: dict[Task, Lanes]) -> None:
+        self.arms = arms
+        self._running = list(arms)
+
+    def __next__(self) -> list[Stall]:
+        stalls = step_each(self._running)
+        if not self._running:
+            raise StopIteration
+        return stalls
+
+    def rejoin(self, grid: Grid) -> Any:
+        """Runs both arms and returns true, or false if one can only end after the other's lanes go on."""
+        for stalls in self:
+            if grid.stuck and len(self._running) == 1:
+                grid.progress += 1
+                return False
+            yield stalls
+        return True
+
+
+def _staying(lanes: Lanes) -> Lanes:
+    jumping = lanes.jumps[lanes.ids]
+    return lanes.where(jumping == 0) if jumping.any() else lanes
+
+
+def _land(lanes: Lanes, kind: str) -> None:
+    lanes.jumps[lanes.ids[lanes.jumps[lanes.ids] == _JUMPS[kind]]] = 0

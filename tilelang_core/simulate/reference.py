@@ -1,0 +1,215 @@
+"""The interpreter of tile IR, which defines the language.
+
+Threads run in lockstep, so each statement sees all of the one before: the barriers that a compiler inserts are implied.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tilelang_core import ir
+from tilelang_core.errors import UnsupportedError
+from tilelang_core.simulate import host_memory, numerics, thread_operations, tile_operations
+from tilelang_core.simulate.elements import Arrays, ElementPointer, Elements
+from tilelang_core.simulate.host_memory import Arguments
+from tilelang_core.simulate.interpreter import Code, Interpreter
+from tilelang_core.simulate.lanes import Lanes
+from tilelang_core.simulate.numerics import Value
+from tilelang_core.simulate.scheduler import Grid, Task
+
+_WARP_SIZE = 32
+_IS_FIRST_COPY = ir.Var("is_first_copy", ir.BOOL)
+
+
+def run(program: ir.Program, arguments: Arguments) -> None:
+    """Runs the program on the arrays in `arguments`, in place."""
+    tensors, scalars = host_memory.tensors_of(arguments), host_memory.scalars_of(arguments)
+    for launch in program.launches:
+        _run_launch(launch, tensors, scalars)
+
+
+def _run_launch(launch: ir.Launch, tensors: dict[ir.Buffer, Value], scalars: dict[ir.Var, Value]) -> None:
+    code = Code(launch.body, [*scalars, *launch.blocks, launch.thread])
+    loops = {stmt: _plan(stmt, launch) for stmt in ir.walk(launch.body) if isinstance(stmt, ir.Parallel)}
+    host = _Block(launch, code, loops, Grid(()), (), tensors)
+    with np.errstate(all="ignore"):
+        grid = Grid([int(extent) for extent in host.evaluate_all(launch.grid, Lanes(np.arange(1), scalars))])
+    threads = np.arange(launch.threads, dtype=np.int32)
+
+    def start(index: tuple[int, ...]) -> Task:
+        blocks = {var: numerics.scalar(value, var.dtype) for var, value in zip(launch.blocks, index, strict=True)}
+        lanes = Lanes(threads, {**scalars, **blocks, launch.thread: threads, _IS_FIRST_COPY: np.True_})
+        return _Block(launch, code, loops, grid, index, tensors).run(launch.body, lanes)
+
+    grid.run(start)
+
+
+class _Loop(NamedTuple):
+    """How the points of a `Parallel` go to threads."""
+
+    thread_map: ir.ThreadMap | None
+    mapped: tuple[ir.Expr, ...]
+    """The indices of `thread_map`, in terms of the loop's."""
+    in_turns: bool
+    """The body changes a thread's own state, so each thread must take its points one at a time."""
+
+
+def _plan(loop: ir.Parallel, launch: ir.Launch) -> _Loop:
+    stateful = (*thread_operations.RANDOM, *thread_operations.WARP_WIDE)
+    in_turns = any(buffer.memory == ir.LOCAL for buffer in ir.writes(loop.body)) or any(
+        isinstance(stmt, ir.Call) and stmt.operation in stateful for stmt in ir.walk(loop.body)
+    )
+    if loop.thread_map is not None:
+        return _Loop(loop.thread_map, loop.vars, in_turns)
+    maps = dict(launch.thread_maps)
+    for region, _ in ir.accesses(loop.body):
+        if region.buffer in maps and ir.vars_in(region.origin) == set(loop.vars) and not ir.loads_in(region.origin):
+            return _Loop(maps[region.buffer], region.origin, in_turns)
+    return _Loop(None, (), in_turns)
+
+
+class _Block(Interpreter):
+    def __init__(
+        self,
+        launch: ir.Launch,
+        code: Code,
+        loops: dict[ir.Parallel, _Loop],
+        grid: Grid,
+        index: tuple[int, ...],
+        tensors: dict[ir.Buffer, Value],
+    ) -> None:
+        super().__init__(code, grid, index, launch.threads, _WARP_SIZE)
+        self.loops = loops
+        self.arrays = Arrays(self, tensors, dict(launch.safe_values))
+        self.handlers |= {
+            ir.Parallel: self._parallel,
+            ir.Copy: self._copy,
+            ir.Fill: self._fill,
+            ir.Gemm: self._gemm,
+            ir.Reduce: self._reduce,
+            ir.Scan: self._scan,
+            ir.Atomic: self._update,
+            ir.Accumulate: self._update,
+            ir.Finalize: lambda stmt, lanes: None,  # contributions go straight to the one copy
+        }
+
+    def load(self, buffer: ir.Buffer, indices: list[Value], lanes: Lanes) -> Value:
+        return self.arrays.at(buffer, indices, lanes).read()
+
+    def store(self, buffer: ir.Buffer, indices: list[Value], value: Value, lanes: Lanes) -> None:
+        self.changes += buffer.memory != ir.LOCAL
+        self.arrays.at(buffer, indices, lanes).write(value)
+
+    def address(self, buffer: ir.Buffer, indices: list[Value], lanes: Lanes) -> Value:
+        return self.arrays.address(buffer, indices, lanes)
+
+    def local_bytes(self, storage: ir.Buffer) -> Value:
+        return self.arrays.octets(storage)
+
+    def call_target(self, call: ir.Call, lanes: Lanes) -> Value:
+        def argument(arg: ir.Expr | str) -> object:
+            if isinstance(arg, ir.Address):
+                return ElementPointer(self.arrays, arg.buffer, self.evaluate_all(arg.indices, lanes), lanes)
+            return arg if isinstance(arg, str) else lanes.each(self.evaluate(arg, lanes))
+
+        if call.operation.simulate is None:
+            raise UnsupportedError(f"the operation {call.operation.name} has no meaning on `reference`", call.span)
+        self.changes += 1
+        return call.operation.simulate(*map(argument, call.args))
+
+    def threads_meet(self, threads: Value) -> None:
+        """Lockstep already orders them."""
+
+    def warps_meet(self, lanes: Lanes, partners: Value) -> None:
+        """Lockstep already orders them."""
+
+    def require_present(self, absent: Value) -> None:
+        """The width of a warp belongs to the target, so only its simulator can tell."""
+
+    def _parallel(self, stmt: ir.Parallel, lanes: Lanes) -> Task:
+        extents = [max(int(self.uniform(extent, lanes)), 0) for extent in stmt.extents]
+        count, (thread_map, mapped, in_turns) = math.prod(extents), self.loops[stmt]
+        if not count:
+            return
+        points = np.indices(extents).reshape(len(extents), count)
+
+        def spawn(numbers: Value, owners: Value) -> Lanes:
+            spawned = lanes.spawn(owners % len(lanes))
+            for var, coordinates in zip(stmt.vars, points, strict=True):
+                spawned.values[var] = coordinates[numbers].astype(numerics.numpy_type(var.dtype))
+            return spawned
+
+        numbers = np.arange(count)
+        owners = numbers[None]
+        if thread_map is not None:
+            probe = spawn(numbers, numbers)
+            probe.values |= zip(thread_map.indices, self.evaluate_all(mapped, probe), strict=True)
+            copies = []
+            for replica in range(thread_map.replicas if in_turns else 1):
+                probe.values[thread_map.replica] = np.int32(replica)
+                copies.append(probe.each(self.evaluate(thread_map.thread, probe)))
+            owners = np.stack(copies)
+        for turn in numerics.turns(owners[0] % len(lanes)) if in_turns else [numbers]:
+            spawned = spawn(np.tile(turn, len(owners)), owners[:, turn].ravel())
+            spawned.values[_IS_FIRST_COPY] = np.arange(len(spawned)) < len(turn)
+            yield from self.run(stmt.body, spawned)
+
+    def _update(self, stmt: ir.Atomic | ir.Accumulate, lanes: Lanes) -> None:
+        indices = [lanes.each(index) for index in self.evaluate_all(stmt.indices, lanes)]
+        values, elements = lanes.each(self.evaluate(stmt.value, lanes)), self.arrays.at(stmt.buffer, indices, lanes)
+        inside = np.ones(len(lanes), bool) if elements.inside is None else elements.inside
+        chosen = inside & lanes[_IS_FIRST_COPY]
+        found = np.zeros(len(lanes), values.dtype)
+        if chosen.any():
+            positions = np.broadcast_to(elements.positions, np.count_nonzero(inside))[chosen[inside]]
+            elements = Elements(elements.octets, elements.dtype, positions)
+            old = elements.read()
+            found[chosen], new = numerics.combine_in_turn(stmt.op, elements.dtype, old, positions, values[chosen])
+            if new.tobytes() != old.tobytes():
+                elements.write(new)
+                self.changes += 1
+                self.grid.progress += 1
+        if isinstance(stmt, ir.Atomic) and stmt.result is not None:
+            lanes.values[stmt.result] = found
+
+    def _region(self, region: ir.Region, lanes: Lanes, clip: bool = False) -> Elements:
+        self.changes += 1
+        starts, extents = ([int(self.uniform(e, lanes)) for e in exprs] for exprs in (region.origin, region.extents))
+        indices = np.ix_(*(np.arange(start, start + extent) for start, extent in zip(starts, extents, strict=True)))
+        if region.buffer.memory == ir.GLOBAL:
+            for expr in (*region.buffer.shape, *(region.buffer.strides or ()), region.buffer.storage.pointer):
+                if expr is not None:
+                    self.uniform(expr, lanes)
+            lanes = lanes.first()
+        return self.arrays.at(region.buffer, list(indices), lanes, clip)
+
+    def _write(self, region: ir.Region, values: Value, lanes: Lanes) -> None:
+        extents = [max(int(self.uniform(extent, lanes)), 0) for extent in region.extents]
+        values = numerics.convert(values, region.buffer.dtype)
+        self._region(region, lanes, clip=True).write(values.reshape(extents) if values.ndim else values)
+
+    def _copy(self, stmt: ir.Copy, lanes: Lanes) -> None:
+        self._write(stmt.dst, self._region(stmt.src, lanes, clip=True).read(), lanes)
+
+    def _fill(self, stmt: ir.Fill, lanes: Lanes) -> None:
+        self._write(stmt.dst, self.uniform(stmt.value, lanes), lanes)
+
+    def _gemm(self, stmt: ir.Gemm, lanes: Lanes) -> None:
+        def matrix(region: ir.Region, transposed: bool = False) -> Value:
+            values = self._region(region, lanes).read()
+            values = values.reshape(values.shape[-2:])
+            return values.T if transposed else values
+
+        a, b = matrix(stmt.a, stmt.transpose_a), matrix(stmt.b, stmt.transpose_b)
+        old = None if self.uniform(stmt.clear, lanes) else matrix(stmt.c)
+        self._write(stmt.c, tile_operations.multiply_add(a, b, old, stmt.c.buffer.dtype), lanes)
+
+    def _reduce(self, stmt: ir.Reduce, lanes: Lanes) -> None:
+        old = None if stmt.clear else self._region(stmt.dst, lanes).read()
+        self._write(stmt.dst, tile_operations.reduce(stmt, self._region(stmt.src, lanes).read(), old), lanes)
+
+    def _scan(self, stmt: ir.Scan, lanes: Lanes) -> None:
+        self._write(stmt.dst, tile_operations.scan(stmt, self._region(stmt.src, lanes).read()), lanes)

@@ -1,0 +1,94 @@
+"""Runs the blocks of a launch as coroutines, and notices when none can go on."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tilelang_core.errors import SimulationError, Span
+from tilelang_core.simulate.numerics import Value
+
+
+class Stall(NamedTuple):
+    """Why some threads cannot go on."""
+
+    threads: Value
+    reason: str
+    span: Span | None
+    block: tuple[int, ...]
+
+
+Task = Iterator[list[Stall]]
+"""Runs until it is done, or yields the reasons why it cannot go on for now."""
+
+
+def name_threads(threads: Value) -> str:
+    threads = np.unique(threads)
+    runs = np.split(threads, np.flatnonzero(np.diff(threads) > 1) + 1)
+    text = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:4])
+    return f"thread{'s' * (len(threads) > 1)} {text}{', ...' * (len(runs) > 4)}"
+
+
+def step_each(tasks: list[Task]) -> list[Stall]:
+    """Gives each task a turn, and removes those that finish."""
+    stalls: list[Stall] = []
+    for task in list(tasks):
+        reasons = next(task, None)
+        if reasons is None:
+            tasks.remove(task)
+        else:
+            stalls += reasons
+    return stalls
+
+
+def together(tasks: list[Task]) -> Task:
+    while (stalls := step_each(tasks)) or tasks:
+        yield stalls
+
+
+class Grid:
+    """What the blocks of one launch share."""
+
+    def __init__(self, extents: Sequence[int]) -> None:
+        self.extents = tuple(max(extent, 0) for extent in extents)
+        self.progress = 0
+        """Goes up whenever something happens that a waiting thread could notice."""
+        self.stuck = False
+        """Nothing moves in lockstep, so threads that only wait for the other arm of an `If` should go ahead."""
+        self.arrivals = 0
+        """At grid-wide barriers, by all blocks."""
+
+    def run(self, start: Callable[[tuple[int, ...]], Task]) -> None:
+        """Runs blocks one after another. One that waits for others stays resident while they run."""
+        resident: list[Task] = []
+        with np.errstate(all="ignore"):
+            for index in itertools.product(*map(range, reversed(self.extents))):
+                block = [start(index[::-1])]
+                self._advance(block)
+                resident += block
+            while (stalls := self._advance(resident)) or resident:
+                before, self.stuck = self.progress, True
+                stalls = step_each(resident)
+                self.stuck = False
+                if resident and self.progress == before:
+                    raise _deadlock(stalls)
+
+    def _advance(self, tasks: list[Task]) -> list[Stall]:
+        # The bound gives other blocks a turn while one polls memory and counts its tries.
+        for _ in range(256):
+            before = self.progress
+            stalls = step_each(tasks)
+            if not tasks or self.progress == before:
+                break
+        return stalls
+
+
+def _deadlock(stalls: list[Stall]) -> SimulationError:
+    first = stalls[0]
+    lines = [f"deadlock in block {first.block}:"]
+    for stall in (stall for stall in stalls if stall.block == first.block):
+        lines.append(f"{name_threads(stall.threads)}: {stall.reason}" + (f" ({stall.span})" if stall.span else ""))
+    return SimulationError("\n  ".join(lines), first.span)

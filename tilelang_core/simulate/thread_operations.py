@@ -1,0 +1,118 @@
+"""The thread-level operations of `ir.operations`, which mean the same to both interpreters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilelang_core import ir
+from tilelang_core.errors import UnsupportedError
+from tilelang_core.ir import operations
+from tilelang_core.simulate.lanes import Lanes
+from tilelang_core.simulate.numerics import Value
+
+if TYPE_CHECKING:
+    from tilelang_core.simulate.interpreter import Interpreter
+
+
+def _members(block: Interpreter, lanes: Lanes, mask: Value) -> Value:
+    """Which lanes of its warp each lane's mask names. A full 32-bit mask names the whole warp, however wide."""
+    mask = lanes.each(mask).astype(np.uint64)[:, None]
+    named = (mask >> np.arange(block.warp_size, dtype=np.uint64)) & np.uint64(1) != 0
+    return named | (mask == np.uint64(0xFFFFFFFF))
+
+
+def _meet(block: Interpreter, lanes: Lanes, mask: Value) -> Value:
+    """The position among `lanes` of each lane's partners in its warp, or -1. All that it names must be here."""
+    key = None if mask.ndim else ("partners", int(mask))
+    partners = lanes.memo.get(key)
+    if partners is None:
+        size = block.warp_size
+        position = np.full(-(-block.thread_count // size) * size, -1)
+        position[lanes.threads] = np.arange(len(lanes))
+        warp = (lanes.threads // size * size)[:, None] + np.arange(size)
+        members = _members(block, lanes, mask)
+        partners = np.where(members, position[warp], -1)
+        expected = np.pad(~block.returned, (0, len(position) - block.thread_count))[warp]
+        block.require_present(warp[members & expected & (partners < 0)])
+        if key:
+            lanes.memo[key] = partners
+    block.warps_meet(lanes, partners)
+    return partners
+
+
+def _shuffle(
+    block: Interpreter, call: ir.Call, lanes: Lanes, value: Value, by: Value, width: Value, mask: Value
+) -> Value:
+    partners = _meet(block, lanes, mask)
+    if not value.ndim:
+        return value
+    lane, by, width = lanes.threads % block.warp_size, by.astype(np.int64), width.astype(np.int64)
+    first = lane // width * width
+    match call.operation:
+        case operations.SHUFFLE:
+            source = first + by % width
+        case operations.SHUFFLE_UP:
+            source = np.where(lane - by >= first, lane - by, lane)
+        case operation:
+            source = lane ^ by if operation == operations.SHUFFLE_XOR else lane + by
+            source = np.where(source < first + width, source, lane)
+    here = np.arange(len(lanes))
+    position = partners[here, source % block.warp_size]
+    return value[np.where(position < 0, here, position)]
+
+
+def _vote(block: Interpreter, call: ir.Call, lanes: Lanes, holds: Value, mask: Value) -> Value:
+    partners = _meet(block, lanes, mask)
+    votes = lanes.each(holds).astype(bool)[partners]
+    if call.operation == operations.VOTE_ANY:
+        return (votes & (partners >= 0)).any(axis=1)
+    return (votes | (partners < 0)).all(axis=1)
+
+
+def _assert(block: Interpreter, call: ir.Call, lanes: Lanes, holds: Value, message: str = "") -> None:
+    if not holds.all():
+        thread = lanes.threads[np.argmin(holds)]
+        what = "an assertion" if call.operation == operations.ASSERT else "an assumption"
+        block.fail(f"{what} fails in thread {thread}" + (f": {message}" if message else ""))
+
+
+def _print(block: Interpreter, call: ir.Call, lanes: Lanes, *pieces: Any) -> None:
+    def spell(piece: Any, arg: ir.Expr | str, lane: int) -> str:
+        if isinstance(arg, str):
+            return arg
+        value = piece[lane] if piece.ndim else piece
+        return f"{float(value):f}" if arg.dtype.is_float else str(int(value))
+
+    for lane in range(len(lanes)):
+        print("".join(spell(piece, arg, lane) for piece, arg in zip(pieces, call.args, strict=True)))
+
+
+def _extern(block: Interpreter, call: ir.Call, lanes: Lanes, *_: Any) -> None:
+    cause = f"the external function {call.args[0]} is target source, which an interpreter cannot run"
+    raise UnsupportedError(cause, call.span, "run this kernel on the device, or write the function as a T.macro")
+
+
+def _result_type(call: ir.Call) -> ir.DType:
+    return call.result.dtype if call.result is not None else ir.FLOAT32
+
+
+RANDOM = (operations.RANDOM_SEED, operations.RANDOM_BITS, operations.RANDOM_UNIFORM, operations.RANDOM_NORMAL)
+WARP_WIDE = (*operations.SHUFFLES, operations.VOTE_ANY, operations.VOTE_ALL, operations.SYNC_WARP)
+
+MEANINGS: dict[ir.Operation, Callable[..., Value]] = {
+    **dict.fromkeys(operations.SHUFFLES, _shuffle),
+    operations.VOTE_ANY: _vote,
+    operations.VOTE_ALL: _vote,
+    operations.SYNC_WARP: lambda block, call, lanes, mask: _meet(block, lanes, mask),
+    operations.ASSUME: _assert,
+    operations.ASSERT: _assert,
+    operations.PRINT: _print,
+    operations.EXTERN: _extern,
+    operations.RANDOM_SEED: lambda block, call, lanes, *state: block.streams.seed(lanes.threads, *state),
+    operations.RANDOM_BITS: lambda block, call, lanes: block.streams.bits(lanes.threads),
+    operations.RANDOM_UNIFORM: lambda block, call, lanes: block.streams.uniform(lanes.threads, _result_type(call)),
+    operations.RANDOM_NORMAL: lambda block, call, lanes: block.streams.normal(lanes.threads, _result_type(call)),
+}

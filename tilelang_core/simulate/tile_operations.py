@@ -1,0 +1,54 @@
+"""What reductions, scans and matrix products mean on whole arrays. Sums are taken wide and rounded once."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tilelang_core import ir
+from tilelang_core.simulate.numerics import Value, convert, meaning, scalar, widen
+
+_COMBINERS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "max": np.fmax,
+    "min": np.fmin,
+    "bitand": np.bitwise_and,
+    "bitor": np.bitwise_or,
+    "bitxor": np.bitwise_xor,
+}
+
+
+def _identity(op: ir.Combiner, dtype: ir.DType) -> Value:
+    lowest, largest = (-math.inf, math.inf) if dtype.is_float else (dtype.lowest, dtype.largest)
+    return scalar({"max": lowest, "min": largest, "bitand": -1}.get(op, 0), dtype)
+
+
+def reduce(stmt: ir.Reduce, source: Value, old: Value | None) -> Value:
+    dtype = stmt.dst.buffer.dtype
+    values = convert(source, dtype)
+    values = meaning("abs", dtype)(values) if stmt.absolute else values
+    combiner = _COMBINERS[stmt.op]
+    if stmt.propagate_nan:
+        combiner = {"max": np.maximum, "min": np.minimum}.get(stmt.op, combiner)
+    start = scalar(0, dtype) if stmt.absolute and stmt.op == "max" else _identity(stmt.op, dtype)
+    result = combiner.reduce(widen(values, dtype), axis=stmt.axis, initial=widen(start, dtype))
+    if old is not None:
+        result = combiner(result, widen(old, dtype).reshape(result.shape))
+    return convert(result, dtype)
+
+
+def scan(stmt: ir.Scan, source: Value) -> Value:
+    dtype = stmt.dst.buffer.dtype
+    flipped = (stmt.axis,) if stmt.reverse else ()
+    values = np.flip(widen(convert(source, dtype), dtype), flipped)
+    return convert(np.flip(_COMBINERS[stmt.op].accumulate(values, axis=stmt.axis), flipped), dtype)
+
+
+def multiply_add(a: Value, b: Value, c: Value | None, dtype: ir.DType) -> Value:
+    """`c + a @ b` in `dtype`, over any leading dimensions."""
+    if dtype.is_float or max(a.itemsize, b.itemsize) <= 2:
+        product = widen(a.astype(np.float64) @ b.astype(np.float64), dtype if dtype.is_float else ir.INT64)
+    else:
+        product = a.astype(np.int64) @ b.astype(np.int64)
+    return convert(product if c is None else product + c.astype(product.dtype), dtype)
