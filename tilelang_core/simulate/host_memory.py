@@ -36,7 +36,7 @@ def _bytes_of(array: Value) -> Value:
 
 
 def _bytes_at(address: int, size: int) -> Value:
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8) if size else np.empty(0, np.uint8)
+    return np.asarray((ctypes.c_uint8 * size).from_address(address)) if size else np.empty(0, np.uint8)
 
 
 def follow(addresses: Value, size: int) -> tuple[Value, Value] | None:

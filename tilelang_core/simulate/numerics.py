@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ Value = Any
 
 
 @functools.cache
-def numpy_type(dtype: ir.DType) -> np.dtype[Any]:
-    return np.dtype(dtype.numpy)
+def numpy_type(dtype: ir.DType) -> Any:
+    return dtype.numpy
 
 
 def scalar(value: float, dtype: ir.DType) -> Value:
@@ -120,11 +121,11 @@ _IN_FLOAT64: dict[str, Callable[..., Value]] = {
     "pow": _power,
 }
 
+_TRANSFERS: dict[str, Callable[..., Value]] = {"store": lambda old, new: new, "load": lambda old, new: old}
+
 
 def _directed(op: str, mode: str, dtype: ir.DType, *operands: Value) -> Value:
     """One IEEE operation that rounds toward zero, up or down: the nearest result, moved if it lies the wrong way."""
-    from fractions import Fraction
-
     a, b = np.broadcast_arrays(*(np.atleast_1d(operand) for operand in operands))
     result = np.array(meaning(op, dtype)(a, b))
     for lane, (x, y, nearest) in enumerate(
@@ -166,7 +167,7 @@ def combine_in_turn(op: str, dtype: ir.DType, old: Value, places: Value, values:
 
     Returns what each lane found, and what its element holds in the end.
     """
-    function = {"store": lambda _, new: new, "load": lambda current, _: current}.get(op) or meaning(op, dtype)
+    function = _TRANSFERS.get(op) or meaning(op, dtype)
     _, first, element = np.unique(places, return_index=True, return_inverse=True)
     current, found = old[first], np.empty_like(old)
     for lanes in turns(element):

@@ -164,7 +164,7 @@ class _Block(Interpreter):
         chosen = inside & lanes[_IS_FIRST_COPY]
         found = np.zeros(len(lanes), values.dtype)
         if chosen.any():
-            positions = np.broadcast_to(elements.positions, np.count_nonzero(inside))[chosen[inside]]
+            positions = np.broadcast_to(elements.positions, int(inside.sum()))[chosen[inside]]
             elements = Elements(elements.octets, elements.dtype, positions)
             old = elements.read()
             found[chosen], new = numerics.combine_in_turn(stmt.op, elements.dtype, old, positions, values[chosen])

@@ -1,0 +1,93 @@
+"""Asynchronous copies: `cp.async`, and the tensor memory accelerator."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tilelang_core import ir
+from tilelang_core.simulate.semantics import Instruction, Pointer, TensorMap, copy_or_zero
+
+
+def swizzled(addresses: Any, span: int) -> Any:
+    """The hardware XORs the number of a 16-byte piece in its span with the number of its 128-byte line."""
+    return addresses ^ (addresses >> 7 & span // 16 - 1) << 4 if span else addresses
+
+
+def _cp_async(instruction: Instruction, dst: Pointer, src: Pointer, valid: Any) -> None:
+    if (src.buffer.memory, dst.buffer.memory) != (ir.GLOBAL, ir.SHARED):
+        instruction.fail("it only copies from global to shared memory")
+    copy_or_zero(int(instruction.fields[0]), instruction, dst, src, valid)
+
+
+def _check_map(instruction: Instruction, tensor: TensorMap) -> None:
+    """The limits of `cuTensorMapEncodeTiled`."""
+    if tensor in instruction.state:
+        return
+    elements, box, span = tensor.elements, tensor.recipe["box"], tensor.recipe["swizzle"]
+    row_bytes = box[-1] * elements.itemsize
+    rules = {
+        "one box extent for each of 1 to 5 dimensions": 1 <= elements.ndim <= 5 and len(box) == elements.ndim,
+        "an address that is a multiple of 16": elements.ctypes.data % 16 == 0,
+        "dimensions from 1 to 2**32": all(1 <= extent <= 2**32 for extent in elements.shape),
+        "a dense last dimension": elements.strides[-1] == elements.itemsize or elements.shape[-1] == 1,
+        "strides that are multiples of 16 bytes": all(s % 16 == 0 and s < 2**40 for s in elements.strides[:-1]),
+        "box extents from 1 to 256": all(1 <= extent <= 256 for extent in box),
+        "box rows that are multiples of 16 bytes": row_bytes % 16 == 0,
+        "box rows as wide as their swizzle of 32, 64 or 128 bytes": not span or row_bytes == span in (32, 64, 128),
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            instruction.fail(f"the descriptor of {tensor.name}, with box {box}, must have {rule}")
+    instruction.state[tensor] = True
+
+
+def _box(instruction: Instruction, tile: Pointer, tensor: TensorMap, corner: list[int]) -> tuple[Pointer, Any, Any]:
+    """One thread's box: its pieces in shared memory, and the part that is inside the tensor, in each of the two."""
+    _check_map(instruction, tensor)
+    box, elements = tensor.recipe["box"], tensor.elements
+    if not int(instruction.fields[0]) == len(corner) == elements.ndim:
+        instruction.fail(f"{tensor.name} has {elements.ndim} dimensions")
+    if corner[-1] * elements.itemsize % 16:
+        instruction.fail(f"misaligned access to {tensor.name}: a box must start at a multiple of 16 bytes")
+    tile.require_aligned(128)
+    pieces = tile.addresses[:, None] + np.arange(0, math.prod(box) * elements.itemsize, 16)
+    in_box, in_tensor = [], []
+    for start, extent, limit in zip(corner, box, elements.shape, strict=True):
+        first = max(start, 0)
+        last = max(min(start + extent, limit), first)
+        in_box.append(slice(first - start, last - start))
+        in_tensor.append(slice(first, last))
+    return tile.spread(swizzled(pieces, tensor.recipe["swizzle"])), tuple(in_box), tuple(in_tensor)
+
+
+def _corners(coordinates: tuple[Any, ...]) -> Any:
+    """For each thread, outermost first."""
+    return enumerate(np.stack(coordinates[::-1], axis=1).tolist())
+
+
+def _tma_load(instruction: Instruction, dst: Pointer, tensor: TensorMap, channel: Pointer, *coordinates: Any) -> None:
+    for lane, corner in _corners(coordinates):
+        pieces, in_box, in_tensor = _box(instruction, dst.where([lane]), tensor, corner)
+        box = np.zeros(tensor.recipe["box"], tensor.elements.dtype)
+        box[in_box] = tensor.elements[in_tensor]
+        pieces.write(box, reports_to=channel.where([lane]))
+
+
+def _tma_store(instruction: Instruction, src: Pointer, tensor: TensorMap, *coordinates: Any) -> None:
+    for lane, corner in _corners(coordinates):
+        if min(corner) < 0:
+            instruction.fail(f"out-of-bounds access to {tensor.name}: a stored box cannot start at {corner}")
+        pieces, in_box, in_tensor = _box(instruction, src.where([lane]), tensor, corner)
+        box = pieces.read(16, ir.UINT8).view(tensor.elements.dtype).reshape(tensor.recipe["box"])
+        tensor.elements[in_tensor] = box[in_box]
+
+
+MEANINGS: dict[str, Any] = {
+    "cp_async_(4|8|16)": _cp_async,
+    r"tma_load_(\d)d": _tma_load,
+    r"tma_store_(\d)d": _tma_store,
+    "prefetch_descriptor": _check_map,
+}

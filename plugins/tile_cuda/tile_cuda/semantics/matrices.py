@@ -1,0 +1,134 @@
+"""A warp's matrix instructions: `mma.sync`, `ldmatrix` and `stmatrix`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from tilelang_core import ir
+from tilelang_core.simulate.semantics import Instruction, Pointer, convert, multiply_add
+
+WARP = 32
+TYPES = {
+    "f16": ir.FLOAT16,
+    "bf16": ir.BFLOAT16,
+    "tf32": ir.FLOAT32,
+    "f32": ir.FLOAT32,
+    "f64": ir.FLOAT64,
+    "e4m3": ir.FLOAT8_E4M3,
+    "e5m2": ir.FLOAT8_E5M2,
+    "s8": ir.INT8,
+    "u8": ir.UINT8,
+    "s32": ir.INT32,
+}
+_FAMILIES = {"e4m3": "fp8", "e5m2": "fp8", "s8": "int8", "u8": "int8"}
+_ACCUMULATORS = {"f16": "f16 f32", "bf16": "f32", "tf32": "f32", "fp8": "f16 f32", "int8": "s32", "f64": "f64"}
+_SHAPES = {
+    "f16": {(16, 8), (16, 16)},
+    "bf16": {(16, 8), (16, 16)},
+    "tf32": {(16, 4), (16, 8)},
+    "fp8": {(16, 16), (16, 32)},
+    "int8": {(8, 16), (16, 16), (16, 32)},
+    "f64": {(8, 4), (16, 4), (16, 8), (16, 16)},
+}
+"""M and K. N is always 8."""
+
+_GROUP, _IN_GROUP = np.divmod(np.arange(WARP)[:, None], 4)
+
+
+def input_family(instruction: Instruction, c: str, a: str, b: str) -> str:
+    family = _FAMILIES.get(a, a)
+    if family != _FAMILIES.get(b, b) or c not in _ACCUMULATORS.get(family, "").split():
+        instruction.fail("PTX has no such combination of types")
+    return family
+
+
+def _per_register(kind: str) -> int:
+    return max(4 // TYPES[kind].bytes, 1)
+
+
+@functools.cache
+def a_elements(m: int, k: int, kind: str) -> Any:
+    """The row-major position in A of each lane's elements. Registers go down by 8 rows, then along K."""
+    packed = _per_register(kind)
+    register, within = np.divmod(np.arange(m * k // WARP), packed)
+    along, down = np.divmod(register, m // 8)
+    return ((_GROUP + 8 * down) * k + (4 * along + _IN_GROUP) * packed + within).ravel()
+
+
+@functools.cache
+def _b_elements(k: int, kind: str) -> Any:
+    packed = _per_register(kind)
+    register, within = np.divmod(np.arange(k * 8 // WARP), packed)
+    return (((4 * register + _IN_GROUP) * packed + within) * 8 + _GROUP).ravel()
+
+
+@functools.cache
+def c_elements(m: int, n: int) -> Any:
+    """Pairs of neighbours go down by 8 rows, then along by 8 columns."""
+    pair, within = np.divmod(np.arange(m * n // WARP), 2)
+    along, down = np.divmod(pair, m // 8)
+    return ((_GROUP + 8 * down) * n + 8 * along + 2 * _IN_GROUP + within).ravel()
+
+
+def as_input(values: Any, kind: str) -> Any:
+    """TF32 ignores the low 13 bits of a float32."""
+    return (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32) if kind == "tf32" else values
+
+
+def gather(registers: Pointer, kind: str, elements: Any, columns: int) -> Any:
+    """Each warp's matrix."""
+    held = registers.read(len(elements) // WARP, TYPES[kind]).reshape(-1, len(elements))
+    matrices = np.empty_like(held)
+    matrices[:, elements] = held
+    return as_input(matrices, kind).reshape(len(held), -1, columns)
+
+
+def scatter(registers: Pointer, elements: Any, matrices: Any) -> None:
+    registers.write(matrices.reshape(-1, len(elements)).take(elements, axis=1))
+
+
+def _mma(instruction: Instruction, c: Pointer, a: Pointer, b: Pointer) -> None:
+    m, k = map(int, instruction.fields[:2])
+    c_kind, a_kind, b_kind = instruction.fields[2:]
+    if (m, k) not in _SHAPES[input_family(instruction, c_kind, a_kind, b_kind)]:
+        instruction.fail("PTX has no such shape for these types")
+    instruction.converge(WARP)
+    left, right = gather(a, a_kind, a_elements(m, k, a_kind), k), gather(b, b_kind, _b_elements(k, b_kind), 8)
+    old = gather(c, c_kind, c_elements(m, 8), 8)
+    scatter(c, c_elements(m, 8), multiply_add(left, right, old, TYPES[c_kind]))
+
+
+@functools.cache
+def _row_elements(count: int, transposed: bool) -> Any:
+    """The position of each lane's 16-bit elements among `count` 8×8 matrices, a register for each."""
+    matrix, within = np.divmod(np.arange(2 * count), 2)
+    along = 2 * _IN_GROUP + within
+    return (64 * matrix + (8 * along + _GROUP if transposed else 8 * _GROUP + along)).ravel()
+
+
+def _move_matrices(instruction: Instruction, dst: Pointer, src: Pointer) -> None:
+    direction, count, transposed = instruction.fields
+    elements = _row_elements(int(count), bool(transposed))
+    addressing = instruction.threads % WARP < 8 * int(count)
+    warps = instruction.converge(WARP)
+    if direction == "ld":
+        scatter(dst, elements, src.where(addressing).read(8, ir.UINT16, alignment=16))
+    else:
+        rows = np.empty((warps, len(elements)), np.uint16)
+        rows[:, elements] = src.read(2 * int(count), ir.UINT16).reshape(warps, -1)
+        dst.where(addressing).write(rows, alignment=16)
+    instruction.converge(WARP)
+
+
+def _convert_pair(instruction: Instruction, dst: Pointer, low: Any, high: Any) -> None:
+    dst.write(convert(np.stack([low, high], axis=1), ir.as_dtype(instruction.fields[0])))
+
+
+MEANINGS: dict[str, Any] = {
+    r"mma_m(\d+)n8k(\d+)_([^_]+)_([^_]+)_([^_]+)": _mma,
+    r"(ld|st)matrix_x([124])(_trans)?": _move_matrices,
+    r"convert_pair_(\w+)": _convert_pair,
+}

@@ -1,0 +1,223 @@
+"""The simulator: runs lowered kernels, and stops at the first fault.
+
+Asynchronous work takes effect when it is issued. No correct kernel can tell, and the checks catch every one that could.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tilelang_core import ir
+from tilelang_core.passes.result import Lowered
+from tilelang_core.plugin.chip import Chip, Engine
+from tilelang_core.simulate import numerics
+from tilelang_core.simulate.channels import Channels
+from tilelang_core.simulate.findings import Findings
+from tilelang_core.simulate.host_memory import Arguments
+from tilelang_core.simulate.interpreter import Interpreter
+from tilelang_core.simulate.lanes import Lanes
+from tilelang_core.simulate.launch import Launch
+from tilelang_core.simulate.memories import OnChipMemory, Pointer, Space
+from tilelang_core.simulate.numerics import Value
+from tilelang_core.simulate.order import Order
+from tilelang_core.simulate.registers import Registers
+from tilelang_core.simulate.scheduler import Grid, Task, name_threads
+from tilelang_core.simulate.semantics import Instruction, Semantics
+
+
+def run(lowered: Lowered, chip: Chip, semantics: Semantics | None, arguments: Arguments) -> Findings:
+    """Runs the kernels on the arrays in `arguments`, in place."""
+    findings = Findings()
+    for kernel in lowered.kernels:
+        _run_launch(Launch(kernel, chip, semantics or Semantics(), arguments), findings)
+    return findings
+
+
+def _run_launch(launch: Launch, findings: Findings) -> None:
+    grid = Grid(launch.grid)
+    grid.run(lambda index: Core(launch, grid, index, findings).run_kernel())
+
+
+class Core(Interpreter):
+    """One block, with its memories and engines."""
+
+    def __init__(self, launch: Launch, grid: Grid, index: tuple[int, ...], findings: Findings) -> None:
+        super().__init__(launch.code, grid, index, len(launch.threads), launch.warp_size)
+        self.launch, self.chip, self.findings = launch, launch.chip, findings
+        self.plugin_state: dict[Any, Any] = {}
+        self.engine: Engine = self.chip.engines[0]
+        """The engine whose accesses are being made. Operands are evaluated on the first."""
+        self.order = Order(self.chip, self.thread_count, sum(channel.ring.slots for channel in launch.channels))
+        self.origins = {**launch.global_memory.addresses, **{b: first for b, (first, _) in launch.extents.items()}}
+        self.on_chip = {
+            memory.name: OnChipMemory(
+                self,
+                memory,
+                launch.memory_use.get(memory.name, 0),
+                {buffer: extent for buffer, extent in launch.extents.items() if buffer.memory == memory.name},
+            )
+            for memory in self.chip.memories
+        }
+        self.registers = Registers(self, launch.watched)
+        self.channels = Channels(self, launch.channels)
+        self._spaces: dict[str, Space] = {**self.on_chip, ir.GLOBAL: launch.global_memory, ir.LOCAL: self.registers}
+        self._undrained: dict[tuple[str, ir.Stmt], Value] = {}
+        self._published: dict[ir.Buffer, Value] = {}
+        self._last_meeting: tuple[Value, int] = (None, 0)
+        self.handlers |= {
+            ir.Move: self._move,
+            ir.Atomic: self._atomic,
+            ir.Commit: lambda stmt, lanes: self.order.commit(stmt.queue, lanes.threads),
+            ir.Wait: self._wait,
+            ir.Fence: lambda stmt, lanes: self.order.fence(stmt.name, lanes.threads),
+            ir.Open: self.channels.open,
+            ir.Signal: self.channels.signal,
+            ir.Await: self.channels.wait,
+        }
+
+    def run_kernel(self) -> Task:
+        kernel, threads = self.launch.kernel, self.launch.threads
+        blocks = {var: numerics.scalar(value, var.dtype) for var, value in zip(kernel.blocks, self.index, strict=False)}
+        indices = {kernel.thread: threads, kernel.warp: threads // np.int32(self.warp_size)}
+        yield from self.run(kernel.body, Lanes(threads, {**self.launch.scalars, **blocks, **indices}))
+        for (engine, stmt), times in self._undrained.items():
+            if (late := times > self.order.finished(engine, threads)).any():
+                self.stmt = stmt
+                names = " and ".join(buffer.storage.name for buffer in ir.buffers_in((self.stmt,)))
+                self.fail(
+                    f"the kernel ends before {name_threads(threads[late])} waited for {engine} to finish with {names}"
+                )
+
+    @contextlib.contextmanager
+    def issuing(self, engine: str = "") -> Iterator[None]:
+        before, self.engine = self.engine, self.chip.engine(engine)
+        yield
+        self.engine = before
+
+    def issue(self, threads: Value) -> Value:
+        """The agents of an access that these threads are making now."""
+        if self.engine.drain and self.engine.completion == "counted":
+            times = self._undrained.setdefault((self.engine.name, self.stmt), np.zeros(self.thread_count, np.int32))
+            times[threads] = self.order.tick()
+        return self.order.agent(self.engine.name, threads)
+
+    def space(self, buffer: ir.Buffer) -> Space:
+        return self._spaces[buffer.memory]
+
+    def address(self, buffer: ir.Buffer, indices: list[Value], lanes: Lanes) -> Value:
+        storage = buffer.storage
+        origin: Value
+        if buffer.memory == ir.LOCAL:
+            origin = 0
+        elif storage.pointer is not None or buffer.pointer is not None:
+            origin = self.evaluate(next(b.pointer for b in (buffer, storage) if b.pointer is not None), lanes)
+            origin = origin.astype(np.int64)
+        elif (origin := self.origins.get(storage)) is None:
+            self.fail(f"{storage.name} is used, but it has no memory")
+        return (indices[0].astype(np.int64) * buffer.dtype.bits // 8 if indices else np.int64(0)) + origin
+
+    def _pointer(self, buffer: ir.Buffer, indices: list[Value], lanes: Lanes) -> Pointer:
+        return Pointer(self, buffer, lanes.threads, lanes.each(self.address(buffer, indices, lanes)))
+
+    def _operand(self, address: ir.Address, lanes: Lanes) -> Pointer:
+        return self._pointer(address.buffer, self.evaluate_all(address.indices, lanes), lanes)
+
+    def load(self, buffer: ir.Buffer, indices: list[Value], lanes: Lanes) -> Value:
+        if buffer.memory == ir.LOCAL and not (indices and indices[0].ndim):
+            elements, place = self.registers.element(buffer, indices[0] if indices else 0, lanes, "reads")
+            return elements[place].copy()
+        return self._pointer(buffer, indices, lanes).read(1)[:, 0]
+
+    def store(self, buffer: ir.Buffer, indices: list[Value], value: Value, lanes: Lanes) -> None:
+        if buffer.memory == ir.LOCAL and not (indices and indices[0].ndim):
+            elements, place = self.registers.element(buffer, indices[0] if indices else 0, lanes, "writes")
+            elements[place] = value
+            return
+        self.changes += buffer.memory != ir.LOCAL
+        with self.issuing(self.stmt.engine):
+            self._pointer(buffer, indices, lanes).write(lanes.each(value))
+
+    def local_bytes(self, storage: ir.Buffer) -> Value:
+        return self.registers.octets(storage)
+
+    def _move(self, stmt: ir.Move, lanes: Lanes) -> None:
+        dst, src = self._operand(stmt.dst, lanes), self._operand(stmt.src, lanes)
+        size = (stmt.dst.count or 1) * dst.buffer.dtype.bits // 8
+        self.changes += 1
+        with self.issuing(stmt.engine):
+            dst.write(src.read(size, ir.UINT8, size), size)
+
+    def _atomic(self, stmt: ir.Atomic, lanes: Lanes) -> None:
+        pointer = self._pointer(stmt.buffer, self.evaluate_all(stmt.indices, lanes), lanes)
+        values, space, dtype = lanes.each(self.evaluate(stmt.value, lanes)), self.space(stmt.buffer), stmt.buffer.dtype
+        pointer.require_aligned(dtype.bytes)
+        old = space.read(pointer, dtype.bytes, "updates").view(values.dtype)[:, 0]
+        found, new = numerics.combine_in_turn(stmt.op, dtype, old, pointer.addresses, values)
+        if new.tobytes() != old.tobytes():
+            space.write(pointer, new[:, None].view(np.uint8), "updates", None)
+            self.changes += 1
+            self.grid.progress += 1
+        storage = stmt.buffer.storage
+        if stmt.order in ("release", "acq_rel", "seq_cst") and stmt.op != "load":
+            self._published[storage] = np.maximum(self.order.release(lanes.threads), self._published.get(storage, 0))
+        if stmt.order in ("acquire", "acq_rel", "seq_cst") and stmt.op != "store" and storage in self._published:
+            self.order.acquire(lanes.threads, self._published[storage])
+        if stmt.result is not None:
+            lanes.values[stmt.result] = found
+
+    def _wait(self, stmt: ir.Wait, lanes: Lanes) -> None:
+        self.order.wait(stmt.queue, lanes.threads, stmt.pending)
+        self.registers.settle(stmt.queue)
+
+    def call_target(self, call: ir.Call, lanes: Lanes) -> Value:
+        def argument(arg: ir.Expr | str) -> object:
+            if isinstance(arg, ir.Address):
+                return self._operand(arg, lanes)
+            if isinstance(arg, ir.Var) and arg in self.launch.maps:
+                return self.launch.maps[arg]
+            return arg if isinstance(arg, str) else lanes.each(self.evaluate(arg, lanes))
+
+        (meaning, fields), args = self.launch.meaning(call), list(map(argument, call.args))
+        self.changes += 1
+        with self.issuing(call.engine):
+            return meaning(Instruction(self, lanes, call.operation.name, fields), *args)
+
+    def _barrier(self, stmt: ir.Barrier, lanes: Lanes) -> Task:
+        available = self.chip.lanes.barriers if self.chip.lanes else 0
+        if stmt.id is not None and not 0 <= (number := int(self.uniform(stmt.id, lanes))) < available:
+            self.fail(f"{self.chip.name} has no barrier {number}: it has {available}")
+        count = self.thread_count if stmt.count is None else int(self.uniform(stmt.count, lanes))
+        if count != self.thread_count and count % self.warp_size:
+            self.fail(f"a barrier counts whole warps, so it cannot be for {count} threads")
+        return super()._barrier(stmt, lanes)
+
+    def _sync_grid(self, stmt: ir.Call, lanes: Lanes) -> Task:
+        if not self.launch.kernel.cooperative:
+            self.fail("a grid-wide barrier needs a cooperative launch")
+        return super()._sync_grid(stmt, lanes)
+
+    def threads_meet(self, threads: Value) -> None:
+        clock = self.order.meet(threads)
+        if len(threads) == self.thread_count:
+            for memory in self.on_chip.values():
+                memory.history.forget(clock)
+
+    def whole_warps_meet(self, threads: Value) -> None:
+        if self._last_meeting[0] is not threads or self._last_meeting[1] != self.order.now:
+            self.order.meet_in_groups(threads.reshape(-1, self.warp_size))
+            self._last_meeting = threads, self.order.now
+
+    def warps_meet(self, lanes: Lanes, partners: Value) -> None:
+        if partners.min() >= 0:
+            self.whole_warps_meet(lanes.threads)
+            return
+        for group in np.unique(partners, axis=0):
+            self.order.meet(lanes.threads[group[group >= 0]])
+
+    def require_present(self, absent: Value) -> None:
+        if absent.size:
+            self.fail(f"a warp-wide instruction names {name_threads(absent)}, which do not reach it")

@@ -1,0 +1,173 @@
+"""The simulator's addressed memories, and the pointers through which instructions reach them."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
+
+import numpy as np
+
+from tilelang_core import ir
+from tilelang_core.plugin.chip import Memory
+from tilelang_core.simulate import banks, host_memory, numerics
+from tilelang_core.simulate.numerics import Value
+from tilelang_core.simulate.races import WIDEST_CELL, Event, History
+
+if TYPE_CHECKING:
+    from tilelang_core.simulate.machine import Core
+
+Kind = Literal["reads", "writes", "updates"]
+
+
+class Space(Protocol):
+    def read(self, pointer: Pointer, size: int, kind: Kind) -> Value: ...
+
+    def write(self, pointer: Pointer, octets: Value, kind: Kind, agent: int | None) -> None: ...
+
+
+@dataclass(slots=True)
+class Pointer:
+    """An address for each of some threads. Reading and writing through it is checked, on the statement's engine."""
+
+    core: Core
+    buffer: ir.Buffer
+    threads: Value
+    addresses: Value
+    """In bytes: from the start of an on-chip memory or a local buffer, or the host's own for global memory."""
+    bulk: bool = False
+    """An engine makes these accesses in an order of its own, so they have no bank conflicts."""
+
+    def where(self, chosen: Value) -> Pointer:
+        return dataclasses.replace(self, threads=self.threads[chosen], addresses=self.addresses[chosen])
+
+    def spread(self, addresses: Value) -> Pointer:
+        """A bulk pointer to the same buffer, with a row of addresses for each thread."""
+        return Pointer(self.core, self.buffer, np.repeat(self.threads, addresses.shape[1]), addresses.ravel(), True)
+
+    def require_aligned(self, alignment: int) -> None:
+        if self.buffer.memory != ir.LOCAL and (misaligned := self.addresses % alignment).any():
+            first = np.argmax(misaligned != 0)
+            self.fail(
+                first, f"misaligned access to {{}}: its address is {misaligned[first]} past a multiple of {alignment}"
+            )
+
+    def read(self, count: int, dtype: ir.DType | None = None, alignment: int = 0) -> Value:
+        """A row of `count` adjacent elements for each thread."""
+        dtype = dtype or self.buffer.dtype
+        if not len(self.threads):
+            return np.empty((0, count), numerics.numpy_type(dtype))
+        self.require_aligned(alignment or dtype.bytes)
+        return self.core.space(self.buffer).read(self, count * dtype.bytes, "reads").view(numerics.numpy_type(dtype))
+
+    def write(self, values: Value, alignment: int = 0, reports_to: Pointer | None = None) -> None:
+        """Stores the bytes of each thread's row. `reports_to` is the state of the channel slot that counts them."""
+        if not len(self.threads):
+            return
+        self.require_aligned(alignment or values.itemsize)
+        octets = np.ascontiguousarray(values).reshape(len(self.threads), -1).view(np.uint8)
+        slot = self.core.channels.slot_at(reports_to) if reports_to else None
+        self.core.space(self.buffer).write(self, octets, "writes", slot.agent if slot else None)
+        if slot:
+            self.core.channels.deliver(slot, octets.size)
+
+    def last_touched(self, size: int) -> Value:
+        """For registers: the `Instruction.tick` since which each thread has not used these bytes itself."""
+        return self.core.registers.last_touched(self, size)
+
+    def fail(self, position: Any, cause: str) -> NoReturn:
+        self.core.fail(f"{cause.format(self.buffer.storage.name)}, in thread {self.threads[position]}")
+
+    def require_within(self, first: int, extent: int, size: int) -> Value:
+        """Returns the offsets of the addresses from `first`."""
+        offsets = self.addresses - first
+        if offsets.min() < 0 or offsets.max() + size > extent:
+            position = np.argmax((offsets < 0) | (offsets + size > extent))
+            start = offsets[position]
+            self.fail(position, f"out-of-bounds access to {{}}: bytes {start} to {start + size - 1} of its {extent}")
+        return offsets
+
+
+class GlobalMemory:
+    """Accesses to it are not checked for races: the language leaves their order to the program."""
+
+    def __init__(self, tensors: dict[ir.Buffer, Value]) -> None:
+        self.tensors = tensors
+        self.addresses = {buffer: host_memory.address_of(octets) for buffer, octets in tensors.items()}
+
+    def _find(self, pointer: Pointer, size: int) -> tuple[Value, Value]:
+        storage = pointer.buffer.storage
+        if storage in self.tensors:
+            octets = self.tensors[storage]
+            offsets = pointer.require_within(self.addresses[storage], len(octets), size)
+        else:
+            found = host_memory.follow(pointer.addresses, size)
+            if found is None:
+                pointer.fail(0, "the pointer of {} does not lead to host memory")
+            octets, offsets = found
+        return octets, offsets[:, None] + np.arange(size)
+
+    def read(self, pointer: Pointer, size: int, kind: Kind) -> Value:
+        octets, positions = self._find(pointer, size)
+        return octets[positions]
+
+    def write(self, pointer: Pointer, octets: Value, kind: Kind, agent: int | None) -> None:
+        tensor, positions = self._find(pointer, octets.shape[1])
+        tensor[positions] = octets
+
+
+class OnChipMemory:
+    def __init__(self, core: Core, memory: Memory, size: int, extents: dict[ir.Buffer, tuple[int, int]]) -> None:
+        """`extents` gives the address and the size of each buffer."""
+        size = -(-size // WIDEST_CELL) * WIDEST_CELL
+        self._core, self._banks, self.extents = core, memory.banks, extents
+        self._buffers = list(extents)
+        self._octets = np.zeros(size, np.uint8)
+        self._holder = np.zeros(size, np.uint8 if len(extents) < 255 else np.uint16)
+        """For each byte, one more than the number of the buffer whose data it holds."""
+        self.history = History(size, core.order, core.index)
+
+    def buffer_at(self, address: int) -> ir.Buffer | None:
+        if 0 <= address < len(self._holder) and self._holder[address]:
+            return self._buffers[int(self._holder[address]) - 1]
+        return next((buffer for buffer, (first, size) in self.extents.items() if 0 <= address - first < size), None)
+
+    def _begin(self, pointer: Pointer, size: int, kind: Kind) -> tuple[Event, Value]:
+        core = self._core
+        pointer.require_within(*self.extents[pointer.buffer.storage], size)
+        if self._banks and not pointer.bulk:
+            extra = banks.conflicts(self._banks, core.warp_size, pointer.threads, pointer.addresses, size)
+            core.findings.count_conflicts(core.stmt.span, extra)
+        return Event(core.stmt, pointer.buffer, core.engine.name, kind), self.history.cells(pointer.addresses, size)
+
+    def _gather(self, array: Value, cells: Value) -> Value:
+        return array.reshape(-1, self.history.cell_size).take(cells, axis=0).reshape(len(cells), -1)
+
+    def _scatter(self, array: Value, cells: Value, values: Value) -> None:
+        whole = np.dtype((np.void, self.history.cell_size * array.itemsize))
+        array.view(whole)[cells] = values.view(whole)
+
+    def read(self, pointer: Pointer, size: int, kind: Kind) -> Value:
+        event, cells = self._begin(pointer, size, kind)
+        self.history.read(event, cells, pointer.threads, self._core.issue(pointer.threads))
+        holders = self._holder[:: self.history.cell_size][cells]
+        if (foreign := holders != self._buffers.index(pointer.buffer.storage) + 1).any():
+            row, column = np.argwhere(foreign)[0]
+            offset = cells[row, column] * self.history.cell_size - self.extents[pointer.buffer.storage][0]
+            holder = holders[row, column]
+            state = f"holds data of {self._buffers[holder - 1].name}" if holder else "has not been written"
+            pointer.fail(row, f"uninitialised read of {{}}: its byte {offset} {state}")
+        return self._gather(self._octets, cells)
+
+    def write(self, pointer: Pointer, octets: Value, kind: Kind, agent: int | None) -> None:
+        if kind == "updates":
+            self._scatter(self._octets, self.history.cells(pointer.addresses, octets.shape[1]), octets)
+            return
+        event, cells = self._begin(pointer, octets.shape[1], kind)
+        agents = self._core.issue(pointer.threads) if agent is None else np.full(len(cells), agent)
+        self.history.write(event, cells, pointer.threads, agents, self._gather(self._octets, cells), octets)
+        self._scatter(self._octets, cells, octets)
+        number = self._buffers.index(pointer.buffer.storage) + 1
+        self._scatter(self._holder, cells, np.full(self.history.cell_size, number, self._holder.dtype))
+        if (lost := self._gather(self._octets, cells) != octets).any():
+            pointer.fail(np.argwhere(lost)[0, 0], "race on {}: two threads write different values to one element")
