@@ -52,6 +52,9 @@ class Program:
     """The parameters that the program itself asks to have allocated and returned, in order."""
     workspaces: tuple[Buffer, ...] = ()
     """Global buffers that last for one call."""
+    pass_configs: tuple[tuple[str, object], ...] = ()
+    """Options set in the program's own text. The caller's take precedence."""
+    compile_flags: tuple[str, ...] = ()
     span: Span | None = None
 
     def __repr__(self) -> str:

@@ -1,0 +1,221 @@
+"""The kernel language: `import tilelang.language as T`."""
+
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
+from typing import Any as _Any
+
+from tilelang.language import fp8
+from tilelang_core.ir import Program as _Program
+from tilelang_core.language import debugging as _debugging
+from tilelang_core.language import diagnostics as _diagnostics
+from tilelang_core.language import dtypes as _dtypes
+from tilelang_core.language import kernel as _kernel
+from tilelang_core.language import missing as _missing
+from tilelang_core.language import scalars as _scalars
+from tilelang_core.language import values as _values
+from tilelang_core.language.atomics import (
+    atomic_add,
+    atomic_addx2,
+    atomic_addx4,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_store,
+)
+from tilelang_core.language.control import Else, If, Then
+from tilelang_core.language.copies import (
+    async_copy,
+    clear,
+    copy,
+    fill,
+    im2col,
+    ptx_commit_group,
+    ptx_wait_group,
+    transpose,
+)
+from tilelang_core.language.debugging import assume, device_assert
+from tilelang_core.language.functions import macro, prim_func
+from tilelang_core.language.kernel import (
+    Kernel,
+    annotate_compile_flags,
+    annotate_layout,
+    annotate_min_blocks_per_sm,
+    annotate_pass_configs,
+    annotate_safe_value,
+    import_source,
+    use_swizzle,
+)
+from tilelang_core.language.layouts import Fragment, Layout
+from tilelang_core.language.loops import (
+    Parallel,
+    Persistent,
+    Pipelined,
+    grid,
+    loop_break,
+    parallel,
+    serial,
+    thread_binding,
+    unroll,
+    vectorized,
+)
+from tilelang_core.language.matrices import GemmWarpPolicy, dp4a, gemm
+from tilelang_core.language.memory import (
+    access_ptr,
+    address_of,
+    alloc_fragment,
+    alloc_global,
+    alloc_local,
+    alloc_shared,
+    alloc_var,
+    empty,
+    make_tensor,
+    reshape,
+    view,
+)
+from tilelang_core.language.parameters import Ref, StridedTensor, Tensor, const, dynamic
+from tilelang_core.language.reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
+from tilelang_core.language.reductions import (
+    cummax,
+    cumsum,
+    reduce,
+    reduce_absmax,
+    reduce_abssum,
+    reduce_bitand,
+    reduce_bitor,
+    reduce_bitxor,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+)
+from tilelang_core.language.scalars import (
+    And,
+    Cast,
+    Not,
+    Or,
+    Select,
+    bitwise_and,
+    bitwise_not,
+    bitwise_or,
+    bitwise_xor,
+    cast,
+    ceil,
+    ceildiv,
+    clamp,
+    copysign,
+    cos,
+    erf,
+    evaluate,
+    exp,
+    exp2,
+    exp10,
+    floor,
+    floordiv,
+    floormod,
+    ieee_add,
+    ieee_mul,
+    ieee_sub,
+    if_then_else,
+    index_to_coordinates,
+    infinity,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    log1p,
+    log2,
+    log10,
+    max_value,
+    min_value,
+    nearbyint,
+    popcount,
+    reinterpret,
+    rsqrt,
+    shift_left,
+    shift_right,
+    sigmoid,
+    sin,
+    sqrt,
+    tanh,
+    trunc,
+    truncdiv,
+    truncmod,
+)
+from tilelang_core.language.threads import (
+    all_sync,
+    any_sync,
+    attr,
+    call_extern,
+    comm_reducer,
+    get_block_binding,
+    get_lane_idx,
+    get_thread_binding,
+    get_thread_bindings,
+    get_thread_extent,
+    get_warp_idx,
+    rng_init,
+    rng_rand,
+    rng_rand_float,
+    shfl_down,
+    shfl_sync,
+    shfl_up,
+    shfl_xor,
+    sync_grid,
+    sync_threads,
+    sync_warp,
+    thread_return,
+    tvm_thread_allreduce,
+    warp_reduce_max,
+    warp_reduce_min,
+    warp_reduce_sum,
+)
+
+dtype = _dtypes.DataType
+bool = dtype("bool")
+int4 = dtype("int4")
+int8 = dtype("int8")
+int16 = short = dtype("int16")
+int32 = int = dtype("int32")
+int64 = long = dtype("int64")
+uint4 = dtype("uint4")
+uint8 = dtype("uint8")
+uint16 = dtype("uint16")
+uint32 = uint = dtype("uint32")
+uint64 = dtype("uint64")
+float16 = half = dtype("float16")
+bfloat16 = dtype("bfloat16")
+float32 = float = dtype("float32")
+tfloat32 = dtype("tfloat32")
+float64 = double = dtype("float64")
+float8_e4m3 = dtype("float8_e4m3")
+float8_e4m3fn = dtype("float8_e4m3fn")
+float8_e4m3fnuz = dtype("float8_e4m3fnuz")
+float8_e5m2 = dtype("float8_e5m2")
+float8_e5m2fnuz = dtype("float8_e5m2fnuz")
+float8_e8m0fnu = dtype("float8_e8m0fnu")
+float4_e2m1fn = dtype("float4_e2m1fn")
+handle = ptr = dtype("handle")
+
+abs = _scalars.absolute
+max = Max = _scalars.maximum
+min = Min = _scalars.minimum
+pow = _values.power
+print = _debugging.print_value
+round = _scalars.rounded
+
+pdl_sync = pdl_trigger = _kernel.dependent_launch_hint
+annotate_consumer_reg_alloc = annotate_producer_reg_dealloc = _kernel.register_hint
+disable_warp_group_reg_alloc = no_set_max_nreg = _kernel.register_hint
+
+Buffer = FragmentBuffer = LocalBuffer = SharedBuffer = Tensor
+FloorDiv, FloorMod = floordiv, floormod
+PrimFunc = _Program
+Serial, Unroll, Vectorized = serial, unroll, vectorized
+c2d_im2col = im2col
+cdiv = ceildiv
+symbolic = dynamic
+
+
+@_diagnostics.user_facing
+def __getattr__(name: str) -> _Any:
+    return _missing.resolve(name, globals())

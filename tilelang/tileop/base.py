@@ -1,0 +1,5 @@
+"""Another path to `T.GemmWarpPolicy`."""
+
+from tilelang_core.language.matrices import GemmWarpPolicy
+
+__all__ = ["GemmWarpPolicy"]

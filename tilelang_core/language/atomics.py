@@ -1,0 +1,118 @@
+"""Atomic updates of global and shared memory."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from tilelang_core import ir
+from tilelang_core.language.buffers import Buffer, Slice, Tile, element_of, region_of
+from tilelang_core.language.copies import matched_regions
+from tilelang_core.language.diagnostics import invalid, require_one_of, unsupported
+from tilelang_core.language.loops import Hints, each_point
+from tilelang_core.language.trace import current, emit
+from tilelang_core.language.values import Scalar, Value, converted
+
+_Op = Literal["add", "max", "min", "load", "store"]
+_ORDERS: dict[str, Any] = {name: name for name in ("relaxed", "acquire", "release", "acq_rel", "seq_cst")}
+_ORDERS["consume"] = "acquire"
+
+
+def _element(op: _Op, place: ir.Load, value: object, order: str | None, returns: bool = False) -> Any:
+    buffer = place.buffer
+    if buffer.memory in (ir.FRAGMENT, ir.LOCAL):
+        fix = "Update a tensor or a shared tile. To sum into a fragment, use T.alloc_reducer."
+        raise invalid(f"{buffer.name} is in registers, which have no atomic operations.", fix)
+    require_one_of(order or "relaxed", _ORDERS, "memory order")
+    result = current().result(buffer.dtype, "old") if returns else None
+    emit(ir.Atomic(op, buffer, place.indices, converted(value, buffer.dtype), result, _ORDERS[order or "relaxed"]))
+    return None if result is None else Value(result)
+
+
+def _update(op: _Op, dst: Tile, value: Tile | Scalar, order: str | None, returns: bool) -> Any:
+    if not isinstance(dst, Buffer | Slice) and not isinstance(value, Buffer | Slice):
+        return _element(op, element_of(dst), value, order, returns)
+    if returns:
+        raise invalid("An atomic update of a whole tile has no one old value.", "Update single elements in a loop.")
+    source, target = None, region_of(dst)
+    # An element of a tensor or tile is the origin of a region, as in a copy; a variable is only a number.
+    if isinstance(value, Buffer | Slice) or (isinstance(value, Value) and _is_origin(value, target)):
+        source, target = matched_regions(value, dst)
+    per_thread = (source and source.buffer.memory == ir.LOCAL) or (not target.axes and "parallel" in current().loops)
+    for offsets in each_point(target.shape, bool(per_thread)):
+        item = Value(ir.Load(source.buffer, source.at(offsets))) if source else value
+        _element(op, ir.Load(target.buffer, target.at(offsets)), item, order)
+    return None
+
+
+def _is_origin(value: Value, target: ir.Region) -> bool:
+    load = value.expr
+    return isinstance(load, ir.Load) and len(load.indices) >= len(target.shape) and load.buffer.size is not ir.ONE
+
+
+def atomic_add(
+    dst: Tile,
+    value: Tile | Scalar,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    use_tma: bool = False,
+    annotations: Hints = None,
+) -> Any:
+    """Adds to one element, or elementwise to a tile. With `return_prev`, gives the element's old value."""
+    return _update("add", dst, value, memory_order, return_prev)
+
+
+def atomic_max(
+    dst: Tile,
+    value: Tile | Scalar,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    annotations: Hints = None,
+) -> Any:
+    """Raises one element, or each of a tile, to at least `value`."""
+    return _update("max", dst, value, memory_order, return_prev)
+
+
+def atomic_min(
+    dst: Tile,
+    value: Tile | Scalar,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    annotations: Hints = None,
+) -> Any:
+    """Lowers one element, or each of a tile, to at most `value`."""
+    return _update("min", dst, value, memory_order, return_prev)
+
+
+def _add_run(dst: Tile, value: Tile, count: int, returns: bool) -> None:
+    if returns:
+        fix = "Call T.atomic_add with return_prev on each element."
+        raise unsupported("The old value of several elements would be a vector, which is not supported yet.", fix)
+    regions = region_of(dst), region_of(value)
+    for (offset,) in each_point((ir.as_expr(count),), per_thread=True):
+        target, source = (ir.Load(each.buffer, (*each.origin[:-1], each.origin[-1] + offset)) for each in regions)
+        _element("add", target, Value(source), None)
+
+
+def atomic_addx2(dst: Tile, value: Tile, return_prev: bool = False) -> None:
+    """Adds the two elements from `value` on to the two from `dst` on."""
+    _add_run(dst, value, 2, return_prev)
+
+
+def atomic_addx4(dst: Tile, value: Tile, return_prev: bool = False) -> None:
+    """Adds the four elements from `value` on to the four from `dst` on."""
+    _add_run(dst, value, 4, return_prev)
+
+
+def _first(tile: Tile) -> ir.Load:
+    region = region_of(tile)
+    return ir.Load(region.buffer, region.origin)
+
+
+def atomic_load(src: Tile, memory_order: str = "seq_cst") -> Any:
+    """Reads one element atomically."""
+    return _element("load", _first(src), 0, memory_order, returns=True)
+
+
+def atomic_store(dst: Tile, src: Scalar, memory_order: str = "seq_cst") -> None:
+    """Writes one element atomically."""
+    _element("store", _first(dst), src, memory_order)

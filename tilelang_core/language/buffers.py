@@ -1,0 +1,179 @@
+"""Buffers and their slices as users see them: indexing, element stores and vector moves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+from tilelang_core import ir
+from tilelang_core.language.diagnostics import invalid
+from tilelang_core.language.dtypes import DataType, data_type
+from tilelang_core.language.facts import Facts
+from tilelang_core.language.loops import each_point
+from tilelang_core.language.trace import current, emit, tracing
+from tilelang_core.language.values import Value, converted, index, plain
+
+Tile: TypeAlias = "Buffer | Slice | Value"
+"""A whole buffer, a slice of one, or one of its elements."""
+
+
+class Buffer:
+    """A tensor, a shared tile, a fragment or a local array."""
+
+    def __init__(self, node: ir.Buffer, dtype: DataType | None = None) -> None:
+        self.node = node
+        self.dtype = dtype or data_type(node.dtype)
+
+    def __repr__(self) -> str:
+        return self.node.name
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(plain, self.node.shape))
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        return tuple(map(plain, self.node.steps))
+
+    @property
+    def data(self) -> Value:
+        """A pointer to the first element."""
+        return Value(ir.Address(self.node, (ir.ZERO,) * len(self.node.shape)))
+
+    def scope(self) -> str:
+        return {ir.FRAGMENT: "local.fragment", ir.SHARED: "shared.dyn"}.get(self.node.memory, self.node.memory)
+
+    def __iter__(self) -> Iterator[Any]:
+        raise invalid(f"{self} is a buffer, and cannot be iterated over.", "Loop over its indices with T.Parallel.")
+
+    def __getitem__(self, key: Any) -> Any:
+        return _subscript(self.node, key)
+
+    def __setitem__(self, key: Any, value: object) -> None:
+        assign(_subscript(self.node, key), value)
+
+
+class Slice:
+    """A box of a buffer's elements."""
+
+    def __init__(self, region: ir.Region) -> None:
+        self.region = region
+
+    def __repr__(self) -> str:
+        return ir.show(self.region)
+
+    @property
+    def buffer(self) -> Buffer:
+        return Buffer(self.region.buffer)
+
+    @property
+    def dtype(self) -> DataType:
+        return data_type(self.region.buffer.dtype)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(plain, self.region.extents))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.buffer)
+
+    def __getitem__(self, key: Any) -> Any:
+        raise invalid(f"The slice {self} cannot be indexed again.", f"Index {self.buffer} itself.")
+
+    def __setitem__(self, key: Any, _: object) -> None:
+        self.__getitem__(key)
+
+
+def _subscript(buffer: ir.Buffer, key: Any) -> Value | Slice:
+    keys = list(key) if isinstance(key, tuple | list) else [key]
+    dots = next((position for position, part in enumerate(keys) if part is Ellipsis), None)
+    if dots is not None:
+        keys[dots : dots + 1] = [slice(None)] * (len(buffer.shape) - len(keys) + 1)
+    if len(keys) != len(buffer.shape):
+        raise invalid(
+            f"{buffer.name} has {len(buffer.shape)} dimensions, but is given {len(keys)} indices.",
+            "Give one index or slice for each dimension; `:` takes a whole one.",
+        )
+    trace = tracing()
+    facts = trace.facts if trace else Facts()
+
+    def position(part: object, size: ir.Expr) -> ir.Expr:
+        expr = index(part)
+        return expr + size if facts.interval(expr)[1] < 0 else expr
+
+    origin, extents = [], []
+    for part, size in zip(keys, buffer.shape, strict=True):
+        if not isinstance(part, slice):
+            origin.append(position(part, size))
+            extents.append(ir.ONE)
+            continue
+        if part.step is not None and index(part.step) is not ir.ONE:
+            raise invalid("A slice takes no step.", "Index the elements in a T.Parallel loop.")
+        origin.append(ir.ZERO if part.start is None else position(part.start, size))
+        extents.append(facts.difference(size if part.stop is None else position(part.stop, size), origin[-1]))
+        if (ir.as_int(extents[-1]) or 0) < 0:
+            raise invalid(f"This slice of {buffer.name} ends before it starts.", "Write it as start:stop.")
+    if any(isinstance(part, slice) for part in keys):
+        return Slice(ir.Region(buffer, tuple(origin), tuple(extents)))
+    return Value(ir.Load(buffer, tuple(origin)))
+
+
+def region_of(tile: object) -> ir.Region:
+    if isinstance(tile, Buffer):
+        return ir.Region.whole(tile.node)
+    if isinstance(tile, Slice):
+        return tile.region
+    element = element_of(tile, "a buffer, a slice or an element")
+    return ir.Region.point(element.buffer, element.indices)
+
+
+def element_of(value: object, expected: str = "an element of a buffer") -> ir.Load:
+    if not isinstance(value, Value) or value.element is None:
+        raise invalid(f"Expected {expected}, but got `{value!r}`.", "Name the buffer, as in `X[i, j]`.")
+    return value.element
+
+
+def whole_buffer(tile: object) -> ir.Buffer:
+    region = region_of(tile)
+    if not region.is_whole:
+        raise invalid(f"Expected a whole buffer, but got `{tile!r}`.", f"Pass {region.buffer.name} itself.")
+    return region.buffer
+
+
+def shown(extents: Sequence[ir.Expr]) -> str:
+    return "×".join(map(repr, extents)) or "1"
+
+
+def store(buffer: ir.Buffer, indices: tuple[ir.Expr, ...], value: object) -> None:
+    stmt = ir.Store(buffer, indices, converted(value, buffer.dtype))
+    reducer = current().kernel().reducers.get(buffer)
+    emit(reducer.rewritten(stmt) if reducer else stmt)
+
+
+def assign(target: Value | Slice, value: object) -> None:
+    """`target = value`, done by each thread for itself."""
+    region = region_of(target)
+    if not isinstance(value, Buffer | Slice):
+        (scalar,) = current().frozen([converted(value, region.buffer.dtype)]) if region.axes else (None,)
+        for offsets in each_point(region.shape, per_thread=True):
+            store(region.buffer, region.at(offsets), value if scalar is None else Value(scalar))
+        return
+    source = region_of(value)
+    if source.shape != region.shape:
+        cause = f"{value} has {shown(source.shape)} elements, but {target} has {shown(region.shape)}."
+        raise invalid(cause, "Give both sides the same extents.")
+    move(source, region)
+
+
+def move(src: ir.Region, dst: ir.Region) -> None:
+    """One thread's copy between regions of equal shape."""
+    if src.buffer.storage is dst.buffer.storage and src.axes and ir.is_constant(src.shape):
+        staged = ir.Region.whole(ir.Buffer("staged", src.shape, src.buffer.dtype, ir.LOCAL))
+        move(src, staged)
+        src = staged
+    for offsets in each_point(src.shape, per_thread=True):
+        store(dst.buffer, dst.at(offsets), Value(ir.Load(src.buffer, src.at(offsets))))

@@ -1,0 +1,141 @@
+"""Run-time conditions: branches, `while`, and operands that are evaluated only when needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tilelang_core import ir
+from tilelang_core.language.diagnostics import here, invalid
+from tilelang_core.language.trace import current, tracing
+from tilelang_core.language.values import Scalar, Value, promoted, truth
+
+
+class Conditional:
+    """An `if` on a run-time condition. Outside a kernel it decides whether the launches in its arms have any blocks."""
+
+    def __init__(self, condition: ir.Expr) -> None:
+        self.trace, self.condition, self.span = current(), condition, here()
+        if self.trace.implicit_launch:
+            self.trace.kernel()
+        self.on_host = self.trace.launch is None
+        self.arms: dict[bool, ir.Block] = {}
+
+    def open(self, arm: bool) -> None:
+        self.arm = arm
+        if self.on_host:
+            self.trace.host_conditions.append(self.condition if arm else ir.negate(self.condition))
+        else:
+            self.trace.open()
+
+    def close(self) -> None:
+        if self.on_host:
+            self.trace.host_conditions.pop()
+        else:
+            self.arms[self.arm] = self.trace.close()
+
+    def finish(self) -> None:
+        if isinstance(self.condition, ir.Const):
+            self.trace.splice(self.arms.get(self.condition.value, ()))
+        elif any(self.arms.values()):
+            self.trace.emit(ir.If(self.condition, self.arms.get(True, ()), self.arms.get(False, ()), span=self.span))
+
+
+class If:
+    """An explicit run-time `if`: `with T.If(c):` holds `with T.Then():` and optionally `with T.Else():`."""
+
+    def __init__(self, condition: Scalar) -> None:
+        self.conditional = Conditional(truth(condition))
+
+    def __enter__(self) -> None:
+        current().explicit_ifs.append(self.conditional)
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None:
+            current().explicit_ifs.pop().finish()
+
+
+class Then:
+    """The arm of a `T.If` that runs where its condition holds."""
+
+    arm = True
+
+    def __enter__(self) -> None:
+        if not current().explicit_ifs:
+            raise invalid(f"T.{type(self).__name__} is outside any T.If.", "Put it in a `with T.If(condition)` block.")
+        self.conditional: Conditional = current().explicit_ifs[-1]
+        self.conditional.open(self.arm)
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None:
+            self.conditional.close()
+
+
+class Else(Then):
+    """The arm of a `T.If` that runs where its condition does not hold."""
+
+    arm = False
+
+
+def _recorded(operand: Callable[[], Any]) -> tuple[ir.Block, Any]:
+    """An operand's value, and the statements that must run before it is used."""
+    trace = tracing()
+    if trace is None or trace.launch is None:
+        return (), operand()
+    trace.open()
+    value = operand()
+    return trace.close(), value
+
+
+def _merge(condition: ir.Expr, blocks: tuple[ir.Block, ir.Block], values: tuple[ir.Expr, ...]) -> Value:
+    trace = current()
+    result = ir.Buffer("chosen", (), values[0].dtype, ir.LOCAL)
+    then, otherwise = (
+        (*block, ir.Store(result, (), value, span=here())) for block, value in zip(blocks, values, strict=True)
+    )
+    trace.emit(ir.If(condition, then, otherwise))
+    return Value(trace.let(ir.Load(result, ())))
+
+
+def choose(condition: Scalar, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """One of two operands. What either does, such as an atomic or a shuffle, happens only if it is the chosen one."""
+    (first, a), (second, b) = _recorded(then), _recorded(otherwise)
+    if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b) and not first and not second:
+        return tuple(Value(ir.select(truth(condition), *promoted(x, y))) for x, y in zip(a, b, strict=True))
+    values = promoted(a, b)
+    if first or second:
+        return _merge(truth(condition), (first, second), values)
+    return Value(ir.select(truth(condition), *values))
+
+
+def short_circuit(op: str, left: Scalar, right: Callable[[], Any]) -> Value:
+    """`left and right()`, or `left or right()`."""
+    block, value = _recorded(right)
+    if not block:
+        return Value(ir.apply(op, truth(left), truth(value)))
+    needed, otherwise = (truth(left), ir.FALSE) if op == "and" else (ir.negate(truth(left)), ir.TRUE)
+    return _merge(needed, (block, ()), (truth(value), otherwise))
+
+
+def repeated(condition: Callable[[], Any]) -> Iterator[None]:
+    """Traces the caller's loop body as that of a run-time `while`."""
+    trace, span = current(), here()
+    opening, value = _recorded(condition)
+    test = truth(value)
+    if test is ir.FALSE:
+        trace.splice(opening)
+        return
+    if test is ir.TRUE:
+        raise invalid(
+            "The condition of this `while` is true at compile time, so nothing in the loop can change it.",
+            "Keep the loop's state in a T.alloc_var.",
+        )
+    trace.kernel()
+    trace.loops.append("serial")
+    trace.open()
+    if opening:
+        trace.splice(opening)
+        trace.emit(ir.If(ir.negate(test), (ir.Jump("break", span=span),)))
+    yield
+    trace.loops.pop()
+    trace.emit(ir.While(ir.TRUE if opening else test, trace.close(), span=span))

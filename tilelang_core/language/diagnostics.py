@@ -1,0 +1,120 @@
+"""Errors and warnings that point at the user's line, and at nothing of ours."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType, TracebackType
+from typing import ParamSpec, TypeVar
+
+from tilelang_core.errors import KernelError, Span, TileLangError, TileLangWarning, UnsupportedError, describe
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_CORE = os.path.dirname(os.path.dirname(__file__))
+_OURS = (_CORE + os.sep, os.path.join(os.path.dirname(_CORE), "tilelang") + os.sep)
+_roots: set[CodeType] = set()
+
+
+class NoSuchName(KernelError, AttributeError):
+    """Also an `AttributeError`, so that `hasattr(T, name)` is false."""
+
+
+class NameNotSupported(UnsupportedError, AttributeError):
+    """Also an `AttributeError`, so that code which probes for a feature takes its other path."""
+
+
+class WrongType(KernelError, TypeError):
+    """A Python `TypeError` in a kernel's body."""
+
+
+class UndefinedName(KernelError, NameError):
+    """A Python `NameError` in a kernel's body."""
+
+
+def span_root(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Marks the function that calls a kernel's body: the lines that led to it are no part of a span."""
+    _roots.add(function.__code__)
+    return function
+
+
+def here() -> Span | None:
+    """The user's line that is running, with the lines of the kernel that called it."""
+    lines: list[tuple[str, int]] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not (lines and frame.f_code in _roots):
+        file = frame.f_code.co_filename
+        if not file.startswith(_OURS) and (line := (file, frame.f_lineno)) not in lines:
+            lines.append(line)
+        frame = frame.f_back
+    span = None
+    for file, number in reversed(lines if frame else lines[:1]):
+        span = Span(file, number, span)
+    return span
+
+
+def invalid(cause: str, fix: str | None = None) -> KernelError:
+    return KernelError(cause, here(), fix)
+
+
+def unsupported(cause: str, fix: str | None = None) -> UnsupportedError:
+    return UnsupportedError(cause, here(), fix)
+
+
+def warn(cause: str, fix: str) -> None:
+    span = here() or Span("<kernel>", 0)
+    warnings.warn_explicit(describe(cause, span, fix), TileLangWarning, span.file, span.line)
+
+
+def closest(name: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(known), n=1)), None)
+
+
+def require_one_of(value: object, known: Iterable[str], what: str) -> None:
+    choices = list(known)
+    if value not in choices:
+        raise invalid(f"{value!r} is not a valid {what}.", f"Use one of {', '.join(map(repr, choices))}.")
+
+
+def users_frames(traceback: TracebackType | None) -> TracebackType | None:
+    kept = []
+    while traceback is not None:
+        if not traceback.tb_frame.f_code.co_filename.startswith(_OURS):
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    for entry in reversed(kept):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback
+
+
+def user_facing(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Takes the compiler's frames out of the traceback of a mistake."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return function(*args, **kwargs)
+        except (TileLangError, AssertionError) as error:
+            error.__traceback__ = users_frames(error.__traceback__)
+            raise
+
+    return wrapper
+
+
+def explained(error: TypeError | NameError) -> KernelError:
+    """A Python error from a kernel's body, as one of our family."""
+    span, traceback = None, users_frames(error.__traceback__)
+    result = (
+        UndefinedName(f"{error}.", fix="Define the name before this line.")
+        if isinstance(error, NameError)
+        else WrongType(f"{error}.", fix="Check the arguments and operands on this line.")
+    ).with_traceback(traceback)
+    while traceback is not None:
+        span = Span(traceback.tb_frame.f_code.co_filename, traceback.tb_lineno, span)
+        traceback = traceback.tb_next
+    result.span = span
+    return result

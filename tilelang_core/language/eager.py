@@ -1,0 +1,299 @@
+"""Eager style: the function under `@tilelang.jit` is itself the program."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilelang_core import ir
+from tilelang_core.errors import ArgumentError, KernelError
+from tilelang_core.language import builder
+from tilelang_core.language.diagnostics import closest, invalid, user_facing
+from tilelang_core.language.dtypes import DataType
+from tilelang_core.language.functions import run_body
+from tilelang_core.language.parameters import TensorType, declare, tensor_type
+from tilelang_core.language.program import finished
+from tilelang_core.language.rewriter import last_name, own_nodes
+from tilelang_core.language.short_form import ImplicitLaunch
+from tilelang_core.language.source import Source
+from tilelang_core.language.trace import NotTracing, Trace
+from tilelang_core.language.values import Value
+
+_PYTHON_TYPES = ("int", "float", "bool", "str", "tuple", "list", "dict")
+_PLAIN = frozenset({int, bool, str, type(None), DataType})
+
+
+def is_lazy(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether `function` is a factory of programs. It is called to find out only where its text does not tell."""
+    try:
+        nodes = list(own_nodes(Source(function).tree.body))
+    except KernelError:
+        nodes = None  # a factory is plain Python, and needs no text
+    if nodes is not None:
+        if any(last_name(each) == "prim_func" for node in nodes for each in getattr(node, "decorator_list", ())):
+            return True
+        returns = any(isinstance(node, ast.Return) and node.value for node in nodes)
+        if not returns or any(isinstance(node, ast.withitem) and _is_launch(node) for node in nodes):
+            return False
+    try:
+        return isinstance(function(*args, **kwargs), ir.Program | builder.Program)
+    except NotTracing:
+        return False
+    except (TypeError, AttributeError):
+        if nodes and any(isinstance(node, ast.Call) and last_name(node) in ("empty", "const") for node in nodes):
+            return False
+        raise
+
+
+def _is_launch(item: ast.withitem) -> bool:
+    return last_name(item.context_expr) == "Kernel"
+
+
+def _is_tensor(value: object) -> bool:
+    return hasattr(value, "data_ptr")
+
+
+def _keyed(value: Any) -> Hashable:
+    """A key that tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    if type(value) in _PLAIN:
+        return type(value), value
+    if isinstance(value, float):
+        return type(value), repr(value)
+    if isinstance(value, tuple | list):
+        return type(value), *map(_keyed, value)
+    if isinstance(value, dict):
+        return dict, *map(_keyed, value.items())
+    if isinstance(value, Value):
+        return value.expr
+    if not isinstance(value, Hashable):
+        fix = "Pass numbers, strings, dtypes or tuples of them."
+        raise ArgumentError(f"A compile-time argument must be hashable, but {value!r} is not.", fix=fix)
+    return type(value), value
+
+
+def _shape_of(tensor: Any) -> tuple[tuple[int, ...], Any, tuple[int, ...] | None]:
+    return tuple(tensor.shape), tensor.dtype, None if tensor.is_contiguous() else tuple(tensor.stride())
+
+
+class _SignatureKnown(BaseException):
+    """Stops the trace that only looks for the parameters' declarations."""
+
+
+@dataclass
+class _Run:
+    """One trace of the function. Without `sizes` it is the first, which learns where each `T.const` is found."""
+
+    declared_in_body: frozenset[str]
+    sizes: Mapping[str, int] | None
+    unknown: dict[str, ir.Var] = field(default_factory=dict)
+    seen: set[str] = field(default_factory=set)
+
+    def const(self, name: str) -> int | Value:
+        self.seen.add(name)
+        if self.sizes is None:
+            return Value(self.unknown.setdefault(name, ir.Var(name)))
+        if name not in self.sizes:
+            raise invalid(
+                f"The size `{name}` is not a whole dimension or stride of any tensor that was passed.",
+                f"Use it alone in a parameter's shape, or pass it as the keyword `{name}=`.",
+            )
+        return self.sizes[name]
+
+    def declare(self, name: str, annotation: object) -> object:
+        value = declare(name, annotation)
+        self.seen.add(name)
+        if self.sizes is None and self.declared_in_body <= self.seen:
+            raise _SignatureKnown
+        return value
+
+    def launching(self) -> None:
+        if self.sizes is None:
+            raise _SignatureKnown
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where a call shows the value of a `T.const`."""
+
+    parameter: str
+    axis: int
+    rank: int
+    is_stride: bool
+    bits: int
+    """Of a declared element, where several are packed in each of the tensor's; otherwise 0."""
+
+    def read(self, tensor: Any) -> int:
+        shape = getattr(tensor, "shape", None)
+        if shape is None or len(shape) != self.rank:
+            found = f"a {type(tensor).__name__}" if shape is None else f"of shape {tuple(shape)}"
+            raise ArgumentError(f"`{self.parameter}` must be a tensor with {self.rank} dimensions, but is {found}.")
+        size: int = tensor.stride(self.axis) if self.is_stride else shape[self.axis]
+        return size * tensor.element_size() * 8 // self.bits if self.bits else size
+
+
+class EagerFunction:
+    """Splits each call into what is compiled in and what is passed at run time, and traces the program."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._source = Source(function)
+        self._places: dict[Hashable, dict[str, list[_Place]]] = {}
+
+    def forget(self) -> None:
+        """Drops what was learnt from earlier traces, for when a global that they read has changed."""
+        self._places.clear()
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self._source.function)
+
+    @functools.cached_property
+    def _declared_in_body(self) -> frozenset[str]:
+        return frozenset(
+            node.target.id
+            for node in own_nodes(self._source.tree.body)
+            if isinstance(node, ast.AnnAssign) and node.value is None and isinstance(node.target, ast.Name)
+            if node.target.id in self._signature.parameters and last_name(node.annotation) not in _PYTHON_TYPES
+        )
+
+    @functools.cached_property
+    def _annotated(self) -> dict[str, object]:
+        annotations = self._source.annotations().items()
+        return {name: each for name, each in annotations if isinstance(each, TensorType | DataType)}
+
+    @functools.cached_property
+    def _run_time(self) -> frozenset[str]:
+        return self._declared_in_body.union(self._annotated)
+
+    @functools.cached_property
+    def _layout(self) -> tuple[tuple[str, ...], dict[str, Any], bool]:
+        """The names that can be given by position, every default, and whether there is a `*` or `**` parameter."""
+        every = self._signature.parameters.values()
+        positional = tuple(each.name for each in every if each.kind <= each.POSITIONAL_OR_KEYWORD)
+        variadic = any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in every)
+        return positional, {each.name: each.default for each in every}, variadic
+
+    def _bind(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], partial: bool
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The value of each parameter, in order, and the other keywords."""
+        (positional, defaults, variadic), name = self._layout, self._source.function.__name__
+        values, extra = dict(defaults), {}
+        if variadic:
+            bound = self._signature.bind_partial(*args, **kwargs)
+            bound.apply_defaults()
+            values.update(bound.arguments)
+        else:
+            if len(args) > len(positional):
+                raise ArgumentError(f"{name} takes {len(positional)} positional arguments, but is given {len(args)}.")
+            values.update(zip(positional, args, strict=False))
+            for keyword, value in kwargs.items():
+                if keyword in positional[: len(args)]:
+                    raise ArgumentError(f"{name} is given `{keyword}` twice.")
+                (values if keyword in values else extra)[keyword] = value
+        for parameter, value in values.items():
+            if value is inspect.Parameter.empty:
+                if not partial or parameter not in self._run_time:
+                    raise ArgumentError(f"{name} is not given its argument `{parameter}`.")
+                values[parameter] = None
+        return values, extra
+
+    def _run(self, values: Mapping[str, Any], sizes: Mapping[str, int] | None) -> tuple[Trace, Any]:
+        trace = Trace(self._source.function.__name__, self._source.span)
+        trace.eager = _Run(self._declared_in_body, sizes)
+        with trace.active():
+            arguments = self._signature.bind_partial()
+            for name, value in values.items():
+                if name in self._declared_in_body:
+                    value = _Undeclared(name)
+                elif name in self._annotated:
+                    value = declare(name, self._annotated[name])
+                elif _is_tensor(value):
+                    value = declare(name, tensor_type(*_shape_of(value)))
+                arguments.arguments[name] = value
+            launches = any(
+                isinstance(node, ast.withitem) and _is_launch(node) for node in own_nodes(self._source.tree.body)
+            )
+            implicit = None if launches else ImplicitLaunch(trace)
+            try:
+                returned = run_body(self._source, arguments.args, arguments.kwargs, implicit and implicit.names)
+            except _SignatureKnown:
+                return trace, None
+            if implicit:
+                implicit.close()
+            return trace, returned
+
+    def _find_places(self, values: Mapping[str, Any]) -> dict[str, list[_Place]]:
+        if not self._declared_in_body:
+            return {}
+        trace, _ = self._run(values, None)
+        places: dict[str, list[_Place]] = {name: [] for name in trace.eager.unknown}
+        for parameter, buffer in trace.params.items():
+            if not isinstance(buffer, ir.Buffer):
+                continue
+            rank = len(buffer.shape)
+            for is_stride, sizes in ((False, buffer.shape), (True, buffer.strides or ())):
+                for axis, size in enumerate(sizes):
+                    if isinstance(size, ir.Var) and trace.eager.unknown.get(size.name) is size:
+                        packed = buffer.dtype.bits < 8 and (axis == rank - 1) != is_stride
+                        places[size.name].append(_Place(parameter, axis, rank, is_stride, buffer.dtype.bits * packed))
+        return places
+
+    def _analyse(self, values: dict[str, Any], extra: dict[str, Any]) -> tuple[Hashable, dict[str, int], list[str]]:
+        run_time, key, passed = self._run_time, [], []
+        for name, value in values.items():
+            if name in run_time:
+                passed.append(name)
+            elif _is_tensor(value):
+                passed.append(name)
+                key.append(_shape_of(value))
+            else:
+                key.append(_keyed(value))  # type: ignore[arg-type]
+        static = tuple(key)
+        if static not in self._places:
+            self._places[static] = self._find_places(values)
+        sizes = {}
+        for name, places in self._places[static].items():
+            for place in places:
+                if name not in extra and values[place.parameter] is not None:
+                    sizes[name] = place.read(values[place.parameter])
+                    break
+        sizes.update(extra)
+        return (static, *sizes.items()), sizes, passed
+
+    @user_facing
+    def split(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], partial: bool = False
+    ) -> tuple[Hashable, list[Any]]:
+        """The key of the program that a call needs, and its run-time arguments. `partial` lets those be missing."""
+        values, extra = self._bind(args, kwargs, partial)
+        key, _, passed = self._analyse(values, extra)
+        return key, [values[name] for name in passed]
+
+    @user_facing
+    def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ir.Program:
+        """The program for a call. Its outputs are its last parameters."""
+        values, extra = self._bind(args, kwargs, partial=True)
+        _, sizes, passed = self._analyse(values, extra)
+        trace, returned = self._run(values, sizes)
+        for keyword in extra.keys() - trace.eager.seen:
+            guess = closest(keyword, [*values, *trace.eager.seen])
+            raise ArgumentError(f"{trace.name} has no parameter `{keyword}`.", fix=guess and f"Did you mean `{guess}`?")
+        for name in passed:
+            trace.params.setdefault(name, ir.Var(name, ir.HANDLE))  # declared only under a false condition
+        return finished(trace, passed, returned)
+
+
+class _Undeclared:
+    """A run-time parameter before the statement that gives its type."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, _: object) -> Any:
+        raise invalid(f"`{self._name}` is used before its annotation.", f"Put `{self._name}: T.Tensor(...)` first.")
+
+    __getitem__ = __getattr__

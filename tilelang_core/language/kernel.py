@@ -1,0 +1,167 @@
+"""`T.Kernel`, and the annotations that apply to a whole launch or program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from tilelang_core import ir
+from tilelang_core.language.buffers import Buffer, whole_buffer
+from tilelang_core.language.diagnostics import here, invalid, require_one_of, unsupported
+from tilelang_core.language.extensions import extensible
+from tilelang_core.language.layouts import Fragment, Layout, SharedLayout
+from tilelang_core.language.rearrange import rearranged
+from tilelang_core.language.trace import OpenLaunch, current
+from tilelang_core.language.values import Scalar, Value, constant, converted, index
+
+
+def block_indices() -> tuple[ir.Var, ...]:
+    return tuple(current().result(ir.INT32, name) for name in ("bx", "by", "bz"))
+
+
+class Launcher:
+    """The `with` block of one launch. A plugin's dialect of `T.Kernel` can derive from it."""
+
+    def __init__(
+        self,
+        grid: Sequence[Scalar],
+        threads: Sequence[int] | int | None = None,
+        prelude: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.trace, self.rank = current(), len(grid)
+        counts = threads if isinstance(threads, Sequence) else [128 if threads is None else threads]
+        if not 1 <= len(grid) <= 3 or not 1 <= len(counts) <= 3:
+            raise invalid("T.Kernel takes one to three grid extents and thread counts.", "Fold axes with // and %.")
+        x, y, z = (constant(count, "`threads`") for count in (*counts, 1, 1)[:3])
+        sizes = tuple(index(extent) for extent in (*grid, 1, 1)[:3])
+        if min(x, y, z) < 1 or any((ir.as_int(size) or 0) < 0 for size in sizes):
+            raise invalid(f"A launch cannot have {list(grid)} blocks of {threads} threads.", "Use positive counts.")
+        condition = ir.all_of(self.trace.host_conditions)
+        sizes = (ir.select(condition, sizes[0], 0), *sizes[1:])
+        if loads := ir.loads_in(sizes):
+            cause = f"The grid depends on `{loads[0]}`, but tensors are not read before a launch."
+            raise unsupported(cause, "Pass the value as a scalar parameter, or test it inside the kernel.")
+        thread = self.trace.result(ir.INT32, "thread")
+        self.launch = OpenLaunch(sizes, block_indices(), (x, y, z), thread, name, here(), [prelude] if prelude else [])
+
+    def __enter__(self) -> Any:
+        trace, launch = self.trace, self.launch
+        if trace.eager:
+            trace.eager.launching()
+        if trace.launch is not None:
+            raise invalid("One T.Kernel cannot be inside another.", "Put them one after the other.")
+        trace.launch, trace.implicit_launch = launch, None
+        trace.open()
+        x, y, z = launch.thread_shape
+        trace.facts.count(launch.thread, ir.as_expr(x * y * z))
+        for block, size in zip(launch.blocks, launch.grid, strict=True):
+            trace.facts.count(block, size)
+        digits = (launch.thread, ir.ZERO, ir.ZERO) if y * z == 1 else ir.unflatten(launch.thread, (z, y, x))[::-1]
+        launch.thread_indices = tuple(
+            trace.let(ir.ZERO if axis and size == 1 else digit, f"t{'xyz'[axis]}")
+            for axis, (digit, size) in enumerate(zip(digits, launch.thread_shape, strict=True))
+        )
+        trace.splice(trace.host_checks)
+        trace.host_checks = []
+        indices = [Value(block) for block in launch.blocks[: self.rank]]
+        return indices[0] if self.rank == 1 else indices
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is not None:
+            return
+        trace, launch = self.trace, self.launch
+        body, trace.launch = rearranged(trace.close(), launch.layouts), None
+        number = f"_{len(trace.launches)}" if trace.launches else ""
+        finished = ir.Launch(
+            launch.name or f"{trace.name}_kernel{number}",
+            launch.grid,
+            launch.blocks,
+            launch.thread_shape,
+            launch.thread,
+            body,
+            order=launch.order,
+            thread_maps=tuple(launch.thread_maps.items()),
+            safe_values=tuple(launch.safe_values.items()),
+            prelude="\n".join(dict.fromkeys(launch.prelude)),
+            min_blocks_per_core=launch.min_blocks_per_core,
+            span=launch.span,
+        )
+        trace.launches.append(finished)
+
+
+@extensible
+def Kernel(
+    *blocks: Scalar,
+    threads: Sequence[int] | int | None = None,
+    prelude: str | None = None,
+    cluster_dims: object = None,
+    name: str | None = None,
+    is_cpu: bool = False,
+) -> Launcher:
+    """One launch: `with T.Kernel(x, y, threads=128) as (bx, by):`.
+
+    `blocks` is one to three grid extents. `prelude` is target source to put ahead of the kernel.
+    """
+    if cluster_dims not in (None, 1, (1, 1, 1), [1, 1, 1]):
+        raise unsupported("Clusters are not supported yet.", "Leave cluster_dims out, and share through a tensor.")
+    return Launcher(blocks, 1 if is_cpu and threads is None else threads, prelude, name)
+
+
+def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
+    """Runs the blocks in panels of `panel_size` grid rows (or columns), so that neighbours share cached data."""
+    require_one_of(order, ("row", "column", "col"), "order")
+    panel = constant(panel_size, "panel_size")
+    along: Literal["row", "column"] = "row" if order == "row" else "column"
+    current().kernel().order = ir.BlockOrder(panel, along) if enable and panel > 0 else None
+
+
+def annotate_layout(layout_map: Mapping[Buffer, Any]) -> None:
+    """Fixes layouts for this kernel: a `T.Fragment` for a fragment, and a `T.Layout` or function for memory."""
+    launch = current().kernel()
+    for tile, given in layout_map.items():
+        buffer = whole_buffer(tile)
+        layout = Layout(tile.shape, given) if callable(given) else given
+        if isinstance(layout, Fragment) and buffer.memory == ir.FRAGMENT:
+            launch.thread_maps[buffer] = layout.thread_map(buffer.shape)
+        elif isinstance(layout, Layout | SharedLayout) and buffer.memory != ir.FRAGMENT:
+            launch.layouts[buffer] = layout
+        else:
+            fix = "Give a fragment a T.Fragment, and a tensor or shared tile a T.Layout."
+            raise invalid(f"The {buffer.memory} buffer {buffer.name} cannot take a {type(layout).__name__}.", fix)
+
+
+def annotate_safe_value(safe_value_map: Mapping[Buffer, Scalar]) -> None:
+    """Sets what reading outside each tensor gives, in place of 0."""
+    for tile, value in safe_value_map.items():
+        buffer = whole_buffer(tile)
+        current().kernel().safe_values[buffer] = converted(value, buffer.dtype)
+
+
+def annotate_min_blocks_per_sm(n: int) -> None:
+    """Asks for few enough registers that `n` blocks fit on one core."""
+    current().kernel().min_blocks_per_core = max(constant(n, "The number of blocks"), 1)
+
+
+def import_source(source: str | None = None) -> None:
+    """Puts target source ahead of the kernel, for `T.call_extern` to call."""
+    if source:
+        current().kernel().prelude.append(source)
+
+
+def annotate_pass_configs(configs: Mapping[Any, object]) -> None:
+    """Sets options from within the program. Those given to the decorator win."""
+    current().pass_configs.update({getattr(key, "value", key): value for key, value in configs.items()})
+
+
+def annotate_compile_flags(flags: str | Sequence[str]) -> None:
+    """Adds flags for the vendor's compiler."""
+    current().compile_flags += [flags] if isinstance(flags, str) else flags
+
+
+def register_hint(reg_count: int = 0) -> None:
+    """Accepted and ignored: the compiler shares out the registers itself."""
+
+
+def dependent_launch_hint() -> None:
+    """Does nothing: launches never overlap, so there is nothing to wait for or to release."""

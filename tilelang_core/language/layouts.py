@@ -1,0 +1,109 @@
+"""The layouts that a program can ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tilelang_core import ir
+from tilelang_core.language.diagnostics import invalid
+from tilelang_core.language.facts import Facts
+from tilelang_core.language.values import Scalar, Value, constant, index, plain
+
+if TYPE_CHECKING:
+    from tilelang_core.language.buffers import Buffer
+
+
+def _listed(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, list | tuple) else [result]
+
+
+class Layout:
+    """An arrangement in memory: `forward_fn(*index)` gives the physical indices, which are flattened row-major."""
+
+    def __init__(self, shape: Sequence[Scalar], forward_fn: Callable[..., Any]) -> None:
+        self.shape = tuple(plain(index(size)) for size in _listed(shape))
+        self._indices = tuple(ir.Var(f"i{axis}") for axis in range(len(self.shape)))
+        self._physical = tuple(map(index, _listed(forward_fn(*map(Value, self._indices)))))
+
+    def get_input_shape(self) -> list[Any]:
+        return list(self.shape)
+
+    def get_output_shape(self) -> list[Any]:
+        facts, last = Facts(), {}
+        for var, size in zip(self._indices, self.shape, strict=True):
+            facts.count(var, index(size))
+            last[var] = index(size) - 1
+        highs = (facts.interval(each)[1] for each in self._physical)
+        return [
+            int(high) + 1 if high < ir.INT64.largest else plain(ir.substitute(each, last) + 1)
+            for each, high in zip(self._physical, highs, strict=True)
+        ]
+
+    def map_forward_index(self, indices: Sequence[Scalar]) -> list[Any]:
+        places = dict(zip(self._indices, map(index, indices), strict=True))
+        return [plain(each) for each in ir.substitute(self._physical, places)]
+
+    def position(self, indices: Sequence[ir.Expr]) -> ir.Expr:
+        """The offset at which an element is stored."""
+        physical = self.map_forward_index([Value(each) for each in indices])
+        return ir.flatten([index(each) for each in physical], [index(size) for size in self.get_output_shape()])
+
+
+class SharedLayout:
+    """One of the stock arrangements of a shared tile. The compiler chooses its own, so this is only a hint."""
+
+    def __init__(self, swizzled: bool) -> None:
+        self.swizzled = swizzled
+
+
+class Fragment:
+    """Which thread holds each element of a fragment, or runs each iteration of a loop.
+
+    `forward_fn(*index)` gives `(thread, slot)`, or `forward_thread_fn(*index)` gives the thread. With `replicate`
+    above 1 they get the copy's number as a last argument. Slots cannot be observed, so the compiler picks them.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[Scalar],
+        forward_fn: Callable[..., Any] | None = None,
+        forward_thread_fn: Callable[..., Any] | None = None,
+        replicate: int = 1,
+        forward_index_fn: Callable[..., Any] | None = None,
+    ) -> None:
+        function = forward_fn or forward_thread_fn
+        if function is None:
+            raise invalid("T.Fragment is not told where elements go.", "Give forward_fn or forward_thread_fn.")
+        self.shape = tuple(constant(size, "A fragment's shape") for size in _listed(shape))
+        indices, replica = tuple(ir.Var(f"i{axis}") for axis in range(len(self.shape))), ir.Var("copy")
+        replicas = constant(replicate, "replicate")
+        arguments = (*indices, replica) if replicas > 1 else indices
+        thread = _listed(function(*map(Value, arguments)))[0]
+        self._map = ir.ThreadMap(indices, replica, replicas, index(thread))
+
+    def get_input_shape(self) -> list[int]:
+        return list(self.shape)
+
+    def thread_map(self, extents: Sequence[ir.Expr]) -> ir.ThreadMap:
+        """The map for a fragment or loop of these extents."""
+        sizes = [ir.as_int(extent) or 0 for extent in extents]
+        if len(sizes) != len(self.shape) or any(size > own for size, own in zip(sizes, self.shape, strict=True)):
+            cause = f"The layout is for the shape {list(self.shape)}, but is applied to {list(extents)}."
+            raise invalid(cause, "Give T.Fragment the shape of the fragment or loop.")
+        return self._map
+
+
+def make_swizzled_layout(buffer: Buffer, k_major: bool = True, allow_pad: bool = True) -> SharedLayout:
+    """An arrangement of a shared tile that avoids bank conflicts."""
+    return SharedLayout(swizzled=True)
+
+
+def make_bank_swizzled_layout(*shape: object, **details: object) -> SharedLayout:
+    """An arrangement of a shared tile that avoids bank conflicts. The compiler picks the swizzle's width."""
+    return SharedLayout(swizzled=True)
+
+
+def make_linear_layout(buffer: Buffer) -> SharedLayout:
+    """The row-major arrangement."""
+    return SharedLayout(swizzled=False)

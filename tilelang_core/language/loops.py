@@ -1,0 +1,267 @@
+"""Run-time loops. Iterating over one traces its body once."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+from tilelang_core import ir
+from tilelang_core.errors import KernelError
+from tilelang_core.language.diagnostics import here, invalid, require_one_of, unsupported
+from tilelang_core.language.extensions import extensible
+from tilelang_core.language.layouts import Fragment
+from tilelang_core.language.trace import current
+from tilelang_core.language.values import Scalar, Value, constant, index
+
+Kind = Literal["serial", "unrolled", "vectorized"]
+Hints = dict[str, Any] | None
+
+
+class Loop:
+    """The object of a run-time `for`."""
+
+    def __init__(self, steps: Callable[[], Iterator[Any]], extents: Sequence[ir.Expr] = ()) -> None:
+        self._steps = steps
+        self.always_runs = all((ir.as_int(extent) or 0) > 0 for extent in extents)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._steps()
+
+
+def _indices(values: Sequence[ir.Expr]) -> Any:
+    return Value(values[0]) if len(values) == 1 else tuple(map(Value, values))
+
+
+def _counted(extent: ir.Expr, kind: Kind = "serial", stages: int = 0) -> Iterator[ir.Var]:
+    trace, span = current(), here()
+    trace.kernel()
+    var = trace.result(extent.dtype, "i")
+    trace.facts.count(var, extent)
+    trace.loops.append("serial")
+    trace.open()
+    yield var
+    trace.loops.pop()
+    trace.emit(ir.For(var, extent, trace.close(), kind, stages, span=span))
+
+
+def nested(extents: Sequence[ir.Expr], innermost: Kind) -> Iterator[tuple[ir.Expr, ...]]:
+    if not extents:
+        yield ()
+        return
+    for first in _counted(extents[0], innermost if len(extents) == 1 else "serial"):
+        for rest in nested(extents[1:], innermost):
+            yield first, *rest
+
+
+def _parallel(extents: Sequence[ir.Expr], layout: Fragment | None = None) -> Iterator[tuple[ir.Expr, ...]]:
+    trace, span = current(), here()
+    trace.kernel()
+    sizes = tuple(ir.cast(extent, ir.INT32) for extent in extents)
+    variables = tuple(trace.result(ir.INT32, "i") for _ in sizes)
+    for var, size in zip(variables, sizes, strict=True):
+        trace.facts.count(var, size)
+    thread_map = layout.thread_map(sizes) if layout else None
+    trace.loops.append("parallel")
+    trace.open()
+    yield variables
+    trace.loops.pop()
+    trace.emit(_merged(ir.Parallel(variables, sizes, trace.close(), thread_map, span=span)))
+
+
+def _merged(outer: ir.Parallel) -> ir.Parallel:
+    """A parallel loop and the one nested in it, as one."""
+    inner = next((stmt for stmt in ir.walk(outer.body) if isinstance(stmt, ir.Parallel)), None)
+    if inner is None:
+        return outer
+    lets = outer.body[:-1]
+    bound = {*outer.vars, *(var for stmt in lets for var in ir.bound_by(stmt))}
+    if (
+        outer.body[-1] is not inner
+        or not all(isinstance(stmt, ir.Let) for stmt in lets)
+        or ir.reads(lets) & ir.writes(inner.body)
+        or bound & ir.vars_in(inner.extents)
+    ):
+        fix = "Write one T.Parallel over all the indices, or make the inner loop T.serial."
+        raise KernelError("A T.Parallel loop can only be nested directly in another, as a rectangle.", inner.span, fix)
+    variables, extents = outer.vars + inner.vars, outer.extents + inner.extents
+    return dataclasses.replace(outer, vars=variables, extents=extents, body=lets + inner.body, thread_map=None)
+
+
+def each_point(
+    shape: Sequence[ir.Expr], per_thread: bool = False, layout: Fragment | None = None
+) -> Iterator[tuple[ir.Expr, ...]]:
+    """Traces the caller's loop body for every point of `shape`, shared among the threads or done by each."""
+    if per_thread:
+        return nested(shape, "vectorized")
+    current().require_collective("An operation on a whole tile")
+    return _parallel(shape, layout) if shape else (() for _ in _parallel((ir.ONE,)))
+
+
+def _range(start: Scalar, stop: Scalar | None, step: Scalar | None, kind: Kind, stages: int = 0) -> Loop:
+    trace = current()
+    first, last = (ir.ZERO, index(start)) if stop is None else (index(start), index(stop))
+    stride = ir.ONE if step is None else index(step)
+    if stride is ir.ZERO:
+        raise invalid("A loop's step cannot be 0.", "Give a positive or negative step.")
+    first, stride = trace.frozen((first, stride))
+    if (ir.as_int(stride) or 0) < 0:
+        extent = ir.ceildiv(trace.facts.difference(first, last), 0 - stride)
+    else:
+        extent = ir.ceildiv(trace.facts.difference(last, first), stride)
+    if (ir.as_int(extent) or 0) < 0:
+        extent = ir.ZERO
+
+    def steps() -> Iterator[Any]:
+        if trace.launch is None and trace.implicit_launch is None:
+            if not ir.is_constant((first, extent, stride)):
+                fix = "Give the loop constant bounds, or call the kernel from a Python loop."
+                raise unsupported("A run-time loop around T.Kernel is not supported.", fix)
+            origin, count, distance = ir.as_ints((first, extent, stride))
+            yield from range(origin, origin + count * distance, distance)
+            return
+        for var in _counted(extent, kind, stages):
+            yield Value(trace.let(first + var * stride))
+
+    return Loop(steps, (extent,))
+
+
+def serial(start: Scalar, stop: Scalar | None = None, step: Scalar | None = None, *, annotations: Hints = None) -> Loop:
+    """Like `range`, run by every thread. The bounds may be run-time values."""
+    return _range(start, stop, step, "serial")
+
+
+def unroll(
+    start: Scalar,
+    stop: Scalar | None = None,
+    step: Scalar | None = None,
+    *,
+    explicit: bool = False,
+    unroll_factor: int | None = None,
+    annotations: Hints = None,
+) -> Loop:
+    """`T.serial`, with a hint to unroll it. The index is still a run-time value."""
+    return _range(start, stop, step, "serial" if unroll_factor else "unrolled")
+
+
+def vectorized(start: Scalar, stop: Scalar | None = None, *, annotations: Hints = None) -> Loop:
+    """A per-thread loop whose iterations are independent, so that they can use wide accesses."""
+    return _range(start, stop, None, "vectorized")
+
+
+@extensible
+def Pipelined(
+    start: Scalar,
+    stop: Scalar | None = None,
+    num_stages: int = 0,
+    order: Sequence[int] | None = None,
+    stage: Sequence[int] | None = None,
+    sync: object = None,
+    group: object = None,
+    annotations: Hints = None,
+) -> Loop:
+    """`T.serial`, where the loads of up to `num_stages` iterations may be under way at once.
+
+    Of a manual schedule only the depth is used.
+    """
+    stages = constant(num_stages, "num_stages")
+    if stages < 0:
+        raise invalid(f"num_stages cannot be {stages}.", "Use 0 for no pipelining, or a positive depth.")
+    return _range(start, stop, None, "serial", stages or (max(stage) + 1 if stage else 0))
+
+
+def grid(*extents: Scalar) -> Loop:
+    """Nested serial loops; the last index runs fastest."""
+    sizes = current().frozen([index(extent) for extent in extents])
+    return Loop(lambda: map(_indices, nested(sizes, "serial")), sizes)
+
+
+@extensible
+def Parallel(
+    *extents: Scalar,
+    coalesced_width: int | None = None,
+    loop_layout: Fragment | None = None,
+    prefer_async: bool | None = None,
+    annotations: Hints = None,
+) -> Loop:
+    """Runs the body once for each point, in no order, shared among the block's threads."""
+    if not extents:
+        raise invalid("T.Parallel needs at least one extent.", "Write T.Parallel(rows, columns).")
+    sizes = [index(extent) for extent in extents]
+    return Loop(lambda: map(_indices, _parallel(sizes, loop_layout)), sizes)
+
+
+def parallel(start: Scalar, stop: Scalar | None = None, *, annotations: Hints = None) -> Loop:
+    """A one-dimensional `T.Parallel` from `start` up to `stop`."""
+    if stop is None:
+        return Parallel(start)
+    trace = current()
+    (first,) = trace.frozen([index(start)])
+    extent = trace.facts.difference(index(stop), first)
+    return Loop(lambda: (Value(trace.let(first + offset)) for (offset,) in _parallel([extent])), [extent])
+
+
+def thread_binding(
+    start: Scalar, stop: Scalar | None = None, thread: str | None = None, *, annotations: Hints = None
+) -> Loop:
+    """No iteration: the loop's variable is the index that `thread` names, such as `"threadIdx.x"`."""
+    if isinstance(stop, str):
+        stop, thread = None, stop
+    trace = current()
+    launch = trace.kernel()
+    names = [f"{level}Idx.{axis}" for level in ("thread", "block") for axis in "xyz"]
+    require_one_of(thread, names, "thread axis")
+    axis = names.index(str(thread))
+    position, size = (*launch.thread_indices, *launch.blocks)[axis], (*launch.thread_shape, *launch.grid)[axis]
+    first, last = (ir.ZERO, index(start)) if stop is None else (index(start), index(stop))
+    extent = trace.facts.difference(last, first)
+    if axis < 3 and isinstance(size, int) and (ir.as_int(extent) or 0) > size:
+        raise invalid(f"The loop has {extent} iterations, but {thread} has {size}.", "Set `threads` to match.")
+
+    def steps() -> Iterator[Value]:
+        with trace.when(ir.TRUE if extent is ir.as_expr(size) else position < extent):
+            yield Value(first + position)
+
+    return Loop(steps)
+
+
+def Persistent(
+    domain: Sequence[Scalar], wave_size: Scalar, index: Scalar, group_size: Scalar = 8, num_stages: int = 0
+) -> Loop:
+    """Shares the tiles of `domain` among `wave_size` blocks, of which this is number `index`.
+
+    Tiles are visited in strips, `group_size` wide along the last axis.
+    """
+    return _persistent([*domain], wave_size, index, group_size, num_stages)
+
+
+def _persistent(domain: list[Scalar], wave_size: Scalar, block: Scalar, group_size: Scalar, stages: int) -> Loop:
+    trace = current()
+    *outer, last, blocks, first, group = trace.frozen([index(each) for each in (*domain, wave_size, block, group_size)])
+    width = ir.binary("max", ir.minimum(group, last), 1)
+    digits = (ir.ceildiv(last, width), *outer, width)
+    count = ir.product(digits)
+
+    def steps() -> Iterator[Any]:
+        for wave in _counted(ir.ceildiv(count - first, blocks), "serial", stages):
+            trace.christen(wave, "wave")
+            position = trace.let(wave * blocks + first, "position")
+            strip, *others, offset = ir.unflatten(position, digits)
+            point = [trace.let(each) for each in (*others, strip * width + offset if outer else position)]
+            with trace.when(ir.TRUE if ir.as_int(last % width) == 0 else point[-1] < last):
+                yield _indices(point)
+
+    return Loop(steps, (count - first,))
+
+
+def jump(kind: Literal["break", "continue"]) -> None:
+    trace = current()
+    if not trace.loops or (kind == "break" and trace.loops[-1] == "parallel"):
+        where = "T.Parallel, whose iterations have no order" if trace.loops else "no run-time loop"
+        raise invalid(f"`{kind}` is in {where}.", "Put the rest of the body under an `if`.")
+    trace.emit(ir.Jump(kind))
+
+
+def loop_break() -> None:
+    """Leaves the innermost run-time loop, like `break`."""
+    jump("break")

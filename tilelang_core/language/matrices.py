@@ -1,0 +1,101 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import enum
+from typing import Literal
+
+from tilelang_core import ir
+from tilelang_core.language.buffers import Tile, region_of, shown, store
+from tilelang_core.language.diagnostics import invalid, unsupported
+from tilelang_core.language.extensions import extensible
+from tilelang_core.language.loops import Hints
+from tilelang_core.language.trace import emit
+from tilelang_core.language.values import Scalar, Value, truth
+
+_POLICIES: tuple[Literal["square", "rows", "columns"], ...] = ("square", "rows", "columns")
+
+
+class GemmWarpPolicy(enum.IntEnum):
+    """How warps divide a product: as evenly as possible, by rows, or by columns. It changes only speed."""
+
+    Square = 0
+    FullRow = 1
+    FullCol = 2
+
+
+def _matrix(tile: Tile, role: str) -> ir.Region:
+    region = region_of(tile)
+    if isinstance(tile, Value) and len(region.origin) >= 2:
+        rest = (size - start for size, start in zip(region.buffer.shape[-2:], region.origin[-2:], strict=True))
+        region = ir.Region(region.buffer, region.origin, (*region.extents[:-2], *rest))
+    if len(region.extents) < 2 or any(extent is not ir.ONE for extent in region.extents[:-2]):
+        cause = f"{role} of T.gemm must be a matrix, but {tile} is {shown(region.extents)}."
+        raise invalid(cause, "Give it two dimensions; any before them must have extent 1.")
+    if not ir.is_constant(region.extents):
+        raise invalid(f"The size of {tile} is not constant.", "Multiply whole tiles; a copy pads them with zeros.")
+    if region.buffer.memory == ir.LOCAL or (role == "C" and region.buffer.memory == ir.GLOBAL):
+        fix = "Allocate it with T.alloc_fragment."
+        raise invalid(f"{role} of T.gemm cannot be the {region.buffer.memory} buffer {region.buffer.name}.", fix)
+    return region
+
+
+def _check_types(a: ir.Buffer, b: ir.Buffer, c: ir.Buffer) -> None:
+    if a.dtype != b.dtype and not (a.dtype.startswith("float8") and b.dtype.startswith("float8")):
+        cause = f"T.gemm needs inputs of one dtype, but {a.name} is {a.dtype} and {b.name} is {b.dtype}."
+        raise invalid(cause, "Convert one of them with T.copy into a tile of the other's dtype.")
+    if a.dtype.is_float != c.dtype.is_float or c.dtype.bits < 16:
+        wanted = "float32" if a.dtype.is_float else "int32"
+        raise invalid(f"A product of {a.dtype} cannot accumulate in {c.dtype}.", f"Allocate {c.name} as {wanted}.")
+
+
+@extensible
+def gemm(
+    A: Tile,
+    B: Tile,
+    C: Tile,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy | int = GemmWarpPolicy.Square,
+    clear_accum: Scalar = False,
+    k_pack: int = 1,
+    wg_wait: int = 0,
+    mbar: object = None,
+    annotations: Hints = None,
+) -> None:
+    """`C += A @ B`, or `C = A @ B` where `clear_accum` holds. `A` and `B` are shared or fragments; `C` is a fragment."""
+    if mbar is not None or wg_wait != 0:
+        fix = "Leave `mbar` and `wg_wait` out: the compiler overlaps products itself."
+        raise unsupported("An asynchronous T.gemm is not supported yet.", fix)
+    if policy not in tuple(GemmWarpPolicy):
+        raise invalid(f"{policy!r} is not a warp policy.", "Use T.GemmWarpPolicy.Square, FullRow or FullCol.")
+    a, b, c = _matrix(A, "A"), _matrix(B, "B"), _matrix(C, "C")
+    m, k = a.extents[-2:][:: -1 if transpose_A else 1]
+    depth, n = b.extents[-2:][:: -1 if transpose_B else 1]
+    if k is not depth or (m, n) != c.extents[-2:]:
+        left, right = (f"{tile} transposed" if flag else tile for tile, flag in ((A, transpose_A), (B, transpose_B)))
+        raise invalid(
+            f"The shapes of T.gemm disagree: {left} is {m}×{k}, {right} is {depth}×{n}, {C} is {shown(c.extents[-2:])}.",
+            "They must be M×K, K×N and M×N. Check transpose_A and transpose_B.",
+        )
+    _check_types(a.buffer, b.buffer, c.buffer)
+    total = c
+    if c.buffer.memory == ir.SHARED:
+        total = ir.Region.whole(ir.Buffer(f"{c.buffer.name}_sum", (m, n), c.buffer.dtype, ir.FRAGMENT))
+        emit(ir.Copy(c, total))
+    emit(ir.Gemm(a, b, total, bool(transpose_A), bool(transpose_B), truth(clear_accum), _POLICIES[policy]))
+    if total is not c:
+        emit(ir.Copy(total, c))
+
+
+def dp4a(A: Tile, B: Tile, C: Value) -> None:
+    """Adds to the int32 element `C` the dot product of the four 8-bit integers from `A` and from `B` on."""
+    a, b, c = region_of(A), region_of(B), region_of(C)
+    if not all(each.buffer.dtype.is_integer and each.buffer.dtype.bits == 8 for each in (a, b)):
+        raise invalid("T.dp4a multiplies 8-bit integers.", "Pass elements of int8 buffers.")
+
+    def factor(region: ir.Region, offset: int) -> ir.Expr:
+        return ir.cast(ir.Load(region.buffer, (*region.origin[:-1], region.origin[-1] + offset)), ir.INT32)
+
+    products = ir.total(factor(a, offset) * factor(b, offset) for offset in range(4))
+    store(c.buffer, c.origin, Value(ir.Load(c.buffer, c.origin) + products))

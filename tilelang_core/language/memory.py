@@ -1,0 +1,153 @@
+"""Allocations, views and pointers."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, cast
+
+from tilelang_core import ir
+from tilelang_core.language.buffers import Buffer, Tile, region_of, shown, store, whole_buffer
+from tilelang_core.language.diagnostics import here, invalid, require_one_of
+from tilelang_core.language.parameters import Shape, extents, stored_type, tensor_type
+from tilelang_core.language.trace import current
+from tilelang_core.language.values import Scalar, Value, Variable, expression, index, is_scalar
+
+_SCOPES = {"shared": ir.SHARED, "shared.dyn": ir.SHARED, "local.fragment": ir.FRAGMENT, "local": ir.LOCAL}
+
+
+def allocate(shape: Shape, dtype: object, memory: str) -> Buffer:
+    """A new on-chip buffer, in any memory that the target names."""
+    trace = current()
+    trace.kernel()
+    sizes, declared = tuple(map(trace.facts.inlined, extents(shape))), stored_type(dtype)
+    if memory in (ir.FRAGMENT, ir.LOCAL) and not ir.is_constant(sizes):
+        cause = f"A {memory} buffer lives in registers, so its shape {list(sizes)} must be constant."
+        raise invalid(cause, "Work in tiles of a constant size, or use T.const for the size.")
+    return Buffer(trace.nameable(ir.Buffer(memory, sizes, declared.element, memory, span=here())), declared)
+
+
+def _memory(scope: str) -> str:
+    require_one_of(scope, _SCOPES, "scope")
+    return _SCOPES[scope]
+
+
+def alloc_shared(shape: Shape, dtype: object, scope: str = "shared.dyn") -> Buffer:
+    """A tile in the block's shared memory. Its contents start unspecified."""
+    return allocate(shape, dtype, _memory(scope))
+
+
+def alloc_fragment(shape: Shape, dtype: object, scope: str = "local.fragment") -> Buffer:
+    """One tile, spread over the registers of the block's threads. It starts at zero."""
+    return allocate(shape, dtype, _memory(scope))
+
+
+def alloc_local(shape: Shape, dtype: object, scope: str = "local") -> Buffer:
+    """An array of which every thread has its own. It starts at zero."""
+    return allocate(shape, dtype, _memory(scope))
+
+
+def alloc_var(dtype: object, *args: Any, init: Scalar | None = None, scope: str = "local.var") -> Variable:
+    """A mutable scalar for each thread, used by its bare name: `T.alloc_var(dtype, init)`.
+
+    `init` is stored each time that control passes here. Without it, the variable is zero when the kernel starts.
+    """
+    values = [value for value in (*args, init) if value is not None and not isinstance(value, str)]
+    if len(values) > 1:
+        raise invalid("T.alloc_var is given two initial values.", "Write T.alloc_var(dtype, init=value).")
+    buffer = allocate((), dtype, ir.LOCAL).node
+    if values:
+        store(buffer, (), values[0])
+    return Variable(ir.Load(buffer, ()))
+
+
+def _global(shape: Shape, dtype: object, name: str) -> Buffer:
+    trace = current()
+    sizes = [Value(trace.facts.inlined(size)) for size in extents(shape)]
+    buffer = tensor_type(sizes, dtype).buffer(name)
+    trace.nameable(buffer.node)
+    return buffer
+
+
+def alloc_global(shape: Shape, dtype: object, scope: str = "global") -> Buffer:
+    """A tensor that lasts for one call, to pass data between launches."""
+    buffer = _global(shape, dtype, "workspace")
+    current().workspaces.append(buffer.node)
+    return buffer
+
+
+def empty(*shape: Any, dtype: object = "float32") -> Buffer:
+    """An output that each call allocates, uninitialised, and that the function must return."""
+    if len(shape) > 1 and not is_scalar(shape[-1]):
+        *sizes, dtype = shape
+        shape = tuple(sizes)
+    buffer = _global(shape[0] if len(shape) == 1 else shape, dtype, "output")
+    current().outputs.append(buffer.node)
+    return buffer
+
+
+def reshape(src: Buffer, shape: Shape) -> Buffer:
+    """The same elements in row-major order, under another shape."""
+    return view(src, shape)
+
+
+def view(src: Buffer, shape: Shape | None = None, dtype: object = None, strides: Shape | None = None) -> Buffer:
+    """The same bytes under another shape or dtype. The number of bits must stay the same."""
+    trace, buffer = current(), whole_buffer(src)
+    declared = src.dtype if dtype is None else stored_type(dtype)
+    sizes = buffer.shape if shape is None else tuple(map(trace.facts.inlined, extents(shape)))
+    steps = tensor_type([Value(size) for size in sizes], declared, strides).strides
+    if steps is None and buffer.strides is not None:
+        if sizes == buffer.shape and declared.bits == buffer.dtype.bits:
+            steps = buffer.strides
+        elif buffer.strides != dataclasses.replace(buffer, strides=None).steps:
+            raise invalid(f"{buffer.name} is strided, so it has no row-major view.", "Give the view's strides.")
+    before, after = ir.product((*buffer.shape, buffer.dtype.bits)), ir.product((*sizes, declared.bits))
+    if strides is None and ir.as_int(trace.facts.difference(before, after)):
+        cause = f"{buffer.name} is {shown(buffer.shape)} of {buffer.dtype}, which is not the size of {shown(sizes)} of {declared}."
+        raise invalid(cause, "Keep the total number of bits the same.")
+    node = ir.Buffer(buffer.name, sizes, declared.element, buffer.memory, steps, buffer.storage, span=here())
+    return Buffer(trace.nameable(node), declared)
+
+
+def make_tensor(ptr: Value, shape: Shape, dtype: object = "float32", strides: Shape | None = None) -> Buffer:
+    """Gives a type to a `T.ptr` parameter, or to an address that was loaded from a table."""
+    trace, address = current(), expression(ptr)
+    declared = tensor_type(shape, dtype, strides)
+    node = declared.buffer("tensor").node
+    if address in trace.pointers:
+        node = trace.nameable(dataclasses.replace(node, base=trace.pointers[address]))
+    elif isinstance(address, ir.Var) and address.dtype == ir.HANDLE and trace.params.get(address.name) is address:
+        steps = node.strides and tuple(map(trace.facts.inlined, node.strides))
+        node = dataclasses.replace(
+            node, name=address.name, shape=tuple(map(trace.facts.inlined, node.shape)), strides=steps
+        )
+        trace.params[address.name] = trace.pointers[address] = node
+    elif address.dtype.bits == 64 and not address.dtype.is_float and not isinstance(address, ir.Address):
+        trace.kernel()
+        pointer = trace.let(ir.apply("reinterpret", address, dtype=ir.INT64), "address")
+        steps = node.strides and trace.frozen(node.strides)
+        node = trace.nameable(dataclasses.replace(node, shape=trace.frozen(node.shape), strides=steps, pointer=pointer))
+    else:
+        fix = "Pass a T.ptr parameter or an element of a tensor of T.ptr. To retype a buffer, use T.view."
+        raise invalid(f"`{ptr}` is not an address that T.make_tensor can use.", fix)
+    return Buffer(node, declared.dtype)
+
+
+def address_of(element: Tile) -> Value:
+    """A pointer to an element, for `T.call_extern`."""
+    region = region_of(element)
+    return Value(ir.Address(region.buffer, region.origin))
+
+
+def access_ptr(
+    base: Tile, access_type: str = "r", *extents: Scalar, offset: Scalar = 0, extent: Scalar | None = None
+) -> Value:
+    """A pointer to an element, or to the start of a buffer or slice. `access_type` is "r", "w" or "rw"."""
+    require_one_of(access_type, ("r", "w", "rw"), "access type")
+    region = region_of(base)
+    buffer, origin = region.buffer, region.origin
+    if index(offset) is not ir.ZERO:
+        origin = ir.unflatten(ir.flatten(origin, buffer.shape) + index(offset), buffer.shape)
+    sizes = (extent,) if extent is not None else extents
+    count = ir.as_int(index(sizes[0])) if len(sizes) == 1 else None
+    return Value(ir.Address(buffer, origin, cast(ir.Mode, access_type), count))

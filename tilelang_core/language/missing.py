@@ -1,0 +1,62 @@
+"""What to say about a name that `T` does not have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from tilelang_core.errors import TileLangError
+from tilelang_core.language.diagnostics import NameNotSupported, NoSuchName, closest, here
+from tilelang_core.language.extensions import plugin_name
+
+_PORTABLE_WAYS = {
+    "*barrier* fence_proxy_async": "Use T.copy in a T.Pipelined loop, or T.sync_threads: the compiler places barriers.",
+    "syncthreads_*": "Combine the flags with T.atomic_add on a shared element, then T.sync_threads().",
+    "ws ws_op WS* annotate_ws_* *_max_nreg shuffle_elect": (
+        "Write one T.Pipelined loop: the compiler adds producer warps. To divide the work yourself, "
+        "branch on T.get_thread_binding()."
+    ),
+    "get_warp_group_idx": "Write T.get_thread_binding() // 128.",
+    "tma_* create_tma_descriptor alloc_descriptor": "Use T.copy: the compiler picks the copy engine.",
+    "wgmma_* wait_wgmma warpgroup_* tcgen05_* *_tmem *IntrinEmitter": "Use T.gemm: the compiler picks the instruction.",
+    "*gemm_blockscaled gemm_sp*": "Expand or scale the tiles in T.Parallel, then use T.gemm.",
+    "ClusterKernel *cluster* clc_*": "Use T.Kernel, and share data through a tensor.",
+    "PersistentTileScheduler": "Use T.Persistent.",
+    "ptx_* ldg* stg* lds* sts* prefetch_* CUDASourceCodeKernel": "Use T.copy, T.gemm, T.vectorized or T.call_extern.",
+    "float*x[0-9]* bfloat16x* int*x[0-9]* uint*x[0-9]* add2 sub2 mul2 fma2 max2 min2 abs2": (
+        "Use scalars in a T.vectorized loop."
+    ),
+    "float6_* float4_e2m1_unpacked": "Keep the bits in uint8, and decode them with shifts and T.reinterpret.",
+    "fma ieee_* fast_rcp": "Write the arithmetic with operators: a * b + c may be fused.",
+    "fmod": "Write x - T.trunc(x / y) * y.",
+    "clz tan atan atan2 atanh asin asinh acos acosh sinh cosh hypot ldexp nextafter __[a-z]*[a-z0-9]": (
+        "Build it from T.exp, T.log, T.sin and T.cos, or use T.call_extern."
+    ),
+    "ballot* match_*_sync activemask tvm_warp_*": "Use T.any_sync, T.all_sync or the T.shfl_* functions.",
+    "any_of all_of": "Reduce the flags with T.reduce_max or T.reduce_min.",
+    "atomic_or": "Where each bit is set at most once, use T.atomic_add.",
+    "alloc_buffer match_buffer decl_buffer buffer_store sblock* block block_attr reads writes": (
+        "Use T.Tensor parameters, the T.alloc_* functions and plain indexing."
+    ),
+    "tvm_access_ptr type_annotation call_intrin call_pure_extern": "Use T.access_ptr and T.call_extern.",
+    "annotate_l2_hit_ratio annotate_restrict_buffers annotate_host_mapped_buffers": "Leave the annotation out.",
+}
+
+
+def resolve(name: str, known: Iterable[str]) -> Any:
+    """A plugin's addition to `T`, or else an error that says what to write instead."""
+    if name.startswith("_") and (name.endswith("_") or not name.startswith("__")):
+        raise AttributeError(f"module 'tilelang.language' has no attribute {name!r}")
+    try:
+        found = plugin_name(name)
+    except TileLangError as error:
+        raise NameNotSupported(error.cause, error.span, error.fix) from None
+    if found is not None:
+        return found
+    for patterns, fix in _PORTABLE_WAYS.items():
+        if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+            raise NameNotSupported(f"T.{name} is not supported yet.", here(), fix)
+    guess = closest(name, known)
+    fix = f"Did you mean T.{guess}?" if guess else "See dir(tilelang.language) for the names that there are."
+    raise NoSuchName(f"There is no T.{name}.", here(), fix)

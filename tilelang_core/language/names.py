@@ -1,0 +1,113 @@
+"""What a function's names denote, given that run-time branches and loops are traced exactly once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tilelang_core import ir
+from tilelang_core.language.buffers import Buffer, Slice
+from tilelang_core.language.diagnostics import invalid, warn
+from tilelang_core.language.values import Value, is_run_time, is_scalar
+
+ScopeKind = Literal["if", "loop", "kernel"]
+_USE_A_VARIABLE = "Declare `{0} = T.alloc_var(dtype, init=...)` before the {1}; assignments then store into it."
+
+
+@dataclass(slots=True)
+class Binding:
+    value: Any
+    lost_in: ScopeKind | None = None
+    """Set once the value depends on the run-time course of a scope that has ended."""
+    last_read: int = -1
+
+
+@dataclass(slots=True)
+class _Scope:
+    kind: ScopeKind
+    opened: int
+    hidden: dict[str, Binding | None] = field(default_factory=dict)
+    """What each name that was assigned in the scope denoted before it."""
+
+
+def _same(a: object, b: object) -> bool:
+    if isinstance(a, Value) and isinstance(b, Value):
+        return a.expr is b.expr
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
+
+
+def _outlives(value: object, kind: ScopeKind) -> bool:
+    if isinstance(value, Buffer):
+        return kind != "kernel" or value.node.memory == ir.GLOBAL
+    return not is_run_time(value) and not isinstance(value, Slice)
+
+
+class Names:
+    def __init__(self) -> None:
+        self.bindings: dict[str, Binding] = {}
+        self.scopes: list[_Scope] = []
+        self._clock = 0
+
+    def read(self, name: str, default: object) -> Any:
+        binding = self.bindings.get(name)
+        if binding is None:
+            return default
+        if binding.lost_in == "kernel":
+            raise invalid(f"`{name}` belongs to a T.Kernel that has ended.", "Define it again here.")
+        if binding.lost_in:
+            place = "`if`" if binding.lost_in == "if" else "loop"
+            raise invalid(
+                f"`{name}` was assigned inside a run-time {place}, and a plain name cannot carry a value out of one.",
+                _USE_A_VARIABLE.format(name, place),
+            )
+        binding.last_read = self._clock
+        return binding.value
+
+    def write(self, name: str, value: object, updates: bool = False) -> None:
+        """`updates` is for an assignment, whose author may expect it to be seen by a loop's next iteration."""
+        old = self.bindings.get(name)
+        if updates and old and not old.lost_in and not _same(old.value, value):
+            self._check_carried(name, old, value)
+        if self.scopes:
+            self.scopes[-1].hidden.setdefault(name, old)
+        self.bindings[name] = Binding(value)
+
+    def _check_carried(self, name: str, old: Binding, value: object) -> None:
+        for scope in reversed(self.scopes):
+            if name in scope.hidden:
+                return
+            if scope.kind == "loop" and old.last_read >= scope.opened:
+                cause = (
+                    f"`{name}` is read and then assigned in a run-time loop, but every iteration sees its first value."
+                )
+                if is_scalar(value) and not is_run_time(value) and not is_run_time(old.value):
+                    raise invalid(cause, _USE_A_VARIABLE.format(name, "loop"))
+                warn(cause, _USE_A_VARIABLE.format(name, "loop") + " If that is not meant, choose a new name.")
+                return
+
+    def open(self, kind: ScopeKind) -> None:
+        self._clock += 1
+        self.scopes.append(_Scope(kind, self._clock))
+
+    def close(self) -> dict[str, Binding]:
+        """Undoes the innermost scope's assignments, and returns them."""
+        made = {}
+        for name, old in self.scopes.pop().hidden.items():
+            made[name] = self.bindings.pop(name)
+            if old:
+                self.bindings[name] = old
+        return made
+
+    def merge(self, kind: ScopeKind, paths: list[dict[str, Binding]]) -> None:
+        """Goes on after a scope, given the assignments along each way through it."""
+        for name in {name: None for path in paths for name in path}:
+            old = self.bindings.get(name)
+            live = old if old and not old.lost_in else None
+            first, *others = (binding for path in paths if (binding := path.get(name, live)))
+            unchanged = live and _same(live.value, first.value)
+            agree = all(not each.lost_in and _same(each.value, first.value) for each in (first, *others))
+            self.write(name, first.value)
+            if not agree or not (unchanged or _outlives(first.value, kind)):
+                self.bindings[name].lost_in = first.lost_in or kind

@@ -1,0 +1,120 @@
+"""The types of a program's parameters, and the sizes that they mention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tilelang_core import ir
+from tilelang_core.language.buffers import Buffer
+from tilelang_core.language.diagnostics import here, invalid, user_facing
+from tilelang_core.language.dtypes import DataType, data_type, element_type
+from tilelang_core.language.trace import current
+from tilelang_core.language.values import Scalar, Value, index
+
+Shape: TypeAlias = "Sequence[Scalar] | Scalar"
+
+
+@dataclass(frozen=True, eq=False)
+class TensorType:
+    shape: tuple[ir.Expr, ...]
+    dtype: DataType
+    strides: tuple[ir.Expr, ...] | None = None
+
+    def buffer(self, name: str) -> Buffer:
+        node = ir.Buffer(name, self.shape, self.dtype.element, ir.GLOBAL, self.strides, span=here())
+        return Buffer(node, self.dtype)
+
+
+def extents(shape: Shape) -> tuple[ir.Expr, ...]:
+    sizes = tuple(map(index, shape if isinstance(shape, Sequence) else (shape,)))
+    if any((ir.as_int(size) or 0) < 0 for size in sizes):
+        raise invalid(f"The shape {list(sizes)} has a negative size.", "For a size that varies, use T.dynamic.")
+    return sizes
+
+
+def stored_type(dtype: object) -> DataType:
+    """The type of a buffer's elements; a table of pointers holds them as int64."""
+    return data_type("int64" if data_type(dtype) == ir.HANDLE else dtype)
+
+
+def tensor_type(shape: Shape, dtype: object, strides: Shape | None = None) -> TensorType:
+    sizes = extents(shape)
+    steps = None if strides is None else extents(strides)
+    if steps is not None and len(steps) != len(sizes):
+        raise invalid(f"There are {len(steps)} strides for {len(sizes)} dimensions.", "Give one for each.")
+    return TensorType(sizes, stored_type(dtype), steps)
+
+
+class _Annotation(type):
+    """Lets a tensor type be written with brackets, and be asked about a buffer."""
+
+    @user_facing
+    def __getitem__(cls, arguments: Any) -> Any:
+        whole = isinstance(arguments, tuple) and (isinstance(arguments[0], Sequence) or isinstance(arguments[-1], str))
+        return cls(*arguments) if whole else cls(arguments)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Buffer)
+
+
+class Tensor(metaclass=_Annotation):
+    """A dense row-major tensor parameter: `T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`."""
+
+    @user_facing
+    def __new__(cls, shape: Shape, dtype: object = "float32", *, strides: Shape | None = None, scope: str = "") -> Any:
+        return tensor_type(shape, dtype, strides)
+
+
+class StridedTensor(Tensor):
+    """A tensor parameter with one stride, in elements, for each dimension."""
+
+    @user_facing
+    def __new__(cls, shape: Shape, strides: Shape, dtype: object = "float32") -> Any:
+        return tensor_type(shape, dtype, strides)
+
+
+class Ref:
+    """Marks a macro's parameter as passed by reference: assigning to it stores into the argument."""
+
+
+def _each_named(names: str, make: Any) -> Any:
+    values = tuple(map(make, names.replace(",", " ").split()))
+    return values[0] if len(values) == 1 and "," not in names else values
+
+
+@user_facing
+def dynamic(name: str, dtype: object = "int32") -> Any:
+    """A size that each call reads from its tensors. Several names, split by commas or spaces, give a tuple."""
+    return _each_named(name, lambda each: Value(ir.Var(each, element_type(dtype))))
+
+
+@user_facing
+def const(name: str, dtype: object = "int32") -> Any:
+    """In eager style, a size that is read from the tensors and compiled in. Several names give a tuple."""
+    eager = current().eager
+    if eager is None:
+        fix = "Pass the size to the factory as an argument, or use T.dynamic."
+        raise invalid("T.const is only for a function that @tilelang.jit runs directly.", fix)
+    return _each_named(name, eager.const)
+
+
+def declare(name: str, annotation: object) -> Buffer | Value:
+    """Adds a run-time parameter to the program being traced."""
+    trace = current()
+    if isinstance(annotation, TensorType):
+        buffer = annotation.buffer(name)
+        trace.params[name] = buffer.node
+        return buffer
+    if isinstance(annotation, DataType):
+        var = trace.params[name] = ir.Var(name, annotation.element)
+        return Value(var)
+    if isinstance(annotation, Exception):
+        cause, fix = f"The annotation of `{name}` cannot be evaluated: {annotation}.", "Define its names first."
+    else:
+        cause = f"The parameter `{name}` has no run-time type."
+        fix = "Annotate it with T.Tensor(shape, dtype), T.ptr, or a dtype such as T.int32."
+    error = invalid(cause, fix)
+    error.span = trace.span
+    raise error

@@ -1,0 +1,152 @@
+"""A decorated function's text and surroundings, and its rewritten twin."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import functools
+import inspect
+import linecache
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import CellType, CodeType, FrameType, FunctionType
+from typing import Any
+
+from tilelang_core.errors import KernelError, Span
+from tilelang_core.language.diagnostics import invalid
+from tilelang_core.language.rewriter import FRAME_FACTORY, rewritten
+
+
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    return (each for each in code.co_consts if isinstance(each, CodeType))
+
+
+def _last_line(code: CodeType) -> int:
+    return max(
+        [code.co_firstlineno, *(line or 0 for *_, line in code.co_lines()), *map(_last_line, _nested_code(code))]
+    )
+
+
+def _definition(text: str, code: CodeType) -> ast.FunctionDef | None:
+    try:
+        tree = ast.parse(text, code.co_filename)
+    except SyntaxError:
+        return None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            if min(each.lineno for each in (node, *node.decorator_list)) == code.co_firstlineno:
+                return node
+    return None
+
+
+def _parse(code: CodeType, lines: list[str]) -> ast.FunctionDef | None:
+    """Parses only the function's own lines where its indentation shows which they are, since files can be long."""
+    first, end = code.co_firstlineno - 1, _last_line(code)
+    if first >= len(lines):
+        return None
+    indent = len(lines[first]) - len(lines[first].lstrip())
+    while end < len(lines) and (lines[end][: indent + 1].isspace() or lines[end].lstrip()[:1] in "#)]}"):
+        end += 1
+    padding = "\n" * (first - 1) + "if 1:\n" if indent else "\n" * first
+    return _definition(padding + "".join(lines[first:end]), code) or _definition("".join(lines), code)
+
+
+def _enclosing_locals(code: CodeType) -> dict[str, Any]:
+    """The variables of the functions around `code`, as far as they are still running."""
+    found: dict[str, Any] = {}
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if any(each is code for each in _nested_code(frame.f_code)) and frame.f_locals is not frame.f_globals:
+            found, code = {**frame.f_locals, **found}, frame.f_code
+        frame = frame.f_back
+    return found
+
+
+class _Text:
+    """What depends only on a function's code, and so serves every closure of it."""
+
+    def __init__(self, code: CodeType, lines: list[str], tree: ast.FunctionDef) -> None:
+        self.code, self.lines, self.tree = code, lines, tree
+        self._compiled: dict[tuple[str, ...], CodeType] = {}
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(node.id for node in ast.walk(self.tree) if isinstance(node, ast.Name))
+
+    def compiled(self, free: tuple[str, ...]) -> CodeType:
+        """The rewritten function, in which `free` are closure variables."""
+        if free not in self._compiled:
+            tree = _parse(self.code, self.lines)
+            assert tree is not None
+            module: Any = ast.parse(f"def enclosing({', '.join(free)}): pass")
+            module.body[0].body = [rewritten(tree, self.code)]
+            flags = self.code.co_flags & __future__.annotations.compiler_flag
+            (enclosing,) = _nested_code(compile(module, self.code.co_filename, "exec", flags, dont_inherit=True))
+            self._compiled[free] = next(_nested_code(enclosing)).replace(co_name=self.code.co_name)
+        return self._compiled[free]
+
+
+_texts: dict[int, _Text] = {}
+"""By the identity of a code object, which the entry keeps alive. Equal code can come from different text."""
+
+
+class Source:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        function = inspect.unwrap(function)
+        if not isinstance(function, FunctionType):
+            raise invalid(f"Expected a Python function, but got {function!r}.", "Decorate a `def`.")
+        self.function, self.code = function, function.__code__
+        self.span = Span(self.code.co_filename, self.code.co_firstlineno)
+        postponed = self.code.co_flags & __future__.annotations.compiler_flag
+        # Python captures no variable for an annotation that it does not evaluate.
+        self._enclosing = _enclosing_locals(self.code) if postponed else {}
+
+    @property
+    def _text(self) -> _Text:
+        if id(self.code) not in _texts:
+            lines = linecache.getlines(self.code.co_filename, self.function.__globals__)
+            tree = _parse(self.code, lines)
+            if tree is None:
+                linecache.checkcache(self.code.co_filename)
+                lines = linecache.getlines(self.code.co_filename, self.function.__globals__)
+                tree = _parse(self.code, lines)
+            if tree is None:
+                raise KernelError(
+                    f"The source text of {self.code.co_name} is unavailable, and a kernel is compiled from its text.",
+                    self.span,
+                    "Define it with `def` in a file or a notebook cell, not in `exec`, `python -c` or a bare prompt.",
+                )
+            _texts[id(self.code)] = _Text(self.code, lines, tree)
+        return _texts[id(self.code)]
+
+    @property
+    def tree(self) -> ast.FunctionDef:
+        return self._text.tree
+
+    def _cells(self) -> dict[str, CellType]:
+        cells = {name: CellType(value) for name, value in self._enclosing.items() if name in self._text.names}
+        return cells | dict(zip(self.code.co_freevars, self.function.__closure__ or (), strict=True))
+
+    def annotations(self) -> dict[str, Any]:
+        """The parameters' annotations. One that is postponed and cannot be evaluated gives its exception."""
+        result = {name: value for name, value in self.function.__annotations__.items() if name != "return"}
+        for name, annotation in result.items():
+            if type(annotation) is str:
+                scope = dict(self.function.__globals__)
+                scope.update((name, cell.cell_contents) for name, cell in self._cells().items() if cell != CellType())
+                try:
+                    result[name] = eval(annotation, scope)
+                except (NameError, AttributeError, TypeError, SyntaxError) as error:
+                    result[name] = error
+        return result
+
+    def traced(self, frame_factory: object, provided: Mapping[str, object] | None = None) -> Callable[..., Any]:
+        """The rewritten function. `provided` gives values to names that the program leaves undefined."""
+        original = self.function
+        extra = {name: CellType(value) for name, value in (provided or {}).items() if name not in original.__globals__}
+        cells = {**extra, **self._cells(), FRAME_FACTORY: CellType(frame_factory)}
+        code = self._text.compiled(tuple(sorted(cells)))
+        closure = tuple(cells[name] for name in code.co_freevars)
+        function = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)
+        function.__kwdefaults__, function.__qualname__ = original.__kwdefaults__, original.__qualname__
+        return function

@@ -1,0 +1,176 @@
+"""The program that is being recorded. Every operation of the language adds its statements here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from tilelang_core import ir
+from tilelang_core.errors import KernelError, ResourceError, Span
+from tilelang_core.language.diagnostics import here, invalid
+from tilelang_core.language.facts import Facts
+
+MOST_STATEMENTS = 50_000
+DEEPEST_NESTING = 64
+_Named = TypeVar("_Named", ir.Var, ir.Buffer)
+_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+class NotTracing(KernelError):
+    """An operation of the language was called from plain Python."""
+
+
+@dataclass
+class OpenLaunch:
+    """What is known of the `T.Kernel` being traced."""
+
+    grid: tuple[ir.Expr, ...]
+    blocks: tuple[ir.Var, ...]
+    thread_shape: tuple[int, int, int]
+    thread: ir.Var
+    name: str | None
+    span: Span | None
+    prelude: list[str]
+    thread_indices: tuple[ir.Expr, ...] = ()
+    order: ir.BlockOrder | None = None
+    min_blocks_per_core: int = 1
+    thread_maps: dict[ir.Buffer, ir.ThreadMap] = field(default_factory=dict)
+    layouts: dict[ir.Buffer, Any] = field(default_factory=dict)
+    safe_values: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
+    reducers: dict[ir.Buffer, Any] = field(default_factory=dict)
+    thread_reducers: list[Any] = field(default_factory=list)
+
+
+class Trace:
+    def __init__(self, name: str, span: Span | None) -> None:
+        self.name, self.span = name, span
+        self.params: dict[str, ir.Buffer | ir.Var] = {}
+        self.pointers: dict[ir.Expr, ir.Buffer] = {}
+        """The tensor that each `T.ptr` parameter has become."""
+        self.launches: list[ir.Launch] = []
+        self.launch: OpenLaunch | None = None
+        self.workspaces: list[ir.Buffer] = []
+        self.outputs: list[ir.Buffer] = []
+        self.pass_configs: dict[str, object] = {}
+        self.compile_flags: list[str] = []
+        self.host_conditions: list[ir.Expr] = []
+        """The run-time conditions around this point, outside any kernel."""
+        self.host_checks: list[ir.Stmt] = []
+        """Assertions and promises made outside a kernel, for the next one to open with."""
+        self.loops: list[Literal["serial", "parallel"]] = []
+        self.explicit_ifs: list[Any] = []
+        self.facts = Facts()
+        self.eager: Any = None
+        """In eager style, what supplies `T.const` and hears of the parameters' declarations."""
+        self.implicit_launch: Callable[[], None] | None = None
+        self._blocks: list[list[ir.Stmt]] = []
+        self._unnamed: set[ir.Var | ir.Buffer] = set()
+        self._statements = 0
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def kernel(self) -> OpenLaunch:
+        if self.launch is None and self.implicit_launch:
+            self.implicit_launch()
+        if self.launch is None:
+            raise invalid("This can only be done inside a kernel.", "Move it into a `with T.Kernel(...)` block.")
+        return self.launch
+
+    def emit(self, stmt: ir.Stmt) -> None:
+        """Adds a new statement, which takes the user's current line unless it has one."""
+        self.kernel()
+        if isinstance(stmt, ir.TileOp):
+            self.require_collective(f"A tile {type(stmt).__name__.lower()}")
+        self._statements += 1
+        if self._statements > MOST_STATEMENTS:
+            raise ResourceError(
+                f"The program expands to more than {MOST_STATEMENTS} statements.",
+                here(),
+                "Loop with `range` or T.serial, which trace their body once, rather than over a Python list.",
+            )
+        if stmt.span is None:
+            object.__setattr__(stmt, "span", here())
+        self.splice((stmt,))
+
+    def splice(self, block: Sequence[ir.Stmt]) -> None:
+        """Adds statements that were recorded in another block. Nothing is kept after a jump."""
+        if block and not (self._blocks[-1] and isinstance(self._blocks[-1][-1], ir.Jump)):
+            self._blocks[-1] += block
+
+    def require_collective(self, what: str) -> None:
+        if "parallel" in self.loops:
+            raise invalid(
+                f"{what} is shared among the block's threads, so it cannot be inside T.Parallel.",
+                "Move it out of the loop, make the loop T.serial, or work on single elements.",
+            )
+
+    def open(self) -> None:
+        if len(self._blocks) > DEEPEST_NESTING:
+            cause = f"Loops and conditions nest more than {DEEPEST_NESTING} deep."
+            raise ResourceError(cause, here(), "Check for endless recursion, or look the case up in a table.")
+        self._blocks.append([])
+
+    def close(self) -> ir.Block:
+        return tuple(self._blocks.pop())
+
+    @contextmanager
+    def when(self, condition: ir.Expr) -> Iterator[None]:
+        """What is recorded in the `with` block runs where `condition` holds."""
+        self.open()
+        yield
+        body = self.close()
+        if condition is ir.TRUE:
+            self.splice(body)
+        elif condition is not ir.FALSE:
+            self.emit(ir.If(condition, body))
+
+    def nameable(self, thing: _Named) -> _Named:
+        """Lets a new variable or buffer take the first name that the user binds it to."""
+        self._unnamed.add(thing)
+        return thing
+
+    def christen(self, thing: object, name: str) -> None:
+        if thing in self._unnamed:
+            self._unnamed.discard(thing)
+            object.__setattr__(thing, "name", name)
+
+    def result(self, dtype: ir.DType, name: str = "value") -> ir.Var:
+        return self.nameable(ir.Var(name, dtype))
+
+    def let(self, value: ir.Expr, name: str = "value") -> ir.Expr:
+        """`value`, evaluated here and once. Outside a kernel there is nothing to change it, so it stays as it is."""
+        if isinstance(value, ir.Var | ir.Const | ir.Address) or self.launch is None:
+            return value
+        var = self.result(value.dtype, name)
+        self.emit(ir.Let(var, value))
+        self.facts.define(var, value)
+        return var
+
+    def frozen(self, values: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
+        """`values`, safe from later stores."""
+        return tuple(self.let(value) if ir.loads_in(value) else value for value in values)
+
+
+def tracing() -> Trace | None:
+    return _current.get()
+
+
+def current() -> Trace:
+    trace = _current.get()
+    if trace is None:
+        fix = "Call it from a function decorated with @T.prim_func or @tilelang.jit."
+        raise NotTracing("This operation was called outside any kernel program.", here(), fix)
+    return trace
+
+
+def emit(stmt: ir.Stmt) -> None:
+    current().emit(stmt)

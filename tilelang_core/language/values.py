@@ -1,0 +1,260 @@
+"""Run-time scalars, with the language's rules for literals and promotion."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from tilelang_core import ir
+from tilelang_core.language.diagnostics import invalid
+from tilelang_core.language.dtypes import DataType, data_type, element_type
+
+Scalar: TypeAlias = "Value | int | float"
+_BITWISE = ("bitand", "bitor", "bitxor", "shl", "shr")
+
+
+def _operator(op: str, swapped: bool = False) -> Callable[[Value, Scalar], Value]:
+    def method(self: Value, other: Scalar) -> Value:
+        if op in ("eq", "ne") and not is_scalar(other):
+            return NotImplemented  # type: ignore[no-any-return]
+        return operate(op, other, self) if swapped else operate(op, self, other)
+
+    return method
+
+
+class Value:
+    """A scalar that the kernel computes: an element, an index, a dynamic size, or an expression of them."""
+
+    __slots__ = ("element", "expr")
+    __array_ufunc__ = None  # a NumPy scalar on the left defers to us
+
+    def __init__(self, expr: ir.Expr, element: ir.Load | None = None) -> None:
+        self.expr = expr
+        self.element = expr if isinstance(expr, ir.Load) else element
+        """Where it was read. As an operand of a copy or an atomic, it stands for that place."""
+
+    def __repr__(self) -> str:
+        return repr(self.expr)
+
+    def __hash__(self) -> int:
+        return hash(self.expr.value if isinstance(self.expr, ir.Const) else self.expr)
+
+    @property
+    def dtype(self) -> DataType:
+        return data_type(self.expr.dtype)
+
+    @property
+    def value(self) -> Any:
+        """The Python number that a constant holds."""
+        if not isinstance(self.expr, ir.Const):
+            raise AttributeError(f"`{self}` has no value until the kernel runs")
+        return self.expr.value
+
+    def astype(self, dtype: object) -> Value:
+        """The same as `T.cast(self, dtype)`."""
+        return Value(converted(self, element_type(dtype)))
+
+    def _number(self) -> Any:
+        if not isinstance(self.expr, ir.Const):
+            raise invalid(
+                f"`{self}` is only known when the kernel runs, but Python needs a number here.",
+                "Index a buffer rather than a Python list, and use T.* functions rather than Python's. "
+                "To expand a loop while compiling, write `for i in list(range(n))`.",
+            )
+        return self.expr.value
+
+    def __bool__(self) -> bool:
+        if not isinstance(self.expr, ir.Const):
+            raise invalid(
+                f"`{self}` is only known when the kernel runs, so plain Python cannot take its truth value.",
+                "Decorate the helper with @T.macro, or use T.if_then_else, T.min and T.max.",
+            )
+        return bool(self.expr.value)
+
+    def __index__(self) -> int:
+        return int(self._number())
+
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __getitem__(self, _: object) -> Value:
+        raise invalid(f"`{self}` is a scalar, and takes no index.", "Use it by its bare name.")
+
+    def __setitem__(self, index: object, _: object) -> None:
+        self.__getitem__(index)
+
+    def __iter__(self) -> Any:
+        raise invalid(f"`{self}` is a scalar, and cannot be iterated over.", "To count up to it, use T.serial.")
+
+    def __neg__(self) -> Value:
+        if self.expr.dtype.kind == "uint":
+            raise invalid(f"`{self}` is unsigned, and cannot be negated.", "Cast it to a signed type first.")
+        return Value(ir.apply("neg", _widen_bool(self.expr)))
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __invert__(self) -> Value:
+        if self.expr.dtype.is_float:
+            raise invalid("`~` needs an integer or a bool.", "Take the bits with T.reinterpret first.")
+        return Value(ir.apply("not" if self.expr.dtype == ir.BOOL else "bitnot", self.expr))
+
+    def __abs__(self) -> Value:
+        return Value(ir.apply("abs", self.expr)) if self.expr.dtype.kind in ("int", "float") else self
+
+    def __pow__(self, exponent: Scalar) -> Value:
+        return power(self, exponent)
+
+    def __rpow__(self, base: Scalar) -> Value:
+        return power(base, self)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("floormod"), _operator("floormod", True)
+    __and__, __rand__ = _operator("bitand"), _operator("bitand", True)
+    __or__, __ror__ = _operator("bitor"), _operator("bitor", True)
+    __xor__, __rxor__ = _operator("bitxor"), _operator("bitxor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+
+
+class Variable(Value):
+    """A place that assignment to a bare name stores into: a `T.alloc_var`, or a `T.Ref` parameter."""
+
+    __slots__ = ()
+    element: ir.Load
+
+
+def is_scalar(value: object) -> bool:
+    return isinstance(value, Value | int | float | numbers.Real)
+
+
+def is_run_time(value: object) -> bool:
+    return isinstance(value, Value) and not isinstance(value.expr, ir.Const)
+
+
+def plain(expr: ir.Expr) -> Any:
+    """An int32 constant as a Python int, and anything else as a `Value`."""
+    return expr.value if isinstance(expr, ir.Const) and expr.dtype == ir.INT32 else Value(expr)
+
+
+def expression(value: object) -> ir.Expr:
+    """A scalar as IR. A Python int is int32 where it fits, and a Python float is float32."""
+    if isinstance(value, Value):
+        return value.expr
+    if isinstance(value, int | numbers.Integral):
+        number = value if isinstance(value, bool) else int(value)
+        if not ir.INT64.lowest <= number <= ir.UINT64.largest:
+            raise invalid(f"{number} does not fit in 64 bits.", "Write it as a float.")
+        return ir.as_expr(number, ir.UINT64 if number > ir.INT64.largest else None)
+    if isinstance(value, float | numbers.Real):
+        return ir.Const(float(value), ir.FLOAT32)
+    raise invalid(f"Expected a number or a scalar, but got `{value!r}`.", "Take one element of a buffer by index.")
+
+
+def converted(value: object, dtype: ir.DType) -> ir.Expr:
+    """`value` as IR of type `dtype`. A Python float is rounded once, not by way of float32."""
+    if isinstance(value, str) and dtype.is_float and value.lstrip("+-") in ("inf", "nan"):
+        value = float(value)
+    if isinstance(value, float) and (dtype.is_float or math.isfinite(value)):
+        return ir.Const(value, dtype)
+    return ir.cast(expression(value), dtype)
+
+
+def index(value: object) -> ir.Expr:
+    """An index or a size, as int32 or int64."""
+    expr = expression(value)
+    if expr.dtype.is_float:
+        raise invalid(f"An index or size must be an integer, but `{value}` is {expr.dtype}.", "Use `//` or T.cast.")
+    if isinstance(expr, ir.Const):
+        return ir.as_expr(int(expr.value))
+    return ir.cast(expr, ir.INT64 if expr.dtype.bits > 32 else ir.INT32)
+
+
+def constant(value: object, what: str) -> int:
+    number = ir.as_int(index(value))
+    if number is None:
+        raise invalid(f"{what} must be a constant, but `{value}` is only known at run time.", "Use a Python int.")
+    return number
+
+
+def truth(value: object) -> ir.Expr:
+    """A condition; a number holds where it is not zero."""
+    if not isinstance(value, Value) or isinstance(value.expr, ir.Const):
+        return ir.TRUE if value else ir.FALSE
+    return value.expr if value.expr.dtype == ir.BOOL else ir.binary("ne", value.expr, 0)
+
+
+def _widen_bool(expr: ir.Expr) -> ir.Expr:
+    return ir.cast(expr, ir.INT32) if expr.dtype == ir.BOOL else expr
+
+
+def _common_type(a: ir.DType, b: ir.DType) -> ir.DType:
+    if a == b:
+        return a
+    if a.is_float and b.is_float and a.bits == b.bits:
+        return ir.FLOAT16
+    return max(a, b, key=lambda dtype: (dtype.is_float, dtype != ir.BOOL, dtype.bits, dtype.kind == "uint"))
+
+
+def promoted(a: object, b: object) -> tuple[ir.Expr, ir.Expr]:
+    """Two operands, brought to their common type."""
+    left, right = expression(a), expression(b)
+    dtype = _common_type(left.dtype, right.dtype)
+    for operand in (a, b):
+        if dtype.kind == "uint" and isinstance(operand, int) and operand < 0:
+            raise invalid(f"{operand} is negative, but the other operand is {dtype}.", "Cast it to a signed type.")
+    return (left, right) if left.dtype == right.dtype else (converted(a, dtype), converted(b, dtype))
+
+
+def _fitting(literal: int, dtype: ir.DType) -> Value:
+    if not dtype.lowest <= literal <= dtype.largest:
+        raise invalid(f"{literal} does not fit in {dtype}, the other operand's type.", "Cast that to a wider type.")
+    return Value(ir.Const(literal, dtype))
+
+
+def operate(op: str, a: object, b: object) -> Value:
+    if op in _BITWISE and isinstance(a, int) != isinstance(b, int):
+        dtype = expression(b if isinstance(a, int) else a).dtype
+        if dtype.is_integer:
+            a, b = (_fitting(operand, dtype) if isinstance(operand, int) else operand for operand in (a, b))
+    left, right = promoted(a, b)
+    dtype = left.dtype
+    if op == "div" and not dtype.is_float:
+        if ir.is_constant((left, right)):
+            return Value(expression(Value(left).value / Value(right).value))
+        raise invalid("`/` does not divide run-time integers.", "Use `//`, or cast one operand to a float.")
+    if dtype.is_float and op in _BITWISE:
+        raise invalid(f"Bit operations need integers, not {dtype}.", "Take the bits with T.reinterpret first.")
+    if op in ("floordiv", "floormod", "truncdiv", "truncmod"):
+        if dtype.is_float:
+            raise invalid(f"`//` and `%` need integers, not {dtype}.", "For floats, write T.floor(a / b).")
+        if ir.as_int(right) == 0:
+            raise invalid("Division by zero.", "Check the divisor.")
+    if dtype == ir.BOOL and op in ("bitand", "bitor", "bitxor"):
+        op = {"bitand": "and", "bitor": "or", "bitxor": "ne"}[op]
+    elif op not in ("eq", "ne"):
+        left, right = _widen_bool(left), _widen_bool(right)
+    return Value(ir.apply(op, left, right))
+
+
+def power(x: Scalar, y: Scalar) -> Value:
+    """`x` to the power `y`. A constant integer `y` of 0 or more means repeated multiplication."""
+    count = ir.as_int(expression(y))
+    if count is not None and count >= 0:
+        base = expression(x)
+        if count <= 1:
+            return Value(base if count else ir.Const(1, base.dtype))
+        half = power(x, count // 2)
+        return half * half * x if count % 2 else half * half
+    base, exponent = promoted(x, y)
+    dtype = base.dtype if base.dtype.is_float else ir.FLOAT32
+    return Value(ir.apply("pow", ir.cast(base, dtype), ir.cast(exponent, dtype)))
