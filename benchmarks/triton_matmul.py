@@ -1,0 +1,55 @@
+"""The Triton rival: a persistent matrix product that loads and stores through tensor descriptors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+# rows, columns, depth, stages, warps
+TILES = [(128, 256, 64, 3, 8), (128, 256, 64, 4, 8), (128, 128, 64, 4, 4), (64, 128, 64, 4, 4), (256, 128, 64, 3, 8)]
+PANEL = 16
+
+
+@triton.jit(do_not_specialize=["down", "across", "steps"])
+def _matmul(
+    A,
+    B,
+    C,
+    down,
+    across,
+    steps,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    PANEL: tl.constexpr,
+    BLOCKS: tl.constexpr,
+):
+    for tile in tl.range(tl.program_id(0), down * across, BLOCKS, flatten=True):
+        top = tile // (PANEL * across) * PANEL
+        height = tl.minimum(down - top, PANEL)
+        within = tile % (PANEL * across)
+        row, column = (top + within % height) * BM, within // height * BN
+        total = tl.zeros((BM, BN), tl.float32)
+        for step in range(steps):
+            total = tl.dot(A.load([row, step * BK]), B.load([step * BK, column]), total)
+        # Storing in halves leaves shared memory for a fourth stage.
+        left, right = total.to(tl.float16).reshape(BM, 2, BN // 2).permute(0, 2, 1).split()
+        C.store([row, column], left)
+        C.store([row, column + BN // 2], right)
+
+
+def runner(
+    a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, tile: tuple[int, ...], cores: int
+) -> Callable[[], object]:
+    bm, bn, bk, stages, warps = tile
+    boxes = ((a, [bm, bk]), (b, [bk, bn]), (c, [bm, bn // 2]))
+    descriptors = [TensorDescriptor.from_tensor(tensor, box) for tensor, box in boxes]
+    down, across, steps = triton.cdiv(c.shape[0], bm), triton.cdiv(c.shape[1], bn), triton.cdiv(a.shape[1], bk)
+    launch = _matmul[(min(down * across, cores),)]
+    return lambda: launch(
+        *descriptors, down, across, steps, bm, bn, bk, PANEL, cores, num_stages=stages, num_warps=warps
+    )

@@ -1,0 +1,66 @@
+"""The plugin's answers to the core. Each imports what it needs, so that discovery loads no vendor library."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tile_cuda import architectures
+from tilelang_core import ir
+from tilelang_core.plugin import Backend, Binary, Chip, EntryPoint, Function, Options, Target, hookimpl
+
+if TYPE_CHECKING:
+    from tilelang_core.simulate.semantics import Semantics
+
+
+@hookimpl
+def tilelang_backend() -> Backend:
+    return Backend(
+        contract=1,
+        kind="cuda",
+        architectures=architectures.NAMES,
+        architecture_aliases=architectures.ALIASES,
+        default_architecture="sm_90a",
+        device_type="cuda",
+        pass_configs=("tl.disable_wgmma", "tl.disable_tma_lower", "tl.ptxas_register_usage_level"),
+    )
+
+
+@hookimpl
+def tilelang_detect() -> str | None:
+    return architectures.detect()
+
+
+@hookimpl
+def tilelang_chip(target: Target, options: Options) -> Chip:
+    from tile_cuda.chip import describe
+
+    return describe(target.arch, options)
+
+
+@hookimpl
+def tilelang_semantics() -> Semantics:
+    from tile_cuda.semantics import SEMANTICS
+
+    return SEMANTICS
+
+
+@hookimpl
+def tilelang_emit(kernels: Sequence[ir.Kernel], target: Target, options: Options) -> str:
+    from tile_cuda.printer import emit
+
+    return emit(kernels, target.arch, options)
+
+
+@hookimpl
+def tilelang_build(source: str, target: Target, options: Options) -> Binary:
+    from tile_cuda.toolchain import build
+
+    return build(source, target.arch, options)
+
+
+@hookimpl
+def tilelang_load(binary: Binary, entry_points: Sequence[EntryPoint], target: Target, device: int) -> list[Function]:
+    from tile_cuda.launch import load
+
+    return load(binary, entry_points, target.arch, device)

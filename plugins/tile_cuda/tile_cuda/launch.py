@@ -1,0 +1,78 @@
+"""Loads machine code on a card, and launches it on torch's current stream."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from tile_cuda import architectures, tensor_map
+from tile_cuda.driver import Device, call, device_at, failure
+from tilelang_core.errors import TargetError
+from tilelang_core.plugin import ArgumentBlock, Binary, EntryPoint, Function
+
+
+def load(binary: Binary, entry_points: Sequence[EntryPoint], arch: str, index: int) -> list[Function]:
+    device = device_at(index)
+    if not architectures.runs_on(arch, device.capability):
+        card = architectures.best_for(device.capability)
+        raise TargetError(
+            f"the kernel was built for {arch}, which does not run on cuda:{index} ({card})",
+            fix=f"compile with target={card!r}",
+        )
+    with device.current():
+        # A module is never unloaded: a CUDA graph may launch its kernels long after we have dropped them.
+        module = call(driver.cuModuleLoadData, binary.code)
+        return [_function(device, module, entry_point) for entry_point in entry_points]
+
+
+def _function(device: Device, module: Any, entry_point: EntryPoint) -> Function:
+    handle = call(driver.cuModuleGetFunction, module, entry_point.name.encode())
+    attributes = driver.CUfunction_attribute
+    static_bytes = call(driver.cuFuncGetAttribute, attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle)
+    allowed = device.shared_bytes - static_bytes
+    call(driver.cuFuncSetAttribute, handle, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, allowed)
+    width, height, depth = entry_point.threads
+
+    def resident_blocks(shared_bytes: int) -> int:
+        with device.current():
+            occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
+            # A kernel that does not fit at all must reach the launch, which then says so.
+            return device.cores * max(1, int(call(occupancy, handle, width * height * depth, shared_bytes)))
+
+    return Function(
+        _launcher(device, handle, entry_point), resident_blocks, functools.partial(tensor_map.encode, device)
+    )
+
+
+def _launcher(device: Device, handle: Any, entry_point: EntryPoint) -> Callable[..., None]:
+    block = ArgumentBlock(entry_point.arguments, tensor_map.BYTES)
+    width, height, depth = entry_point.threads
+    index, context = device.index, int(device.context)
+    current_context, current_stream = driver.cuCtxGetCurrent, _stream_reader()
+    start = _start_cooperatively if entry_point.cooperative else driver.cuLaunchKernel
+
+    def launch(x: int, y: int, z: int, shared_bytes: int, *arguments: Any) -> None:
+        block.pack(*arguments)
+        stream = current_stream(index)
+        if int(current_context()[1] or 0) == context:
+            (status,) = start(handle, x, y, z, width, height, depth, shared_bytes, stream, block.pointers, 0)
+        else:
+            with device.current():
+                (status,) = start(handle, x, y, z, width, height, depth, shared_bytes, stream, block.pointers, 0)
+        if status:
+            raise failure(f"launching {entry_point.name} on a grid of {(x, y, z)}", status)
+
+    return launch
+
+
+def _start_cooperatively(*arguments: Any) -> Any:
+    return driver.cuLaunchCooperativeKernel(*arguments[:-1])
+
+
+def _stream_reader() -> Callable[[int], int]:
+    """The public way builds a `Stream` object, which takes several microseconds."""
+    return getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)

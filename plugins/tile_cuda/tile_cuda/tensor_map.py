@@ -1,0 +1,57 @@
+"""Encodes the 128-byte descriptors through which TMA reaches a tensor."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any
+
+from cuda.bindings import driver
+
+from tile_cuda.driver import Device, failure
+from tilelang_core import ir
+
+BYTES = 128
+# Copies move bits and fill with zeros, so only an element's size matters.
+_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+_SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
+_STRIDE_UNIT = 16
+
+
+def encode(
+    device: Device,
+    recipe: Mapping[str, Any],
+    dtype: ir.DType,
+    address: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+) -> bytes:
+    """The recipe has `box`, an extent for each dimension, outermost first, and `swizzle`, in bytes.
+
+    The driver lists dimensions innermost first, and leaves out the innermost stride.
+    """
+    per_element = max(1, 8 // dtype.bits)
+    extents = [shape[-1] // per_element, *reversed(shape[:-1])]
+    box = [recipe["box"][-1] // per_element, *reversed(recipe["box"][:-1])]
+    pitches, reach = [], extents[0] * dtype.bytes
+    for extent, stride in zip(extents[1:], reversed(strides[:-1]), strict=True):
+        # The stride of an extent of 1 is never used, but must still be one that the driver accepts.
+        pitches.append(stride * dtype.bits // 8 if extent > 1 else reach + -reach % _STRIDE_UNIT)
+        reach = pitches[-1] * extent
+    with device.current():
+        status, encoded = driver.cuTensorMapEncodeTiled(
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[dtype.bytes]}"),
+            len(extents),
+            address,
+            [driver.cuuint64_t(extent) for extent in extents],
+            [driver.cuuint64_t(pitch) for pitch in pitches or [0]],  # The driver refuses a null array.
+            [driver.cuuint32_t(extent) for extent in box],
+            [driver.cuuint32_t(1) for _ in box],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[recipe['swizzle']]}"),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    if status:
+        raise failure(f"describing a {dtype} tensor of shape {shape} and strides {strides} as {dict(recipe)}", status)
+    return ctypes.string_at(encoded.getPtr(), BYTES)

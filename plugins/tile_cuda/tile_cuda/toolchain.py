@@ -1,0 +1,170 @@
+"""Builds CUDA C++ with NVRTC, which needs neither a toolkit nor a card."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from cuda import pathfinder
+from cuda.bindings import nvrtc
+
+from tile_cuda.architectures import capability
+from tilelang_core.errors import ArgumentError, CompilerBug, TargetError
+from tilelang_core.plugin import Binary, Options
+
+_FILE = "kernel.cu"
+_INCLUDE = re.compile(r"^\s*#\s*include\s*([<\"])", re.MULTILINE)
+
+_WITH_VALUE = {
+    # nvcc's spellings: NVRTC's
+    ("-D", "--define-macro"): "--define-macro",
+    ("-U", "--undefine-macro"): "--undefine-macro",
+    ("-I", "--include-path", "-isystem", "--system-include"): "--include-path",
+    ("-include", "--pre-include"): "--pre-include",
+    ("-Xptxas", "--ptxas-options"): "--ptxas-options",
+    **{(f"-{name}", f"--{name}"): f"--{name}" for name in ("ftz", "prec-div", "prec-sqrt", "fmad", "maxrregcount")},
+    ("-std", "--std"): "--std",
+    # These concern the host or the choice of architecture, so they go, and their values with them.
+    ("-Xcompiler", "--compiler-options", "-Xlinker", "-Xcudafe", "-ccbin", "-gencode", "--generate-code"): None,
+    ("-arch", "--gpu-architecture", "-code", "-t", "--threads", "-diag-suppress", "--diag-suppress"): None,
+}
+_VALUED = {spelling: name for spellings, name in _WITH_VALUE.items() for spelling in spellings}
+_SWITCHES = {
+    **{"use_fast_math": "--use_fast_math", "extra-device-vectorization": "--extra-device-vectorization"},
+    **dict.fromkeys(("lineinfo", "generate-line-info"), "--generate-line-info"),
+    **dict.fromkeys(("G", "device-debug"), "--device-debug"),
+}
+_HINT = re.compile(r"-O[0-3s]?|-[gwv]|-W.*|--?expt-.*|--?extended-lambda|--verbose|-[lL].+|--?res(ource)?-usage")
+
+
+def build(source: str, arch: str, options: Options) -> Binary:
+    _require(arch)
+    flags, ignored = translate(options.flags)
+    own_files = any(flag.startswith(("--include-path", "--pre-include")) for flag in flags)
+    includes = set(_INCLUDE.findall(source))
+    arguments = [f"--gpu-architecture={arch}", "--ptxas-options=-v", *flags]
+    if options.fast_math and "--use_fast_math" not in flags:
+        arguments.append("--use_fast_math")
+    if (level := options.plugin.get("tl.ptxas_register_usage_level")) is not None:
+        arguments.append(f"--ptxas-options=--register-usage-level={level}")
+    if version() >= (12, 9):
+        arguments.append("--no-cache")  # NVRTC's own cache starts the driver, and its hits have no log.
+    if includes or own_files:
+        arguments += [f"--include-path={folder}" for folder in _header_folders()]
+    code, log = _compile(source, arguments)
+    if code is None:
+        raise _failure(log)
+    warnings = [f"the flag {flag} means nothing to NVRTC, and is ignored" for flag in ignored]
+    warnings += [line.partition(":")[2].strip() for line in log.splitlines() if "Performance Loss" in line]
+    return Binary(
+        code=code,
+        toolchain="NVRTC {}.{}".format(*version()),
+        resources=dict(_resources(log)),
+        warnings=tuple(warnings),
+        cacheable=not own_files and '"' not in includes,
+    )
+
+
+def translate(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """NVRTC's form of nvcc's flags, and those that are neither understood nor known to be mere hints."""
+    flags: list[str] = []
+    ignored: list[str] = []
+    remaining = iter(words)
+    for word in remaining:
+        spelling, joined, value = word.partition("=")
+        if spelling not in _VALUED and word[:2] in ("-D", "-U", "-I"):
+            spelling, joined, value = word[:2], "=", word[2:]
+        if spelling in _VALUED:
+            value = value if joined else next(remaining, "")
+            parts = value.split(",") if _VALUED[spelling] == "--ptxas-options" else [value]
+            flags += [
+                f"{_VALUED[spelling]}={part}" for part in parts if _VALUED[spelling] and not _HINT.fullmatch(part)
+            ]
+        elif word.lstrip("-") in _SWITCHES:
+            flags.append(_SWITCHES[word.lstrip("-")])
+        elif not _HINT.fullmatch(word):
+            ignored.append(word)
+    return list(dict.fromkeys(flags)), ignored
+
+
+@functools.cache
+def version() -> tuple[int, int]:
+    try:
+        major, minor = _ok(nvrtc.nvrtcVersion())
+    except (RuntimeError, OSError) as error:
+        raise TargetError(
+            f"NVRTC, which builds CUDA kernels, did not load: {error}",
+            fix="install a CUDA build of torch, or pip install 'tile-cuda[cu13]' ('tile-cuda[cu12]' for CUDA 12)",
+        ) from None
+    return major, minor
+
+
+def _require(arch: str) -> None:
+    major, minor = capability(arch)
+    installed = "{}.{}".format(*version())
+    (supported,) = _ok(nvrtc.nvrtcGetSupportedArchs())
+    if major * 10 + minor in supported:
+        return
+    if major * 10 + minor < min(supported):
+        raise TargetError(
+            f"{arch} needs NVRTC 12, and {installed} is installed",
+            fix="pip install 'tile-cuda[cu12]', with a CUDA 12 build of torch",
+        )
+    raise TargetError(f"{arch} needs a newer NVRTC than {installed}", fix="pip install --upgrade 'tile-cuda[cu13]'")
+
+
+def _compile(source: str, arguments: Sequence[str]) -> tuple[bytes | None, str]:
+    (program,) = _ok(nvrtc.nvrtcCreateProgram(source.encode(), _FILE.encode(), 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(arguments), [argument.encode() for argument in arguments])
+        log = bytearray(*_ok(nvrtc.nvrtcGetProgramLogSize(program)))
+        _ok(nvrtc.nvrtcGetProgramLog(program, log))
+        text = log.rstrip(b"\0").decode(errors="replace")
+        if status:
+            return None, text or status.name
+        code = bytearray(*_ok(nvrtc.nvrtcGetCUBINSize(program)))
+        _ok(nvrtc.nvrtcGetCUBIN(program, code))
+        return bytes(code), text
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _ok(result: Sequence[Any]) -> Sequence[Any]:
+    if result[0]:
+        raise TargetError(f"NVRTC failed with {result[0].name}")
+    return result[1:]
+
+
+@functools.cache
+def _header_folders() -> list[str]:
+    found = (pathfinder.find_nvidia_header_directory(library) for library in ("cudart", "cccl", "nvcc", "curand"))
+    return list(dict.fromkeys(folder for folder in found if folder))
+
+
+def _failure(log: str) -> Exception:
+    errors = "\n".join(line for line in log.strip().splitlines() if not line.startswith("ptxas info"))[:4000]
+    if "open source file" in log:
+        extra = f"cu{version()[0]}"
+        fix = f"pip install 'tile-cuda[{extra}]' for CUDA's headers, or name the folder with -I in compile_flags"
+        return TargetError(f"a header is missing:\n{errors}", fix=fix)
+    if re.search(r"^(nvrtc: error|ptxas fatal).*option", log, re.MULTILINE):
+        return ArgumentError(f"NVRTC refused a flag:\n{errors}", fix="correct compile_flags")
+    return CompilerBug(f"NVRTC refused the generated code:\n{errors}")
+
+
+def _resources(log: str) -> Iterator[tuple[str, dict[str, int]]]:
+    for section in log.split("Compiling entry function '")[1:]:
+
+        def figure(pattern: str, section: str = section) -> int:
+            return next(map(int, re.findall(pattern, section)), 0)
+
+        yield (
+            section.partition("'")[0],
+            {
+                "registers": figure(r"Used (\d+) registers"),
+                "spill_bytes": figure(r"(\d+) bytes spill stores"),
+                "stack_bytes": figure(r"(\d+) bytes stack frame"),
+            },
+        )

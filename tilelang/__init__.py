@@ -1,0 +1,62 @@
+"""TileLang: write tile-level kernels in Python, and call them on torch tensors.
+
+Names load when first used, so importing this package costs next to nothing.
+"""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.16"
+"""The level of the language. The distribution, tilelang-core, has a version of its own."""
+
+if TYPE_CHECKING:
+    from tilelang.math import cdiv as cdiv
+    from tilelang.math import next_power_of_2 as next_power_of_2
+    from tilelang.transform import PassConfigKey as PassConfigKey
+    from tilelang_core.errors import TileLangError as TileLangError
+    from tilelang_core.errors import TileLangWarning as TileLangWarning
+    from tilelang_core.language.builder import Program as Program
+    from tilelang_core.language.builder import arange as arange
+    from tilelang_core.language.builder import dot as dot
+    from tilelang_core.language.builder import range as range
+    from tilelang_core.language.dtypes import DataType as DataType
+    from tilelang_core.runtime.cache import clear_cache as clear_cache
+    from tilelang_core.runtime.cache import disable_cache as disable_cache
+    from tilelang_core.runtime.cache import enable_cache as enable_cache
+    from tilelang_core.runtime.jit import jit as jit
+    from tilelang_core.runtime.kernel import JITKernel as JITKernel
+    from tilelang_core.runtime.kernel import compile as compile
+    from tilelang_core.runtime.kernel import par_compile as par_compile
+    from tilelang_core.runtime.log import set_log_level as set_log_level
+    from tilelang_core.runtime.profiler import Profiler as Profiler
+    from tilelang_core.runtime.supply import TensorSupplyType as TensorSupplyType
+
+_EXPORTS = {
+    "tilelang.math": ("cdiv", "next_power_of_2"),
+    "tilelang.transform": ("PassConfigKey",),
+    "tilelang_core.errors": ("TileLangError", "TileLangWarning"),
+    "tilelang_core.language.builder": ("Program", "arange", "dot", "range"),
+    "tilelang_core.language.dtypes": ("DataType",),
+    "tilelang_core.runtime.cache": ("clear_cache", "disable_cache", "enable_cache"),
+    "tilelang_core.runtime.kernel": ("JITKernel", "compile", "par_compile"),
+    "tilelang_core.runtime.log": ("set_log_level",),
+    "tilelang_core.runtime.profiler": ("Profiler",),
+    "tilelang_core.runtime.supply": ("TensorSupplyType",),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+# A star-import must leave the builtin `range` alone.
+__all__ = sorted({*_HOMES, "jit", "language"} - {"range"})
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        return value
+    if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module 'tilelang' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *__all__})

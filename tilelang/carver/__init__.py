@@ -1,0 +1,3 @@
+from tilelang.carver import arch
+
+__all__ = ["arch"]

@@ -1,0 +1,3 @@
+from tilelang.carver.arch import driver
+
+__all__ = ["driver"]

@@ -1,0 +1,3 @@
+from tilelang.contrib import nvcc
+
+__all__ = ["nvcc"]

@@ -1,0 +1,3 @@
+from tilelang_core.runtime.supply import KernelParam
+
+__all__ = ["KernelParam"]

@@ -1,0 +1,3 @@
+from tilelang.jit.adapter.base import BaseKernelAdapter
+
+__all__ = ["BaseKernelAdapter"]

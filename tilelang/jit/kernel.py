@@ -1,0 +1,3 @@
+from tilelang_core.runtime.kernel import JITKernel
+
+__all__ = ["JITKernel"]

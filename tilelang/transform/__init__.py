@@ -1,0 +1,48 @@
+"""The keys of `pass_configs`."""
+
+import enum
+from typing import TypeVar
+
+__all__ = ["PassConfigKey", "simplify_prim_func"]
+_Function = TypeVar("_Function")
+
+
+class PassConfigKey(str, enum.Enum):
+    """A key that a target has no use for is ignored."""
+
+    # These change numbers.
+    TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
+    TL_DISABLE_FAST_MATH = "tl.disable_fast_math"
+    TL_EXACT_FLOAT32 = "tl.exact_float32"
+    TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
+
+    # These give up a guarantee. Only the first has an effect.
+    TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
+    TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
+    TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
+
+    # These change only speed and resources.
+    TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
+    TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
+    TL_DISABLE_WGMMA = "tl.disable_wgmma"
+    TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
+    TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
+    TIR_DISABLE_VECTORIZE = "tirx.disable_vectorize"
+    TL_ENABLE_LOWER_LDGSTG = "tl.enable_lower_ldgstg"
+    TL_ENABLE_LOWER_LDGSTG_PREDICATED = "tl.enable_lower_ldgstg_predicated"
+    TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
+    TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
+    TL_DISABLE_SHARED_MEMORY_REUSE = "tl.disable_shared_memory_reuse"
+
+    # These change only diagnostics.
+    TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
+    TL_DISABLE_OUT_OF_BOUND_WARNING = "tl.disable_out_of_bound_warning"
+    TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"
+    TL_LAYOUT_VISUALIZATION_ENABLE = "tl.layout_visualization_enable"
+    TL_LAYOUT_VISUALIZATION_FORMATS = "tl.layout_visualization_formats"
+    TL_ENABLE_PTXAS_VERBOSE_OUTPUT = "tl.enable_ptxas_verbose_output"
+
+
+def simplify_prim_func(func: _Function) -> _Function:
+    """Every program is simplified when it is compiled, so this decorator has nothing to add."""
+    return func

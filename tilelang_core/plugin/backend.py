@@ -1,0 +1,103 @@
+"""What a plugin tells the host side: its names, what its toolchain built, and how to launch that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt, model_validator
+
+from tilelang_core import ir
+from tilelang_core.plugin.chip import Model
+
+
+class Backend(Model):
+    """A family of chips, under the names that users write in `target=`."""
+
+    contract: PositiveInt
+    """The `CONTRACT_VERSION` that the plugin was written for. Write the number: the name follows the core."""
+    kind: str = Field(pattern=r"^[a-z][a-z0-9_]*$")
+    aliases: tuple[str, ...] = ()
+    architectures: tuple[str, ...] = Field(min_length=1)
+    architecture_aliases: dict[str, str] = Field(default_factory=dict)
+    default_architecture: str
+    """What to compile for when no architecture is named and no device is present."""
+    device_type: str
+    """The `torch.device.type` of its tensors."""
+    priority: int = 10
+    """`"auto"` takes the highest whose device is present. A backend for the host's processor has 0."""
+    takes_tensors: bool = False
+    """`Function.launch` gets torch tensors instead of their addresses."""
+    pass_configs: tuple[str, ...] = ()
+    """The keys that it reads from `Options.plugin`, so that a misspelt one can be reported."""
+
+    @model_validator(mode="after")
+    def _architectures_resolve(self) -> Backend:
+        for name in (self.default_architecture, *self.architecture_aliases.values()):
+            if name not in self.architectures:
+                raise ValueError(f"{name!r} is not among the architectures of {self.kind}: {list(self.architectures)}")
+        return self
+
+    def architecture(self, name: str) -> str | None:
+        """The canonical form of an architecture's name, if it is one of this backend's."""
+        return name if name in self.architectures else self.architecture_aliases.get(name)
+
+
+class Target(Model):
+    """What a kernel is compiled for. `kind` is a backend's, or `"reference"`, which has no architecture."""
+
+    kind: str
+    arch: str = ""
+    simulated: bool = False
+
+    def __str__(self) -> str:
+        return "sim:" * self.simulated + (self.arch or self.kind)
+
+
+class Binary(Model):
+    """What a toolchain made of one source text."""
+
+    code: bytes = Field(repr=False)
+    toolchain: str
+    """Its name and version."""
+    resources: dict[str, dict[str, int]] = Field(default_factory=dict)
+    """Figures for each kernel, by name. Use the keys `registers` and `spill_bytes` where they apply."""
+    warnings: tuple[str, ...] = ()
+    cacheable: bool = True
+    """False if it depends on something besides source and options, such as the user's own header files."""
+
+
+class Argument(Model):
+    kind: Literal["tensor", "scalar", "descriptor"]
+    dtype: str
+    """Of the scalar, or of the tensor's elements."""
+
+
+class EntryPoint(Model):
+    """One kernel in a binary."""
+
+    name: str
+    threads: tuple[PositiveInt, PositiveInt, PositiveInt]
+    arguments: tuple[Argument, ...]
+    cooperative: bool = False
+    """All its blocks must be resident at once."""
+
+
+Describe = Callable[[Mapping[str, Any], ir.DType, int, tuple[int, ...], tuple[int, ...]], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """An entry point, loaded on one device."""
+
+    launch: Callable[..., None]
+    """`(x, y, z, shared_bytes, *arguments)` queues a grid on the device's current stream, from any thread.
+
+    Everything has been checked, and the grid is not empty. A tensor comes as its address (0 if absent), a scalar as
+    a number that fits its type, a descriptor as `describe` made it. This runs at every call: keep it short.
+    """
+    resident_blocks: Callable[[int], int] | None = None
+    """Given the shared bytes, how many blocks the device runs at once. Needed if grids use `ir.RESIDENT_BLOCKS`."""
+    describe: Describe | None = None
+    """`(recipe, dtype, address, shape, strides)` encodes an `ir.Descriptor`. The core remembers the results."""

@@ -1,0 +1,95 @@
+"""The contract between the core and a plugin, and its manual.
+
+A plugin is a module of functions marked `@hookimpl`, named in its distribution's metadata:
+
+    [project.entry-points."tilelang.targets"]
+    mychip = "tile_mychip.hooks"
+
+The module is imported whenever any kernel is compiled, so it must not import a vendor's library, or the rest of
+the plugin, until a hook needs it. A plugin is asked only about its own targets. An implementation lists just the
+arguments that it uses. When something fails in a way that the user can mend, raise `TargetError` with the fix.
+
+A kernel meets the hooks in the order in which they stand here. After a cache hit it meets only `tilelang_load`.
+Only `tilelang_backend` and `tilelang_chip` are always needed; without another, just its own job is refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from tilelang_core import ir
+    from tilelang_core.plugin.backend import Backend, Binary, EntryPoint, Function, Target
+    from tilelang_core.plugin.chip import Chip
+    from tilelang_core.plugin.options import Options
+    from tilelang_core.simulate.semantics import Semantics
+
+CONTRACT_VERSION = 1
+"""Rises when the contract gains something. A core serves every plugin written for its version or an earlier one."""
+
+PROJECT = "tilelang"
+ENTRY_POINT_GROUP = "tilelang.targets"
+
+hookimpl = pluggy.HookimplMarker(PROJECT)
+_hookspec = pluggy.HookspecMarker(PROJECT)(firstresult=True)
+
+
+@_hookspec
+def tilelang_backend() -> Backend:
+    """Names the plugin's targets. It is called once, at discovery."""
+    raise NotImplementedError
+
+
+@_hookspec
+def tilelang_language() -> Mapping[str, Any]:
+    """Extra names for `T`. It is asked only when a program uses a name that the core lacks.
+
+    A key such as `"Kernel.is_mine"` claims a keyword of a core operation: calls that pass it go to the value.
+    """
+    raise NotImplementedError
+
+
+@_hookspec
+def tilelang_detect() -> str | None:
+    """The architecture of the current device, or `None` if the machine has none of this kind."""
+    raise NotImplementedError
+
+
+@_hookspec
+def tilelang_chip(target: Target, options: Options) -> Chip:
+    """Describes the architecture to the shared passes. It must not need the device."""
+    raise NotImplementedError
+
+
+@_hookspec
+def tilelang_semantics(target: Target) -> Semantics | None:
+    """Tells the simulator what the chip's own instructions do, for `"sim:"` targets."""
+    raise NotImplementedError
+
+
+@_hookspec
+def tilelang_emit(kernels: Sequence[ir.Kernel], target: Target, options: Options) -> str:
+    """Prints one source text, with a function for each kernel that has its name and takes its arguments in order."""
+    raise NotImplementedError
+
+
+@_hookspec
+def tilelang_build(source: str, target: Target, options: Options) -> Binary:
+    """Runs the toolchain. It must not need the device, and may be called from several threads at once.
+
+    If the source is refused, raise `CompilerBug`: the core blames the user instead when some of the text is theirs.
+    """
+    raise NotImplementedError
+
+
+@_hookspec
+def tilelang_load(binary: Binary, entry_points: Sequence[EntryPoint], target: Target, device: int) -> list[Function]:
+    """Loads a binary on the device of that torch index, and returns a function for each entry point.
+
+    It is called once for each device, at the first call with tensors there. The binary may come from another
+    machine, so this must not need the toolchain.
+    """
+    raise NotImplementedError

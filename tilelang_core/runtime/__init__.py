@@ -1,0 +1,1 @@
+"""The host side: compiling, caching, checking arguments, launching and measuring."""

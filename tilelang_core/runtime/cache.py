@@ -1,0 +1,146 @@
+"""The disk cache: one checksummed file an entry, which appears whole or not at all.
+
+Processes share it without locks. Nothing that goes wrong in it stops a compilation.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import struct
+import sys
+import time
+import uuid
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+
+from tilelang_core.errors import TileLangWarning
+
+DEFAULT_LIMIT_MB = 1024
+_HEADER = struct.Struct("<8s32sQ")  # mark, checksum, length of the manifest
+_MARK = b"TILEKRN1"
+_ENTRY, _UNFINISHED = ".kernel", ".unfinished"
+_ABANDONED_AFTER_SECONDS = 3600
+_enabled = True
+
+
+class Entry(NamedTuple):
+    manifest: bytes
+    code: bytes
+
+
+def enable_cache() -> None:
+    """Undoes `disable_cache`."""
+    global _enabled
+    _enabled = True
+
+
+def disable_cache() -> None:
+    """Stops this process from reading or writing the disk cache."""
+    global _enabled
+    _enabled = False
+
+
+def is_cache_enabled() -> bool:
+    return _enabled and os.environ.get("TILELANG_DISABLE_CACHE", "").lower() in ("", "0", "false", "no", "off")
+
+
+def clear_cache() -> None:
+    """Removes every compiled kernel from the disk cache, and nothing else in its folder."""
+    for file in _files():
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(file)
+
+
+def directory() -> Path:
+    return Path(os.environ.get("TILELANG_CACHE_DIR") or platformdirs.user_cache_dir("tilelang")).expanduser()
+
+
+def read(key: str) -> Entry | None:
+    if not is_cache_enabled():
+        return None
+    path = directory() / f"{key}{_ENTRY}"
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    if len(data) >= _HEADER.size:
+        mark, checksum, length = _HEADER.unpack_from(data)
+        entry = Entry(data[_HEADER.size : _HEADER.size + length], data[_HEADER.size + length :])
+        if (mark, checksum) == (_MARK, _checksum(key, entry)):
+            with contextlib.suppress(OSError):
+                os.utime(path)  # Eviction takes the least recently used.
+            return entry
+    warnings.warn(f"the cache entry {path} is damaged, so its kernel is compiled again", TileLangWarning, 2)
+    return None
+
+
+def write(key: str, entry: Entry) -> None:
+    if not is_cache_enabled():
+        return
+    folder = directory()
+    unfinished = folder / f"{uuid.uuid4().hex}{_UNFINISHED}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        unfinished.write_bytes(_HEADER.pack(_MARK, _checksum(key, entry), len(entry.manifest)) + b"".join(entry))
+        unfinished.replace(folder / f"{key}{_ENTRY}")
+        _evict()
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            unfinished.unlink()
+        advice = "set TILELANG_CACHE_DIR to a writable folder"
+        warnings.warn(f"kernels cannot be cached in {folder} ({error.strerror}): {advice}", TileLangWarning, 2)
+
+
+def _checksum(key: str, entry: Entry) -> bytes:
+    return hashlib.sha256(b"%s %d " % (key.encode(), len(entry.manifest)) + b"".join(entry)).digest()
+
+
+def _files() -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(directory()) as files:
+            return [file for file in files if file.name.endswith((_ENTRY, _UNFINISHED))]
+    except FileNotFoundError:
+        return []
+
+
+def _limit_bytes() -> float:
+    setting = os.environ.get("TILELANG_CACHE_LIMIT_MB") or DEFAULT_LIMIT_MB
+    try:
+        return float(setting) * 2**20
+    except ValueError:
+        warnings.warn(f"TILELANG_CACHE_LIMIT_MB is {setting!r}, not a number, so it is ignored", TileLangWarning, 2)
+        return DEFAULT_LIMIT_MB * 2**20
+
+
+def _evict() -> None:
+    found = []
+    for file in _files():
+        with contextlib.suppress(FileNotFoundError):
+            found.append((file.stat().st_mtime, file.stat().st_size, file.path))
+    room = _limit_bytes()
+    for modified, size, path in sorted(found, reverse=True):
+        room -= size
+        if modified < time.time() - _ABANDONED_AFTER_SECONDS if path.endswith(_UNFINISHED) else room < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+@functools.cache
+def fingerprint(module_name: str) -> str:
+    """A digest of the package that holds a module. It follows content alone, so that machines can share entries."""
+    package = sys.modules[module_name.partition(".")[0]]
+    digest = hashlib.sha256(str(getattr(package, "__version__", "")).encode())
+    for root in getattr(package, "__path__", ()):
+        for folder, subfolders, names in os.walk(root):
+            subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
+            for name in sorted(name for name in names if not name.startswith(".")):
+                digest.update(name.encode() + b"\0" + Path(folder, name).read_bytes())
+    if not hasattr(package, "__path__") and os.path.isfile(file := getattr(package, "__file__", None) or ""):
+        digest.update(Path(file).read_bytes())
+    return digest.hexdigest()

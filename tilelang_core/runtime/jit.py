@@ -1,0 +1,171 @@
+"""`@tilelang.jit`: compiles a function once for each set of compile-time arguments."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+from tilelang_core import ir
+from tilelang_core.errors import ArgumentError
+from tilelang_core.language.diagnostics import user_facing
+from tilelang_core.language.eager import EagerFunction, is_lazy
+from tilelang_core.plugin import targets
+from tilelang_core.plugin.targets import TargetLike
+from tilelang_core.runtime.configs import Flags
+from tilelang_core.runtime.kernel import JITKernel, OutIdx, as_program, compile, compile_each
+from tilelang_core.runtime.watch import Watch
+
+_TARGET_VARIABLES = (targets.FORCE_VARIABLE, targets.DEFAULT_VARIABLE, targets.ARCH_VARIABLE)
+_EXACT_TYPES = frozenset({int, bool, str, type(None)})
+
+
+class JITImpl:
+    """A function under `@tilelang.jit`.
+
+    If it is a factory that returns a program, calling it gives the `JITKernel`. If it is itself the program,
+    calling it launches that and gives its outputs.
+    """
+
+    def __init__(self, func: Callable[..., Any], debug_root_path: str | os.PathLike[str] | None, **settings: Any):
+        if isinstance(func, ir.Program) or not callable(func):
+            raise ArgumentError(
+                "@tilelang.jit goes on a plain function",
+                fix="use tilelang.compile for a @T.prim_func, and give jit's own options by keyword",
+            )
+        functools.update_wrapper(self, func)
+        self.func, self._settings, self._debug_root_path = func, settings, debug_root_path
+        self._eager = EagerFunction(func)
+        self._lazy: bool | None = None
+        self._kernels: dict[Hashable, JITKernel] = {}
+        self._watch = Watch(None)
+
+    @user_facing
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_lazy(args, kwargs):
+            return self._kernel(frozen((args, kwargs)), args, kwargs)
+        key, arguments = self._eager.split(args, kwargs)
+        return self._kernel(key, args, kwargs)(*arguments)
+
+    @user_facing
+    def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
+        """The kernel for these arguments, without launching it."""
+        lazy = self._is_lazy(args, kwargs)
+        key = frozen((args, kwargs)) if lazy else self._eager.split(args, kwargs, partial=True)[0]
+        return self._kernel(key, args, kwargs)
+
+    @user_facing
+    def get_tir(self, /, *args: Any, **kwargs: Any) -> ir.Program:
+        """The program for these arguments."""
+        if self._is_lazy(args, kwargs):
+            return as_program(self.func(*args, **kwargs))
+        return self._eager.trace(args, kwargs)
+
+    def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    def par_compile(
+        self,
+        configs: Iterable[Sequence[Any] | Mapping[str, Any]],
+        num_workers: int | None = None,
+        ignore_error: bool = False,
+    ) -> list[JITKernel | None]:
+        """Compiles for several tuples of positional arguments, or dicts of keywords, at once."""
+
+        def compile_one(config: Sequence[Any] | Mapping[str, Any]) -> JITKernel:
+            return self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
+
+        return compile_each(compile_one, configs, num_workers, ignore_error)
+
+    def _is_lazy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Every entry comes through here, so this is also where stale kernels go."""
+        if self._watch.changed():
+            self._kernels = {}
+            self._eager.forget()
+        if self._lazy is None:
+            self._lazy = is_lazy(self.func, args, kwargs)
+        return self._lazy
+
+    def _kernel(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JITKernel:
+        kernel = self._kernels.get(key)
+        if kernel is None:
+            try:
+                program = self.get_tir(*args, **kwargs)
+            finally:
+                # Watching starts after tracing, so that what the function itself changes does not count.
+                self._watch = Watch(self.func, _TARGET_VARIABLES)
+            kernel = self._kernels.setdefault(key, compile(program, **self._settings))
+            if self._debug_root_path is not None:
+                _dump(kernel, Path(self._debug_root_path))
+        return kernel
+
+
+def frozen(value: Any) -> Hashable:
+    """A key that tells apart what Python calls equal but a kernel does not: 1, 1.0 and True; 0.0 and -0.0."""
+    kind = type(value)
+    if kind in _EXACT_TYPES:
+        return kind, value
+    if isinstance(value, tuple | list):
+        return kind, *map(frozen, value)
+    if isinstance(value, dict):
+        return kind, *map(frozen, value.items())
+    if isinstance(value, float):
+        return kind, value.hex()
+    try:
+        return kind, hash(value), value
+    except TypeError:
+        raise ArgumentError(
+            f"a compile-time argument of type {kind.__name__} cannot be hashed",
+            fix="pass numbers, strings, tuples or frozen objects",
+        ) from None
+
+
+def _dump(kernel: JITKernel, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    name = kernel.prim_func.name
+    (folder / f"{name}.ir.txt").write_text(ir.show(kernel.prim_func), encoding="utf-8")
+    (folder / f"{name}.{kernel.target.kind}.txt").write_text(kernel.get_kernel_source(), encoding="utf-8")
+
+
+@overload
+def jit(func: Callable[..., Any], /) -> JITImpl: ...
+@overload
+def jit(
+    *,
+    out_idx: OutIdx = None,
+    target: TargetLike = None,
+    target_host: object = None,
+    execution_backend: str | None = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[Any, Any] | None = None,
+    debug_root_path: str | os.PathLike[str] | None = None,
+    compile_flags: Flags = None,
+) -> Callable[[Callable[..., Any]], JITImpl]: ...
+def jit(
+    func: Callable[..., Any] | None = None,
+    *,
+    out_idx: OutIdx = None,
+    target: TargetLike = None,
+    target_host: object = None,
+    execution_backend: str | None = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[Any, Any] | None = None,
+    debug_root_path: str | os.PathLike[str] | None = None,
+    compile_flags: Flags = None,
+) -> Any:
+    """Decorates a kernel factory or an eager kernel. The options are those of `compile`.
+
+    `debug_root_path` names a folder that gets each kernel's IR and generated source.
+    """
+    decorate = functools.partial(
+        JITImpl,
+        debug_root_path=debug_root_path,
+        out_idx=out_idx,
+        target=target,
+        verbose=verbose,
+        pass_configs=pass_configs,
+        compile_flags=compile_flags,
+    )
+    return decorate if func is None else decorate(func)

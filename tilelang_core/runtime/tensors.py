@@ -1,0 +1,58 @@
+"""Torch tensors, seen with the language's types. Types narrower than a byte are packed along the last dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tilelang_core import ir
+
+_STAND_INS = {"int4": torch.int8, "uint4": torch.uint8, "handle": torch.int64}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def is_packed(dtype: str) -> bool:
+    return ir.as_dtype(dtype).bits < 8
+
+
+def torch_dtype(dtype: str) -> torch.dtype:
+    """Older versions of torch lack some of the smallest floats, which bytes then hold."""
+    return _STAND_INS.get(dtype) or getattr(torch, "float4_e2m1fn_x2" if is_packed(dtype) else dtype, torch.uint8)
+
+
+def accepts(dtype: str, given: torch.dtype) -> bool:
+    if is_packed(dtype):
+        return True
+    return given == torch_dtype(dtype) or (dtype in ("bool", "float8_e8m0fnu") and given in (torch.int8, torch.uint8))
+
+
+def geometry(tensor: torch.Tensor, dtype: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Shape and strides, counted in elements of `dtype`."""
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    if not is_packed(dtype) or not shape:
+        return shape, strides
+    per_item = tensor.element_size() * 8 // ir.as_dtype(dtype).bits
+    innermost = 1 if strides[-1] == 1 or shape[-1] == 1 else strides[-1] * per_item
+    return (*shape[:-1], shape[-1] * per_item), (*(stride * per_item for stride in strides[:-1]), innermost)
+
+
+def allocate(shape: Sequence[int], strides: Sequence[int] | None, dtype: str, device: torch.device) -> torch.Tensor:
+    if is_packed(dtype) and shape:
+        per_byte = 8 // ir.as_dtype(dtype).bits
+        shape = (*shape[:-1], -(-shape[-1] // per_byte))
+        strides = strides and (*(-(-stride // per_byte) for stride in strides[:-1]), strides[-1])
+    if strides is None:
+        return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
+    return torch.empty_strided(shape, strides, dtype=torch_dtype(dtype), device=device)
+
+
+def as_numpy(tensor: torch.Tensor, dtype: str) -> Any:
+    """An array on the tensor's own memory. A packed type comes as its bytes."""
+    array = tensor.detach().view(_INTEGERS[tensor.element_size()]).numpy()
+    return array.view("uint8" if is_packed(dtype) else ir.as_dtype(dtype).numpy)
+
+
+def current_device(device_type: str) -> torch.device:
+    return torch.empty(0, device=device_type).device

@@ -1,0 +1,205 @@
+"""One way to run a program: lowered and built, read from the cache, or interpreted."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tilelang_core import ir
+from tilelang_core.errors import CompilerBug, KernelError, Span, TargetError
+from tilelang_core.passes.result import Lowered
+from tilelang_core.plugin.backend import Binary, Function, Target
+from tilelang_core.plugin.chip import Chip, Model
+from tilelang_core.plugin.discovery import Plugin
+from tilelang_core.plugin.options import Options
+from tilelang_core.plugin.targets import plugin_of
+from tilelang_core.report import Remark
+from tilelang_core.runtime import cache
+from tilelang_core.runtime.plan import Plan, interpreted_plan, plan_of
+from tilelang_core.runtime.signature import Signature, name_all
+
+if TYPE_CHECKING:
+    from tilelang_core.simulate.findings import Findings
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    """Either `load` is set, and gives the plan's functions on a device, or `interpret` runs the whole call."""
+
+    plan: Plan
+    remarks: tuple[Remark, ...]
+    source: Callable[[], str]
+    binary: Binary | None = None
+    load: Callable[[int], list[Function]] | None = None
+    interpret: Callable[..., None] | None = None
+    from_cache: bool = False
+
+
+class _Manifest(Model):
+    """A cache entry, apart from its machine code."""
+
+    plan: Plan
+    source: str
+    binary: Binary
+    remarks: tuple[tuple[Remark, int | None], ...]
+    """Each without its span, and with that span's position in `_spans`: the same IR can come from other lines."""
+
+
+def built(program: ir.Program, signature: Signature, target: Target, options: Options, general: bool) -> Variant:
+    plugin = plugin_of(target)
+    key = _key(program, target, options, general, plugin)
+    spans = _spans(program)
+    stored = _read(key, len(spans))
+    if stored is None:
+        chip, lowered = _lower(program, target, options, general, plugin)
+        source = plugin.require("tilelang_emit", kernels=lowered.kernels, target=target, options=options)
+        try:
+            binary = plugin.require("tilelang_build", source=source, target=target, options=options)
+        except CompilerBug as error:
+            if not _has_foreign_code(program):
+                raise
+            fix = "check the kernel's prelude and the functions that T.call_extern names"
+            raise KernelError(error.cause, program.span, fix) from None
+        remarks = (*lowered.remarks, *(Remark("warning", text, program.span) for text in binary.warnings))
+        positions = {span: position for position, span in reversed(list(enumerate(spans)))}
+        manifest = _Manifest(
+            plan=plan_of(program, signature, lowered, chip, general),
+            source=source,
+            binary=binary,
+            remarks=tuple((dataclasses.replace(remark, span=None), positions.get(remark.span)) for remark in remarks),
+        )
+        _write(key, manifest)
+    else:
+        manifest = stored
+        remarks = tuple(
+            dataclasses.replace(remark, span=None if position is None else spans[position])
+            for remark, position in manifest.remarks
+        )
+
+    def load(device: int) -> list[Function]:
+        entry_points = [launch.entry_point for launch in manifest.plan.launches]
+        place = {"entry_points": entry_points, "target": target, "device": device}
+        try:
+            return list(plugin.require("tilelang_load", binary=manifest.binary, **place))
+        except TargetError:
+            if stored is None:
+                raise
+            # Another machine's toolchain may be newer than this one's driver.
+            rebuilt = plugin.require("tilelang_build", source=manifest.source, target=target, options=options)
+            functions = list(plugin.require("tilelang_load", binary=rebuilt, **place))
+            _write(key, manifest.model_copy(update={"binary": rebuilt}))
+            return functions
+
+    return Variant(manifest.plan, remarks, lambda: manifest.source, manifest.binary, load, None, stored is not None)
+
+
+def _has_foreign_code(program: ir.Program) -> bool:
+    statements = ir.walk(stmt for launch in program.launches for stmt in launch.body)
+    calls_out = any(isinstance(stmt, ir.Call) and stmt.operation == ir.operations.EXTERN for stmt in statements)
+    return calls_out or any(launch.prelude for launch in program.launches)
+
+
+def _lower(
+    program: ir.Program, target: Target, options: Options, general: bool, plugin: Plugin
+) -> tuple[Chip, Lowered]:
+    from tilelang_core.passes.pipeline import lower
+
+    chip = plugin.require("tilelang_chip", target=target, options=options)
+    return chip, lower(program, chip, options, general)
+
+
+def reference(program: ir.Program, signature: Signature, options: Options) -> Variant:
+    from tilelang_core.passes.check import check
+    from tilelang_core.simulate.reference import run
+
+    remarks = tuple(check(program, None, options))
+    interpret = _interpreter(program, program.workspaces, lambda arguments: run(program, arguments))
+    return Variant(interpreted_plan(program, signature), remarks, lambda: ir.show(program), interpret=interpret)
+
+
+def simulated(
+    program: ir.Program,
+    signature: Signature,
+    target: Target,
+    options: Options,
+    general: bool,
+    keep: Callable[[Findings], None],
+) -> Variant:
+    """`keep` gets the simulator's findings after each call."""
+    from tilelang_core.simulate import machine
+
+    plugin = plugin_of(target)
+    chip, lowered = _lower(program, target, options, general, plugin)
+    semantics = plugin.ask("tilelang_semantics", target=target)
+
+    def source() -> str:
+        emitted = plugin.ask("tilelang_emit", kernels=lowered.kernels, target=target, options=options)
+        return emitted or "\n".join(map(ir.show, lowered.kernels))
+
+    def run(arguments: dict[Any, Any]) -> None:
+        keep(machine.run(lowered, chip, semantics, arguments))
+
+    plan = plan_of(program, signature, lowered, chip, general)
+    return Variant(plan, lowered.remarks, source, interpret=_interpreter(program, lowered.workspaces, run))
+
+
+def _interpreter(
+    program: ir.Program, workspaces: Iterable[ir.Buffer], run: Callable[[dict[Any, Any]], object]
+) -> Callable[..., None]:
+    """Adapts `run` to the launcher, which passes every parameter, size and workspace by its name in the plan."""
+
+    def interpret(**values: Any) -> None:
+        from tilelang_core.runtime.tensors import as_numpy
+
+        arguments = {declared: values[name] for declared, name in names.items()}
+        for declared, value in arguments.items():
+            if isinstance(declared, ir.Buffer) and value is not None:
+                arguments[declared] = as_numpy(value, declared.dtype)
+        run(arguments)
+
+    names = name_all([*program.params, *program.sizes, *workspaces])
+    return interpret
+
+
+def _key(program: ir.Program, target: Target, options: Options, general: bool, plugin: Plugin) -> str:
+    parts = [
+        ir.show(program),
+        [target.kind, target.arch, options.model_dump(), general],
+        [cache.fingerprint(module) for module in (__name__, _module_name(plugin.implementation))],
+    ]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _module_name(implementation: object) -> str:
+    return str(getattr(implementation, "__module__", None) or getattr(implementation, "__name__", ""))
+
+
+def _spans(program: ir.Program) -> Sequence[Span | None]:
+    spans = [program.span, *(param.span for param in program.params if isinstance(param, ir.Buffer))]
+    for launch in program.launches:
+        spans += [launch.span, *(node.span for node in ir.walk(launch.body))]
+        spans += [buffer.span for buffer in ir.buffers_in(launch.body)]
+    return spans
+
+
+def _read(key: str, spans: int) -> _Manifest | None:
+    entry = cache.read(key)
+    if entry is None:
+        return None
+    try:
+        manifest = _Manifest.model_validate_json(entry.manifest)
+    except ValueError:
+        return None
+    if any(position is not None and not 0 <= position < spans for _, position in manifest.remarks):
+        return None
+    return manifest.model_copy(update={"binary": manifest.binary.model_copy(update={"code": entry.code})})
+
+
+def _write(key: str, manifest: _Manifest) -> None:
+    if manifest.binary.cacheable:
+        without_code = manifest.model_copy(update={"binary": manifest.binary.model_copy(update={"code": b""})})
+        cache.write(key, cache.Entry(without_code.model_dump_json().encode(), manifest.binary.code))

@@ -1,0 +1,143 @@
+"""Notices when something that a function reads from outside itself has changed."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+_MISSING = object()
+_OURS = ("tilelang", "tilelang_core")
+_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+
+
+class Watch:
+    """The globals, closure variables and attributes of them that a function names, and the same for its helpers.
+
+    Lists, dicts and sets are compared by content, and other objects by identity or equality. Helpers in installed
+    packages other than the function's own are taken never to change.
+    """
+
+    def __init__(self, function: Callable[..., Any] | None, variables: Iterable[str] = ()) -> None:
+        self._home = str(getattr(function, "__module__", "")).partition(".")[0]
+        self._seen: set[Any] = set()
+        self._values: list[tuple[Callable[[], Any], Any]] = []
+        self._contents: list[tuple[Any, Any]] = []
+        # os.environ.get takes a microsecond to miss, and this is on the path of every launch.
+        environment: Any = os.environ
+        for name in variables:
+            self._watch(functools.partial(environment._data.get, environment.encodekey(name)))
+        self._explore(function)
+
+    def changed(self) -> bool:
+        try:
+            for read, old in self._values:
+                new = read()
+                if new is not old and not (type(new) is type(old) in (int, float, str, bytes) and new == old != 0):
+                    return True
+            for container, old in self._contents:
+                if container != old:
+                    return True
+        except Exception:  # A cell was emptied, or the new contents cannot be compared.
+            return True
+        return False
+
+    def _watch(self, read: Callable[[], Any]) -> Any:
+        try:
+            value = read()
+        except Exception:
+            return _MISSING
+        self._values.append((read, value))
+        return value
+
+    def _explore(self, value: Any) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, dict | list | set | tuple):
+            if type(value) in (dict, list, set):
+                self._contents.append((value, value.copy()))
+            for item in value.values() if isinstance(value, dict) else value:
+                self._explore(item)
+        elif isinstance(value, types.FunctionType):
+            if self._is_users(value.__globals__.get("__name__", "")):
+                self._explore_function(value)
+            self._explore(vars(value).get("__wrapped__"))
+        elif isinstance(value, functools.partial):
+            self._explore(value.func)
+        elif isinstance(value, types.MethodType):
+            self._explore(value.__func__)
+        elif callable(value) and not isinstance(value, type):
+            self._explore(getattr(value, "__dict__", {}).get("__wrapped__"))
+
+    def _explore_function(self, function: types.FunctionType) -> None:
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        for is_global, name, *attributes in _paths(function.__code__):
+            owner = function.__globals__ if is_global else cells.get(name)
+            if isinstance(owner, dict) and name in owner:
+                value = self._step(owner, name, functools.partial(owner.get, name, _MISSING))
+            elif isinstance(owner, types.CellType):
+                value = self._step(owner, name, functools.partial(getattr, owner, "cell_contents"))
+            else:
+                continue
+            for attribute in attributes:
+                if not self._holds(value, attribute):
+                    break
+                value = self._step(value, attribute, functools.partial(getattr, value, attribute, _MISSING))
+
+    def _step(self, owner: object, name: str, read: Callable[[], Any]) -> Any:
+        first = (id(owner), name) not in self._seen
+        self._seen.add((id(owner), name))
+        try:
+            value = read()
+        except Exception:
+            return _MISSING
+        if isinstance(value, types.ModuleType) and not self._is_users(value.__name__):
+            return _MISSING
+        if first:
+            self._values.append((read, value))
+            self._explore(value)
+        return value
+
+    def _holds(self, owner: Any, attribute: str) -> bool:
+        """Whether the attribute is stored. One that is computed, like a bound method, is new at every read."""
+        if attribute in getattr(owner, "__dict__", ()):
+            return not isinstance(vars(owner)[attribute], classmethod)
+        inherited = getattr(type(owner), attribute, _MISSING)
+        if isinstance(inherited, types.FunctionType):
+            self._explore(inherited)
+        is_slot = isinstance(inherited, types.MemberDescriptorType)
+        return is_slot or not (inherited is _MISSING or callable(inherited) or hasattr(inherited, "__get__"))
+
+    def _is_users(self, module_name: str) -> bool:
+        package = module_name.partition(".")[0]
+        if package in _OURS or package in sys.builtin_module_names:
+            return False
+        file = getattr(sys.modules.get(module_name), "__file__", None) or ""
+        return package == self._home or not file.startswith(_LIBRARY_FOLDERS)
+
+
+@functools.lru_cache(1024)
+def _paths(code: types.CodeType) -> list[tuple[Any, ...]]:
+    """Each `name.attribute...` that the code reads from outside, after a flag that says if the name is global."""
+    return list(dict.fromkeys(_read_paths(code)))
+
+
+def _read_paths(code: types.CodeType) -> Iterator[tuple[Any, ...]]:
+    path: tuple[Any, ...] = ()
+    for instruction in dis.get_instructions(code):
+        if path and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            path += (instruction.argval,)
+        elif instruction.opname != "EXTENDED_ARG":
+            if path:
+                yield path
+            outside = instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+            path = (instruction.opname != "LOAD_DEREF", instruction.argval) if outside else ()
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _read_paths(constant)
