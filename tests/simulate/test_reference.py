@@ -204,6 +204,22 @@ def test_roles_written_as_successive_conditions_meet_at_a_barrier():
     assert out[0] == 5
 
 
+def test_threads_that_drifted_apart_share_later_collectives():
+    Y, meet, twice = buffer("Y", (64,)), ir.Barrier(ir.ONE, ir.Const(64)), ir.Var("twice")
+    out = np.zeros(64, np.int32)
+    drift = ir.If(TX < 32, (meet,)), ir.Let(twice, TX * 2), ir.If(TX >= 32, (meet,))
+    run([*drift, store(Y, [TX], twice), parallel([64], store(Y, [I], Y[I] + 1))], {Y: out})
+    assert out.tolist() == list(range(1, 128, 2))
+
+
+def test_a_long_loop_in_one_thread_is_no_deadlock():
+    Y, count = buffer("Y", (1,)), buffer("count", (), memory=ir.LOCAL)
+    out = np.zeros(1, np.int32)
+    loop = ir.While(count[()] < 9000, (store(count, [], count[()] + 1),))
+    run([ir.If(ir.equal(TX, 0), (loop, store(Y, [0], count[()]))), parallel([1], store(Y, [0], Y[0] + 1))], {Y: out})
+    assert out[0] == 9001
+
+
 def test_a_barrier_that_not_all_reach():
     with pytest.raises(SimulationError, match="only 32 of 64 threads reach, not threads 32-63"):
         run([ir.If(TX < 32, (ir.Barrier(),))], {})

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -139,20 +139,43 @@ class Interpreter(ABC):
             if handler is None:
                 raise CompilerBug(f"{type(stmt).__name__} cannot run at this stage of compilation", stmt.span)
             task = handler(stmt, lanes)
-            if isinstance(task, _Fork):
+            if type(task) is _Fork:
                 if not (yield from task.rejoin(self.grid)):
-                    rest = block[position + 1 :]
-                    yield from together([self._resume(arm, rest, part) for arm, part in task.arms.items()])
+                    yield from self._run_apart(task, block[position + 1 :], lanes)
                     return
             elif task is not None:
                 yield from task
             if stmt in leaving and not (lanes := _staying(lanes)):
                 return
 
-    def _resume(self, arm: Task, rest: ir.Block, lanes: Lanes) -> Task:
-        yield from arm
-        if lanes := _staying(lanes):
-            yield from self.run(rest, lanes)
+    def _run_apart(self, fork: _Fork, rest: ir.Block, lanes: Lanes) -> Task:
+        """One arm waits for something that the other's lanes do later: they go ahead no further than they must."""
+        begun, idle, parts = [0, 0], [False, False], list(fork.arms.values())
+
+        def proceed(side: int, arm: Task) -> Task:
+            yield from arm
+            while True:
+                idle[side] = True
+                if all(idle) and begun[0] == begun[1]:
+                    self.grid.progress += 1
+                    return
+                if begun[side] < max(begun) or (begun[side] < len(rest) and self.grid.take_stuck()):
+                    idle[side], parts[side] = False, _staying(parts[side])
+                    begun[side] += 1
+                    if parts[side]:
+                        yield from self.run((rest[begun[side] - 1],), parts[side])
+                    self.grid.progress += 1
+                else:
+                    yield []
+
+        yield from together([proceed(side, arm) for side, arm in enumerate(fork.arms)])
+        lanes = _staying(lanes)
+        for var in (var for stmt in rest[: begun[0]] if not ir.blocks_of(stmt) for var in ir.bound_by(stmt)):
+            merged = lanes.values[var] = np.empty(len(lanes), numerics.numpy_type(var.dtype))
+            for part in filter(None, map(_staying, parts)):
+                merged[np.searchsorted(lanes.ids, part.ids)] = part[var]
+        if lanes:
+            yield from self.run(rest[begun[0] :], lanes)
 
     def _let(self, stmt: ir.Let, lanes: Lanes) -> None:
         lanes.values[stmt.var] = self.evaluate(stmt.value, lanes)
@@ -285,11 +308,10 @@ class _Fork(Task):
             raise StopIteration
         return stalls
 
-    def rejoin(self, grid: Grid) -> Any:
+    def rejoin(self, grid: Grid) -> Generator[list[Stall], None, bool]:
         """Runs both arms and returns true, or false if one can only end after the other's lanes go on."""
         for stalls in self:
-            if grid.stuck and len(self._running) == 1:
-                grid.progress += 1
+            if len(self._running) == 1 and grid.take_stuck():
                 return False
             yield stalls
         return True

@@ -11,6 +11,9 @@ import numpy as np
 from tilelang_core.errors import SimulationError, Span
 from tilelang_core.simulate.numerics import Value
 
+_TURNS_ALONE = 256
+"""After so many, the next block starts too: this one may be polling for it, and counting its tries."""
+
 
 class Stall(NamedTuple):
     """Why some threads cannot go on."""
@@ -56,10 +59,15 @@ class Grid:
         self.extents = tuple(max(extent, 0) for extent in extents)
         self.progress = 0
         """Goes up whenever something happens that a waiting thread could notice."""
-        self.stuck = False
-        """Nothing moves in lockstep, so threads that only wait for the other arm of an `If` should go ahead."""
         self.arrivals = 0
         """At grid-wide barriers, by all blocks."""
+        self._stuck = False
+
+    def take_stuck(self) -> bool:
+        """Whether nothing else can move, so that the caller's threads should give up lockstep. One caller gets to."""
+        stuck, self._stuck = self._stuck, False
+        self.progress += stuck
+        return stuck
 
     def run(self, start: Callable[[tuple[int, ...]], Task]) -> None:
         """Runs blocks one after another. One that waits for others stays resident while they run."""
@@ -67,23 +75,22 @@ class Grid:
         with np.errstate(all="ignore"):
             for index in itertools.product(*map(range, reversed(self.extents))):
                 block = [start(index[::-1])]
-                self._advance(block)
+                for _ in range(_TURNS_ALONE):
+                    if not self._turn(block):
+                        break
                 resident += block
-            while (stalls := self._advance(resident)) or resident:
-                before, self.stuck = self.progress, True
-                stalls = step_each(resident)
-                self.stuck = False
-                if resident and self.progress == before:
-                    raise _deadlock(stalls)
+            while resident:
+                if not self._turn(resident):
+                    self._stuck = True
+                    stalls = step_each(resident)
+                    if self._stuck and resident:
+                        raise _deadlock(stalls)
 
-    def _advance(self, tasks: list[Task]) -> list[Stall]:
-        # The bound gives other blocks a turn while one polls memory and counts its tries.
-        for _ in range(256):
-            before = self.progress
-            stalls = step_each(tasks)
-            if not tasks or self.progress == before:
-                break
-        return stalls
+    def _turn(self, tasks: list[Task]) -> bool:
+        """Returns whether anything moved."""
+        before, count = self.progress, len(tasks)
+        step_each(tasks)
+        return self.progress != before or len(tasks) != count
 
 
 def _deadlock(stalls: list[Stall]) -> SimulationError:
