@@ -9,17 +9,15 @@ from pathlib import Path
 from typing import Any, overload
 
 from tilelang_core import ir
-from tilelang_core.errors import ArgumentError
-from tilelang_core.language.diagnostics import user_facing
-from tilelang_core.language.eager import EagerFunction, is_lazy
+from tilelang_core.errors import ArgumentError, TileLangError
+from tilelang_core.language.eager import EagerFunction, _keyed, is_lazy
 from tilelang_core.plugin import targets
 from tilelang_core.plugin.targets import TargetLike
 from tilelang_core.runtime.configs import Flags
-from tilelang_core.runtime.kernel import JITKernel, OutIdx, as_program, compile, compile_each
+from tilelang_core.runtime.kernel import JITKernel, OutIdx, as_program, compile, compile_each, hide_our_frames
 from tilelang_core.runtime.watch import Watch
 
 _TARGET_VARIABLES = (targets.FORCE_VARIABLE, targets.DEFAULT_VARIABLE, targets.ARCH_VARIABLE)
-_EXACT_TYPES = frozenset({int, bool, str, type(None)})
 
 
 class JITImpl:
@@ -42,21 +40,26 @@ class JITImpl:
         self._kernels: dict[Hashable, JITKernel] = {}
         self._watch = Watch(None)
 
-    @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_lazy(args, kwargs):
-            return self._kernel(frozen((args, kwargs)), args, kwargs)
-        key, arguments = self._eager.split(args, kwargs)
-        return self._kernel(key, args, kwargs)(*arguments)
+        try:
+            if self._is_lazy(args, kwargs):
+                return self._kernel(_keyed((args, kwargs)), args, kwargs)
+            key, arguments = self._eager.split(args, kwargs)
+            return self._kernel(key, args, kwargs)(*arguments)
+        except TileLangError as error:
+            hide_our_frames(error)
+            raise
 
-    @user_facing
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments, without launching it."""
-        lazy = self._is_lazy(args, kwargs)
-        key = frozen((args, kwargs)) if lazy else self._eager.split(args, kwargs, partial=True)[0]
-        return self._kernel(key, args, kwargs)
+        try:
+            lazy = self._is_lazy(args, kwargs)
+            key = _keyed((args, kwargs)) if lazy else self._eager.split(args, kwargs, partial=True)[0]
+            return self._kernel(key, args, kwargs)
+        except TileLangError as error:
+            hide_our_frames(error)
+            raise
 
-    @user_facing
     def get_tir(self, /, *args: Any, **kwargs: Any) -> ir.Program:
         """The program for these arguments."""
         if self._is_lazy(args, kwargs):
@@ -100,26 +103,6 @@ class JITImpl:
             if self._debug_root_path is not None:
                 _dump(kernel, Path(self._debug_root_path))
         return kernel
-
-
-def frozen(value: Any) -> Hashable:
-    """A key that tells apart what Python calls equal but a kernel does not: 1, 1.0 and True; 0.0 and -0.0."""
-    kind = type(value)
-    if kind in _EXACT_TYPES:
-        return kind, value
-    if isinstance(value, tuple | list):
-        return kind, *map(frozen, value)
-    if isinstance(value, dict):
-        return kind, *map(frozen, value.items())
-    if isinstance(value, float):
-        return kind, value.hex()
-    try:
-        return kind, hash(value), value
-    except TypeError:
-        raise ArgumentError(
-            f"a compile-time argument of type {kind.__name__} cannot be hashed",
-            fix="pass numbers, strings, tuples or frozen objects",
-        ) from None
 
 
 def _dump(kernel: JITKernel, folder: Path) -> None:

@@ -14,7 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tilelang_core import ir
-from tilelang_core.errors import ArgumentError, CompilerBug, TileLangWarning, describe
+from tilelang_core.errors import ArgumentError, CompilerBug, TileLangError, TileLangWarning, describe
+from tilelang_core.language import builder
+from tilelang_core.language.diagnostics import users_frames
 from tilelang_core.plugin.backend import Target
 from tilelang_core.plugin.options import Options
 from tilelang_core.plugin.targets import REFERENCE, TargetLike, plugin_of, resolve
@@ -54,7 +56,11 @@ class JITKernel:
 
     def __call__(self, *arguments: Any) -> Any:
         """Launches on the tensors' device and its current stream. Returns one output bare, and otherwise a list."""
-        return self._launch(arguments)
+        try:
+            return self._launch(arguments)
+        except TileLangError as error:
+            hide_our_frames(error)
+            raise
 
     def __repr__(self) -> str:
         return f"<JITKernel {self.prim_func.name} for {self.target}>"
@@ -156,24 +162,32 @@ def compile(
     `out_idx` gives the positions of the parameters that each call allocates and returns. `verbose` prints the
     kernel's report. `execution_backend` and `target_host` are accepted and have no effect.
     """
-    program = with_outputs(as_program(func), out_idx)
-    resolved = resolve(target)
-    options = options_of(
-        [*program.pass_configs, *entries_of(pass_configs)],
-        [program.compile_flags, compile_flags],
-        () if resolved == REFERENCE else plugin_of(resolved).backend.pass_configs,
-    )
-    kernel = JITKernel(program, resolved, options)
+    try:
+        program = with_outputs(as_program(func), out_idx)
+        resolved = resolve(target)
+        options = options_of(
+            [*program.pass_configs, *entries_of(pass_configs)],
+            [program.compile_flags, compile_flags],
+            () if resolved == REFERENCE else plugin_of(resolved).backend.pass_configs,
+        )
+        kernel = JITKernel(program, resolved, options)
+    except TileLangError as error:
+        hide_our_frames(error)
+        raise
     if verbose:
         print(kernel, *kernel.report, sep="\n  ")
     return kernel
 
 
+def hide_our_frames(error: TileLangError) -> None:
+    """A user's mistake shows only their own lines. Our bugs keep the whole traceback, for the report."""
+    if not isinstance(error, CompilerBug):
+        error.__traceback__ = users_frames(error.__traceback__)
+
+
 def as_program(func: Any) -> ir.Program:
     if isinstance(func, ir.Program):
         return func
-    from tilelang_core.language import builder
-
     if isinstance(func, builder.Program):
         return func.build()
     raise ArgumentError(

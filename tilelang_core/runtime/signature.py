@@ -109,10 +109,11 @@ def signature_of(program: ir.Program) -> Signature:
 
 def _solve(unknown: dict[str, ir.Var], tensors: Sequence[Tensor], program: ir.Program) -> Iterator[Size]:
     optional = {tensor.name for tensor in tensors if tensor.optional}
+    aspects: tuple[Literal["shape", "stride"], ...] = ("shape", "stride")
     places = [
         Source(tensor=tensor.name, of=of, axis=axis, formula=formula)
         for tensor in tensors
-        for of, formulas in (("shape", tensor.shape), ("stride", tensor.strides or ()))
+        for of, formulas in zip(aspects, (tensor.shape, tensor.strides or ()), strict=True)
         for axis, formula in enumerate(formulas)
         if names_in(formula)
     ]

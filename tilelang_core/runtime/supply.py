@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilelang_core import ir
 from tilelang_core.errors import ArgumentError
+from tilelang_core.language.dtypes import DataType
 from tilelang_core.plugin.targets import device_type_of, resolve
 
 if TYPE_CHECKING:
@@ -45,9 +46,9 @@ class KernelParam:
             return [expr.value if isinstance(expr, ir.Const) else expr for expr in exprs]
 
         if isinstance(param, ir.Var):
-            return KernelParam(param.dtype, [], param.name, scalar=True)
+            return KernelParam(DataType(param.dtype), [], param.name, scalar=True)
         strides = None if param.strides is None else plain(param.strides)
-        return KernelParam(param.dtype, plain(param.shape), param.name, strides)
+        return KernelParam(DataType(param.dtype), plain(param.shape), param.name, strides)
 
     def is_scalar(self) -> bool:
         return self.scalar
@@ -60,8 +61,7 @@ class KernelParam:
         return self.dtype if isinstance(self.dtype, torch.dtype) else torch_dtype(self._dtype())
 
     def _dtype(self) -> ir.DType:
-        name = str(self.dtype).removeprefix("torch.")
-        return ir.DTYPES.get(name) or ir.as_dtype(f"{name}fn")
+        return DataType(self.dtype).element
 
 
 def get_tensor_supply(

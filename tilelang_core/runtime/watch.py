@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dis
 import functools
 import os
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 _MISSING = object()
+_BY_VALUE = (int, float, str, bytes)
 _OURS = ("tilelang", "tilelang_core")
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 
@@ -30,15 +32,15 @@ class Watch:
         self._contents: list[tuple[Any, Any]] = []
         # os.environ.get takes a microsecond to miss, and this is on the path of every launch.
         environment: Any = os.environ
-        for name in variables:
-            self._watch(functools.partial(environment._data.get, environment.encodekey(name)))
+        reads = [functools.partial(environment._data.get, environment.encodekey(name)) for name in variables]
+        self._values += [(read, read()) for read in reads]
         self._explore(function)
 
     def changed(self) -> bool:
         try:
             for read, old in self._values:
                 new = read()
-                if new is not old and not (type(new) is type(old) in (int, float, str, bytes) and new == old != 0):
+                if new is not old and not (type(new) is type(old) in _BY_VALUE and repr(new) == repr(old)):
                     return True
             for container, old in self._contents:
                 if container != old:
@@ -47,21 +49,13 @@ class Watch:
             return True
         return False
 
-    def _watch(self, read: Callable[[], Any]) -> Any:
-        try:
-            value = read()
-        except Exception:
-            return _MISSING
-        self._values.append((read, value))
-        return value
-
     def _explore(self, value: Any) -> None:
         if id(value) in self._seen:
             return
         self._seen.add(id(value))
         if isinstance(value, dict | list | set | tuple):
-            if type(value) in (dict, list, set):
-                self._contents.append((value, value.copy()))
+            if not isinstance(value, tuple):
+                self._contents.append((value, copy.copy(value)))
             for item in value.values() if isinstance(value, dict) else value:
                 self._explore(item)
         elif isinstance(value, types.FunctionType):

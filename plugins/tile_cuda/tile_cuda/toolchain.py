@@ -17,7 +17,7 @@ from tilelang_core.plugin import Binary, Options
 _FILE = "kernel.cu"
 _INCLUDE = re.compile(r"^\s*#\s*include\s*([<\"])", re.MULTILINE)
 
-_WITH_VALUE = {
+_WITH_VALUE: dict[tuple[str, ...], str | None] = {
     # nvcc's spellings: NVRTC's
     ("-D", "--define-macro"): "--define-macro",
     ("-U", "--undefine-macro"): "--undefine-macro",
