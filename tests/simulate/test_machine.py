@@ -1,6 +1,7 @@
 """The simulator's checks, on hand-built kernels for an imaginary chip with 16 lanes."""
 
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -290,3 +291,64 @@ def test_a_matrix_instruction_means_what_its_row_says():
     fails("all 16 threads of a group", ir.If(TX < 24, (multiply,)))
     with pytest.raises(UnsupportedError, match="gives the operation mystery no meaning"):
         run(ir.Call(ir.Operation("mystery")))
+
+
+class SetModel:
+    """Happens-before by brute force: each thread has the set of accesses that it knows to be finished."""
+
+    def __init__(self):
+        self.accesses, self.races = [], False
+        self.known, self.begun, self.groups = ([kind() for _ in range(48)] for kind in (set, set, list))
+
+    def access(self, thread, cells, writes, counted=False):
+        for number, (others, wrote) in enumerate(self.accesses):
+            self.races |= bool((writes or wrote) and others & cells and number not in self.known[thread])
+        (self.begun if counted else self.known)[thread].add(len(self.accesses))
+        self.accesses.append((cells, writes))
+
+    def meet(self, threads):
+        known = set().union(*(self.known[thread] for thread in threads))
+        for thread in threads:
+            self.known[thread] = set(known)
+
+
+def random_step(rng, expected):
+    kind = rng.choices(["read", "write", "fetch", "warps", "pair", "commit", "wait"], [6, 1, 1, 3, 3, 2, 2])[0]
+    first, last = sorted(rng.sample(range(4), 2))
+    threads = range(first * 16, last * 16)
+    if kind in ("read", "write", "fetch"):
+        width, thread = 1 if kind == "fetch" else rng.choice([1, 2, 4]), rng.choice([0, 1, 2, 16, 17, 32])
+        threads, start = range(thread, thread + rng.choice([1, 2])), rng.randrange(16 // width)
+        spacing = rng.choice([0, 1]) if kind == "read" else 1
+        tile = at(TILE, (start + (TX - thread) * spacing) * width, width)
+        for t in threads:
+            cell = (start + (t - thread) * spacing) * width
+            expected.access(t, set(range(cell, cell + width)), kind != "read", kind == "fetch")
+        stmt = ir.Move(at(R, 0, width), tile) if kind == "read" else ir.Move(tile, at(R, 0, width))
+        stmt = ir.Call(FETCH, (tile, at(X, 0), ir.TRUE), engine="fetcher") if kind == "fetch" else stmt
+    elif kind == "warps":
+        stmt = ir.Call(operations.SYNC_WARP, (ALL,))
+        for warp in range(first, last):
+            expected.meet(range(warp * 16, warp * 16 + 16))
+    elif kind == "pair":
+        stmt = ir.Barrier(ir.ONE, ir.Const(len(threads)))
+        expected.meet(threads)
+    else:
+        pending = rng.randrange(2)
+        stmt = ir.Commit("fetcher") if kind == "commit" else ir.Wait("fetcher", pending)
+        for t in threads:
+            if kind == "commit":
+                expected.groups[t].append(set(expected.begun[t]))
+            elif len(expected.groups[t]) > pending:
+                expected.known[t] |= expected.groups[t][-1 - pending]
+    return ir.If(ir.all_of([threads.start <= TX, threads.stop > TX]), (stmt,))
+
+
+def test_random_programs_race_exactly_when_brute_force_says_so():
+    for seed in range(150):
+        rng, expected = random.Random(seed), SetModel()
+        body = [ir.If(TX < 16, (ir.Move(at(TILE, TX * 4, 4), at(R, 0, 4)),)), BARRIER]
+        while not expected.races:
+            body.append(random_step(rng, expected))
+        run(*body[:-1], threads=48)
+        fails("race on tile", *body, threads=48)
