@@ -63,7 +63,7 @@ def gemm(
     mbar: object = None,
     annotations: Hints = None,
 ) -> None:
-    """`C += A @ B`, or `C = A @ B` where `clear_accum` holds. `A` and `B` are shared or fragments; `C` is a fragment."""
+    """`C += A @ B`, or `C = A @ B` where `clear_accum` holds. `C` is a fragment."""
     if mbar is not None or wg_wait != 0:
         fix = "Leave `mbar` and `wg_wait` out: the compiler overlaps products itself."
         raise unsupported("An asynchronous T.gemm is not supported yet.", fix)
@@ -75,7 +75,8 @@ def gemm(
     if k is not depth or (m, n) != c.extents[-2:]:
         left, right = (f"{tile} transposed" if flag else tile for tile, flag in ((A, transpose_A), (B, transpose_B)))
         raise invalid(
-            f"The shapes of T.gemm disagree: {left} is {m}×{k}, {right} is {depth}×{n}, {C} is {shown(c.extents[-2:])}.",
+            f"The shapes of T.gemm disagree: {left} is {m}×{k}, {right} is {depth}×{n}, "
+            f"{C} is {shown(c.extents[-2:])}.",
             "They must be M×K, K×N and M×N. Check transpose_A and transpose_B.",
         )
     _check_types(a.buffer, b.buffer, c.buffer)

@@ -103,7 +103,7 @@ def view(src: Buffer, shape: Shape | None = None, dtype: object = None, strides:
             raise invalid(f"{buffer.name} is strided, so it has no row-major view.", "Give the view's strides.")
     before, after = ir.product((*buffer.shape, buffer.dtype.bits)), ir.product((*sizes, declared.bits))
     if strides is None and ir.as_int(trace.facts.difference(before, after)):
-        cause = f"{buffer.name} is {shown(buffer.shape)} of {buffer.dtype}, which is not the size of {shown(sizes)} of {declared}."
+        cause = f"{buffer.name} is {shown(buffer.shape)} of {buffer.dtype}, not {shown(sizes)} of {declared}."
         raise invalid(cause, "Keep the total number of bits the same.")
     node = ir.Buffer(buffer.name, sizes, declared.element, buffer.memory, steps, buffer.storage, span=here())
     return Buffer(trace.nameable(node), declared)

@@ -33,9 +33,10 @@ def _definition(text: str, code: CodeType) -> ast.FunctionDef | None:
     except SyntaxError:
         return None
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min(each.lineno for each in (node, *node.decorator_list)) == code.co_firstlineno:
-                return node
+        if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
+            continue
+        if min(each.lineno for each in (node, *node.decorator_list)) == code.co_firstlineno:
+            return node
     return None
 
 
