@@ -57,18 +57,19 @@ def _is_tensor(value: object) -> bool:
     return hasattr(value, "data_ptr")
 
 
-def _keyed(value: Any) -> Hashable:
+def call_key(value: Any) -> Hashable:
     """A key that tells 1 from 1.0 and True, and 0.0 from -0.0."""
     if type(value) in _PLAIN:
         return type(value), value
     if isinstance(value, float):
         return type(value), repr(value)
     if isinstance(value, tuple | list):
-        return type(value), *map(_keyed, value)
+        return type(value), *map(call_key, value)
     if isinstance(value, dict):
-        return dict, *map(_keyed, value.items())
+        return dict, *map(call_key, value.items())
     if isinstance(value, Value):
-        return value.expr
+        # Sizes that are made anew for each call would otherwise never find their kernel again.
+        return Value, value.expr.dtype, repr(value)
     if not isinstance(value, Hashable):
         fix = "Pass numbers, strings, dtypes or tuples of them."
         raise ArgumentError(f"A compile-time argument must be hashable, but {value!r} is not.", fix=fix)
@@ -251,7 +252,7 @@ class EagerFunction:
                 passed.append(name)
                 key.append(_shape_of(value))
             else:
-                key.append(_keyed(value))  # type: ignore[arg-type]
+                key.append(call_key(value))  # type: ignore[arg-type]
         static = tuple(key)
         if static not in self._places:
             self._places[static] = self._find_places(values)

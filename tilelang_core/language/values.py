@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -13,11 +14,14 @@ from tilelang_core.language.dtypes import DataType, data_type, element_type
 
 Scalar: TypeAlias = "Value | int | float"
 _BITWISE = ("bitand", "bitor", "bitxor", "shl", "shr")
+_FLOAT_OPS = {op: ir.INTEGER_OPS[op] for op in ("add", "sub", "mul", "min", "max", *ir.COMPARISONS)}
+_FLOAT_OPS["div"] = operator.truediv
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Value, Scalar], Value]:
     def method(self: Value, other: Scalar) -> Value:
-        if op in ("eq", "ne") and not is_scalar(other):
+        # The builder's tiles and index vectors have arithmetic of their own.
+        if not is_scalar(other) and (op in ("eq", "ne") or hasattr(other, "__rmul__")):
             return NotImplemented  # type: ignore[no-any-return]
         return operate(op, other, self) if swapped else operate(op, self, other)
 
@@ -166,7 +170,10 @@ def converted(value: object, dtype: ir.DType) -> ir.Expr:
         value = float(value)
     if isinstance(value, float) and (dtype.is_float or math.isfinite(value)):
         return ir.Const(value, dtype)
-    return ir.cast(expression(value), dtype)
+    expr = expression(value)
+    if isinstance(expr, ir.Const) and math.isfinite(expr.value) and dtype.lowest <= expr.value <= dtype.largest:
+        return ir.Const(expr.value, dtype)
+    return ir.cast(expr, dtype)
 
 
 def index(value: object) -> ir.Expr:
@@ -243,6 +250,10 @@ def operate(op: str, a: object, b: object) -> Value:
         op = {"bitand": "and", "bitor": "or", "bitxor": "ne"}[op]
     elif op not in ("eq", "ne"):
         left, right = _widen_bool(left), _widen_bool(right)
+    if dtype.is_float and isinstance(left, ir.Const) and isinstance(right, ir.Const):
+        a, b = left.value, right.value
+        if op in _FLOAT_OPS and not math.isnan(a) and not math.isnan(b) and (op != "div" or b):
+            return Value(ir.Const(_FLOAT_OPS[op](a, b), ir.BOOL if op in ir.COMPARISONS else dtype))
     return Value(ir.apply(op, left, right))
 
 

@@ -10,7 +10,7 @@ from typing import Any, overload
 
 from tilelang_core import ir
 from tilelang_core.errors import ArgumentError, TileLangError
-from tilelang_core.language.eager import EagerFunction, _keyed, is_lazy
+from tilelang_core.language.eager import EagerFunction, call_key, is_lazy
 from tilelang_core.plugin import targets
 from tilelang_core.plugin.targets import TargetLike
 from tilelang_core.runtime.configs import Flags
@@ -43,7 +43,7 @@ class JITImpl:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             if self._is_lazy(args, kwargs):
-                return self._kernel(_keyed((args, kwargs)), args, kwargs)
+                return self._kernel(call_key((args, kwargs)), args, kwargs)
             key, arguments = self._eager.split(args, kwargs)
             return self._kernel(key, args, kwargs)(*arguments)
         except TileLangError as error:
@@ -54,7 +54,7 @@ class JITImpl:
         """The kernel for these arguments, without launching it."""
         try:
             lazy = self._is_lazy(args, kwargs)
-            key = _keyed((args, kwargs)) if lazy else self._eager.split(args, kwargs, partial=True)[0]
+            key = call_key((args, kwargs)) if lazy else self._eager.split(args, kwargs, partial=True)[0]
             return self._kernel(key, args, kwargs)
         except TileLangError as error:
             hide_our_frames(error)
