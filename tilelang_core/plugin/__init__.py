@@ -19,7 +19,7 @@ from tilelang_core.plugin.chip import (
     Signals,
     SyncRule,
 )
-from tilelang_core.plugin.discovery import register, unregister
+from tilelang_core.plugin.discovery import backends, register, unregister
 from tilelang_core.plugin.hooks import CONTRACT_VERSION, hookimpl
 from tilelang_core.plugin.options import Options
 from tilelang_core.plugin.packing import ArgumentBlock
@@ -46,6 +46,7 @@ __all__ = [
     "Signals",
     "SyncRule",
     "Target",
+    "backends",
     "hookimpl",
     "register",
     "unregister",

@@ -79,6 +79,11 @@ def _discover() -> Registry:
     return found
 
 
+def backends() -> list[Backend]:
+    """Those of the plugins that loaded."""
+    return [plugin.backend for plugin in registry().plugins.values()]
+
+
 def register(implementation: object) -> None:
     """Adds a plugin that is not installed, such as one under test: a module or object with hook implementations."""
     registry().add(implementation)

@@ -113,14 +113,10 @@ def _lower(
 
 
 def reference(program: ir.Program, signature: Signature, options: Options) -> Variant:
+    from tilelang_core.passes.check import check
     from tilelang_core.simulate.reference import run
 
-    try:
-        from tilelang_core.passes.check import check
-    except ModuleNotFoundError:
-        remarks: tuple[Remark, ...] = ()
-    else:
-        remarks = tuple(check(program, None, options))
+    remarks = tuple(check(program, None, options))
     interpret = _interpreter(program, program.workspaces, lambda arguments: run(program, arguments))
     return Variant(interpreted_plan(program, signature), remarks, lambda: ir.show(program), interpret=interpret)
 

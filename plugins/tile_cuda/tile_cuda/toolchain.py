@@ -149,7 +149,7 @@ def _failure(log: str) -> Exception:
         extra = f"cu{version()[0]}"
         fix = f"pip install 'tile-cuda[{extra}]' for CUDA's headers, or name the folder with -I in compile_flags"
         return TargetError(f"a header is missing:\n{errors}", fix=fix)
-    if re.search(r"^(nvrtc: error|ptxas fatal).*option", log, re.MULTILINE):
+    if re.search(r"^nvrtc: error: (-|.*option)|^ptxas fatal.*option", log, re.MULTILINE):
         return ArgumentError(f"NVRTC refused a flag:\n{errors}", fix="correct compile_flags")
     return CompilerBug(f"NVRTC refused the generated code:\n{errors}")
 

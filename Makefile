@@ -1,0 +1,29 @@
+PYTHON ?= python3
+JOBS ?= 2
+BIN := .venv/bin
+PROJECTS := . $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml conformance/pyproject.toml))
+SOURCES := tilelang tilelang_core $(patsubst %/__init__.py,%,$(wildcard plugins/*/tile_*/__init__.py conformance/tile_*/__init__.py))
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint install
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/demo.py
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -q -n $(JOBS) tests $(wildcard plugins/*/tests conformance)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(SOURCES)
+	$(BIN)/lint-imports
+
+install: $(INSTALLED)
+
+# Our distributions are not published, so --no-deps keeps pip from looking for them in an index.
+$(INSTALLED): requirements-dev.txt $(addsuffix /pyproject.toml,$(PROJECTS))
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -r requirements-dev.txt
+	$(BIN)/python -m pip install -q --no-deps --no-build-isolation $(addprefix -e ,$(PROJECTS))
+	touch $@
