@@ -1,7 +1,6 @@
 """The kernel language: `import tilelang.language as T`."""
 
 # ruff: noqa: F401
-# mypy: implicit-reexport
 
 from typing import Any as _Any
 

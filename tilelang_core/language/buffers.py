@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from tilelang_core import ir
+from tilelang_core.ir.facts import Facts
 from tilelang_core.language.diagnostics import invalid
 from tilelang_core.language.dtypes import DataType, data_type
-from tilelang_core.language.facts import Facts
 from tilelang_core.language.loops import each_point
 from tilelang_core.language.trace import current, emit, tracing
 from tilelang_core.language.values import Value, converted, index, plain
@@ -105,7 +105,8 @@ def _subscript(buffer: ir.Buffer, key: Any) -> Value | Slice:
         expr = index(part)
         return expr + size if facts.interval(expr)[1] < 0 else expr
 
-    origin, extents = [], []
+    origin: list[ir.Expr] = []
+    extents: list[ir.Expr] = []
     for part, size in zip(keys, buffer.shape, strict=True):
         if not isinstance(part, slice):
             origin.append(position(part, size))

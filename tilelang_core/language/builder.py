@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilelang_core import ir
+from tilelang_core.ir.facts import Facts
 from tilelang_core.language import atomics, copies, loops, matrices, memory
 from tilelang_core.language.buffers import Buffer, Slice, assign, region_of, shown, store
 from tilelang_core.language.diagnostics import here, invalid, user_facing
-from tilelang_core.language.facts import Facts
 from tilelang_core.language.kernel import Launcher
 from tilelang_core.language.parameters import Shape, declare, tensor_type
 from tilelang_core.language.program import finished

@@ -57,7 +57,7 @@ def _is_tensor(value: object) -> bool:
     return hasattr(value, "data_ptr")
 
 
-def call_key(value: Any) -> Hashable:
+def call_key(value: Any) -> tuple[Any, ...]:
     """A key that tells 1 from 1.0 and True, and 0.0 from -0.0."""
     if type(value) in _PLAIN:
         return type(value), value
@@ -182,7 +182,8 @@ class EagerFunction:
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The value of each parameter, in order, and the other keywords."""
         (positional, defaults, variadic), name = self._layout, self._source.function.__name__
-        values, extra = dict(defaults), {}
+        values = dict(defaults)
+        extra: dict[str, Any] = {}
         if variadic:
             bound = self._signature.bind_partial(*args, **kwargs)
             bound.apply_defaults()
@@ -220,7 +221,9 @@ class EagerFunction:
             )
             implicit = None if launches else ImplicitLaunch(trace)
             try:
-                returned = run_body(self._source, arguments.args, arguments.kwargs, implicit and implicit.names)
+                returned = run_body(
+                    self._source, arguments.args, arguments.kwargs, implicit.names if implicit else None
+                )
             except _SignatureKnown:
                 return trace, None
             if implicit:
@@ -250,9 +253,9 @@ class EagerFunction:
                 passed.append(name)
             elif _is_tensor(value):
                 passed.append(name)
-                key.append(_shape_of(value))
+                key.append(call_key(_shape_of(value)))
             else:
-                key.append(call_key(value))  # type: ignore[arg-type]
+                key.append(call_key(value))
         static = tuple(key)
         if static not in self._places:
             self._places[static] = self._find_places(values)

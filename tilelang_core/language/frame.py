@@ -37,7 +37,7 @@ class Frame:
         return self._eager is not None and name in self._eager.declared_in_body
 
     def declare(self, name: str, annotation: object) -> object:
-        return self.adopt(name, self._eager.declare(name, annotation))
+        return self.adopt(name, self.trace.eager.declare(name, annotation))
 
     def read(self, name: str, default: object) -> object:
         value = self.names.read(name, default)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilelang_core import ir
+from tilelang_core.ir.facts import Facts
 from tilelang_core.language.diagnostics import invalid
-from tilelang_core.language.facts import Facts
 from tilelang_core.language.values import Scalar, Value, constant, index, plain
 
 if TYPE_CHECKING:

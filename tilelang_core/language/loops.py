@@ -212,14 +212,17 @@ def thread_binding(
     names = [f"{level}Idx.{axis}" for level in ("thread", "block") for axis in "xyz"]
     require_one_of(thread, names, "thread axis")
     axis = names.index(str(thread))
-    position, size = (*launch.thread_indices, *launch.blocks)[axis], (*launch.thread_shape, *launch.grid)[axis]
+    position, size = (
+        (*launch.thread_indices, *launch.blocks)[axis],
+        (*ir.as_exprs(launch.thread_shape), *launch.grid)[axis],
+    )
     first, last = (ir.ZERO, index(start)) if stop is None else (index(start), index(stop))
     extent = trace.facts.difference(last, first)
-    if axis < 3 and isinstance(size, int) and (ir.as_int(extent) or 0) > size:
+    if (ir.as_int(extent - size) or 0) > 0:
         raise invalid(f"The loop has {extent} iterations, but {thread} has {size}.", "Set `threads` to match.")
 
     def steps() -> Iterator[Value]:
-        with trace.when(ir.TRUE if extent is ir.as_expr(size) else position < extent):
+        with trace.when(ir.TRUE if extent is size else position < extent):
             yield Value(first + position)
 
     return Loop(steps)

@@ -36,7 +36,7 @@ def extents(shape: Shape) -> tuple[ir.Expr, ...]:
 
 def stored_type(dtype: object) -> DataType:
     """The type of a buffer's elements; a table of pointers holds them as int64."""
-    return data_type("int64" if data_type(dtype) == ir.HANDLE else dtype)
+    return data_type("int64" if element_type(dtype) == ir.HANDLE else dtype)
 
 
 def tensor_type(shape: Shape, dtype: object, strides: Shape | None = None) -> TensorType:

@@ -66,7 +66,8 @@ class _Rewriter(ast.NodeTransformer):
         self.temporaries = (f"_tilelang_{number}" for number in itertools.count())
 
     def node(self, kind: type[_Node], *fields: Any) -> _Node:
-        return kind(*fields, lineno=self.line, end_lineno=self.line, col_offset=0, end_col_offset=0)
+        position: dict[str, Any] = {"lineno": self.line, "end_lineno": self.line, "col_offset": 0, "end_col_offset": 0}
+        return kind(*fields, **position)
 
     def name(self, name: str) -> ast.Name:
         return self.node(ast.Name, name, ast.Load())

@@ -35,7 +35,7 @@ def _definition(text: str, code: CodeType) -> ast.FunctionDef | None:
     for node in ast.walk(tree):
         if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
             continue
-        if min(each.lineno for each in (node, *node.decorator_list)) == code.co_firstlineno:
+        if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno:
             return node
     return None
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar
 
 from tilelang_core import ir
 from tilelang_core.errors import KernelError, ResourceError, Span
+from tilelang_core.ir.facts import Facts
 from tilelang_core.language.diagnostics import here, invalid
-from tilelang_core.language.facts import Facts
 
 MOST_STATEMENTS = 50_000
 DEEPEST_NESTING = 64

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tilelang_core import ir
 from tilelang_core.errors import KernelError, ResourceError, UnsupportedError
 from tilelang_core.ir import operations
-from tilelang_core.language.facts import Facts
+from tilelang_core.ir.facts import Facts
 from tilelang_core.passes.check_races import check_races
 from tilelang_core.report import Remark
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilelang_core import ir
 from tilelang_core.errors import KernelError
-from tilelang_core.language.facts import Facts, Polynomial
+from tilelang_core.ir.facts import Facts, Polynomial
 
 _MOST_POINTS = 1 << 16
 _ELEMENTWISE: dict[str, Any] = {

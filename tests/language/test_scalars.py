@@ -1,0 +1,82 @@
+"""Dtypes, literals and promotion."""
+
+import math
+import pickle
+
+import pytest
+import torch
+
+import tilelang.language as T
+from tilelang.tvm import DataType, tir
+from tilelang_core.errors import KernelError
+
+
+def of(dtype):
+    return T.dynamic("x", dtype) if isinstance(dtype, str) else dtype
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "common"),
+    [
+        ("float16", 2.0, "float32"),
+        ("float16", 2, "float16"),
+        ("float8_e4m3", "bfloat16", "bfloat16"),
+        ("bfloat16", "float16", "float16"),
+        ("int64", "float32", "float32"),
+        ("uint8", 1, "int32"),
+        ("uint32", "int64", "int64"),
+        ("bool", 1, "int32"),
+        ("int32", "uint32", "uint32"),
+        ("int32", 2**31, "int64"),
+    ],
+)
+def test_promotion(a, b, common):
+    assert (of(a) + of(b)).dtype == (of(b) * of(a)).dtype == T.max(of(a), of(b)).dtype == common
+
+
+def test_a_literal_in_a_bit_operation_takes_the_other_type():
+    assert (of("uint8") << 4).dtype == (0xF & of("uint8")).dtype == "uint8"
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: of("int32") & 0x80000000,
+        lambda: of("uint32") + -1,
+        lambda: -of("uint32"),
+        lambda: of("int32") / 2,
+        lambda: of("float32") // 2,
+        lambda: of("float32") << 1,
+        lambda: max(of("int32"), 1),
+        lambda: T.reinterpret(of("float16"), "int32"),
+    ],
+)
+def test_ill_typed_arithmetic_is_refused(mistake):
+    with pytest.raises(KernelError, match="Fix:"):
+        mistake()
+
+
+def test_dtypes_are_their_names():
+    assert T.half == "float16" and T.dtype("float") is T.float32 is T.dtype(float) is T.dtype(torch.float32)
+    assert (T.float4_e2m1fn.bits, T.int64.bytes, DataType("uint8").itemsize) == (4, 8, 1)
+    assert T.float8_e4m3.as_torch() is torch.float8_e4m3fn
+    assert pickle.loads(pickle.dumps(T.bfloat16)) is T.bfloat16
+    assert tir.const(3, "uint8").dtype == "uint8"
+
+
+def test_constants_fold():
+    assert T.ceildiv(7, 2) == 4 and int(T.min(3, 9)) == 3
+    assert float(T.max_value(T.float4_e2m1fn) * 0.5) == 3.0
+
+
+def test_functions(run):
+    @T.prim_func
+    def main(X: T.Tensor(1, "float64"), Y: T.Tensor(8, "float64")):
+        with T.Kernel(1, threads=1):
+            x = X[0]
+            results = [x * 0.1, T.pow(x, 5), T.pow(x, 0.5), T.sigmoid(x), T.round(x), T.clamp(x, 3, 2)]
+            for position, value in enumerate([*results, T.round(x, "ties-away-from-zero"), T.copysign(x, -1)]):
+                Y[position] = value
+
+    want = [2.5 * 0.1, 2.5**5, 2.5**0.5, 1 / (1 + math.exp(-2.5)), 2, 2, 3, -2.5]
+    assert run(main, torch.tensor([2.5], dtype=torch.float64)).tolist() == pytest.approx(want, rel=1e-14)
