@@ -87,6 +87,7 @@ from tilelang_core.ir.lowered import (
     Signal,
     Step,
     Team,
+    TeamBarrier,
     Wait,
 )
 from tilelang_core.ir.printer import show
@@ -100,6 +101,7 @@ from tilelang_core.ir.rewrite import (
     located,
     map_blocks,
     parts,
+    replace_statements,
     rewrite,
     substitute,
     vars_in,
@@ -132,6 +134,7 @@ from tilelang_core.ir.stmt import (
     ThreadMap,
     TileOp,
     While,
+    when,
 )
 from tilelang_core.ir.verify import verify, verify_block
 
@@ -222,6 +225,7 @@ __all__ = [
     "Stmt",
     "Store",
     "Team",
+    "TeamBarrier",
     "ThreadMap",
     "TileOp",
     "Var",
@@ -255,6 +259,7 @@ __all__ = [
     "parts",
     "product",
     "reads",
+    "replace_statements",
     "rewrite",
     "select",
     "show",
@@ -266,5 +271,6 @@ __all__ = [
     "verify",
     "verify_block",
     "walk",
+    "when",
     "writes",
 ]

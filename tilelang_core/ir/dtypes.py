@@ -55,7 +55,7 @@ class DType(str):
         if not self.is_float:
             lowest = int(self.lowest)
             return (int(value) - lowest) % (1 << self.bits) + lowest
-        if self.bits == 64:
+        if self.bits == 64 or (self.bits >= 16 and not math.isfinite(value)) or (value == 0 and self.lowest < 0):
             return float(value)
         if self.bits == 32 and abs(value) <= self.largest:
             return float(struct.unpack("f", struct.pack("f", value))[0])

@@ -41,6 +41,11 @@ class Move(Stmt):
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
+class TeamBarrier(Stmt):
+    """The threads that reach it wait for one another. Lowering picks the primitive."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Commit(Stmt):
     """Closes a group: all that this thread has given to the counted engine `queue` since the last commit."""
 

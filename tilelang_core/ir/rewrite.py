@@ -168,6 +168,11 @@ def substitute(node: _Node, replacements: Mapping[Any, Any]) -> _Node:
     return result
 
 
+def replace_statements(node: _Node, replacements: Mapping[Stmt, Stmt | Block]) -> _Node:
+    """Replaces statements that have none nested in them."""
+    return rewrite(node, stmt=replacements.get)
+
+
 def located(block: Iterable[Stmt], like: Stmt) -> Block:
     """`block`, with the span of `like` on the statements that have none."""
 

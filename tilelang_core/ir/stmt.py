@@ -100,6 +100,13 @@ class If(Stmt):
     otherwise: Block = ()
 
 
+def when(condition: Expr, then: Iterable[Stmt], otherwise: Iterable[Stmt] = ()) -> Block:
+    """An `If`, or just one of its arms when the condition is constant."""
+    if (known := as_int(condition)) is not None:
+        return tuple(then if known else otherwise)
+    return (If(condition, tuple(then), tuple(otherwise)),)
+
+
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class For(Stmt):
     """Counts `var` from 0 up to `extent`, which is evaluated once. Other starts and steps are a `Let` in the body.
@@ -258,7 +265,7 @@ class Finalize(Stmt):
 class Atomic(Stmt):
     """Updates a global or shared element and binds `result` to its old value. A `load` ignores `value`."""
 
-    op: Literal["add", "max", "min", "bitand", "bitor", "load", "store"]
+    op: Combiner | Literal["load", "store"]
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr

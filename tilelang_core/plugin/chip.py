@@ -80,7 +80,7 @@ class Lanes(Model):
 
 
 Refusal = Callable[..., str | None]
-"""Given the `Context` and a statement, says why the row cannot do it, or returns `None`."""
+"""Given the `Context` and a `Copy`, or the `Tiling` of a gemm, says why the row cannot do it, or returns `None`."""
 
 
 class MatrixOperand(Model):
@@ -106,6 +106,8 @@ class MatrixInstruction(Model):
     engine: str = ""
     max_n: PositiveInt | None = None
     """If set, one instruction covers any multiple of N up to this."""
+    overwrites: bool = False
+    """It can be told to ignore the old `c`."""
     truncates: bool = False
     """It multiplies with less precision than its operands have."""
     refuses: Refusal | None = None
@@ -138,9 +140,9 @@ class CopyInstruction(Model):
     engine: str
     refuses: Refusal | None = None
     expand: Callable[..., Any] | None = None
-    """Given the `Context` and a `Copy`, returns its statements. For a per-thread copy give `vector` instead."""
+    """Given the `Context`, a `Copy` and the `Signal` that will announce it (or `None`), returns its statements."""
     vector: Callable[[int], ir.Operation] | None = None
-    """For a size in bytes: the operation `(dst, src, valid)` that copies so many, or zeros where not `valid`."""
+    """In place of `expand`, for a size in bytes: the operation `(dst, src, valid)` that copies so many, or zeros where not `valid`."""
     vector_bytes: tuple[int, ...] = ()
 
 
@@ -162,7 +164,7 @@ class Producer(Model):
 
     role: str
     plan: Callable[..., Any]
-    """Given the `Context`, returns the number of threads to add, their opening statements and the others'."""
+    """Given the `Context` and the body, returns the number of threads to add, their opening statements and the others'."""
 
 
 class Chip(Model):

@@ -1,0 +1,62 @@
+"""What the shared passes need to know of each NVIDIA architecture."""
+
+from __future__ import annotations
+
+import functools
+
+from tile_cuda import copies, mma, producer, tiles, wgmma
+from tilelang_core import ir
+from tilelang_core.plugin import Banks, Chip, Engine, Lanes, Memory, Options, Producer, Signals, SyncRule
+
+_SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+"""The most that one block can have."""
+
+_ENGINES = (
+    Engine(name="threads"),
+    Engine(name="cp_async", completion="counted"),
+    Engine(name=wgmma.ENGINE, completion="counted"),
+    Engine(name="tma_load", completion="signalled", role="producer", one_thread=True),
+    Engine(name="tma_store", completion="counted", one_thread=True, drain=True),
+)
+
+_SYNC_RULES = (
+    # wgmma and TMA reach shared memory through the asynchronous proxy, and threads through the generic one.
+    *(
+        SyncRule(first=generic, then=asynchronous, fence="async_proxy")
+        for generic in ("threads", "cp_async")
+        for asynchronous in (wgmma.ENGINE, "tma_load", "tma_store")
+    ),
+    SyncRule(first=wgmma.ENGINE, then=wgmma.ENGINE, in_order=True),
+)
+
+
+def capability_of(arch: str) -> int:
+    return int(arch.removeprefix("sm_").rstrip("af"))
+
+
+def describe(arch: str, options: Options) -> Chip:
+    return _describe(arch)
+
+
+@functools.cache
+def _describe(arch: str) -> Chip:
+    capability = capability_of(arch)
+    hopper = capability == 90
+    shared = Memory(
+        name=ir.SHARED, capacity=_SHARED_KIB[capability] * 1024, alignment=128 if hopper else 16, banks=Banks()
+    )
+    return Chip(
+        name=arch,
+        lanes=Lanes(width=32, barriers=16, max_grid=(2**31 - 1, 65535, 65535)),
+        memories=(shared,),
+        engines=_ENGINES,
+        matrix_instructions=(*(wgmma.instructions() if hopper else ()), *mma.instructions(capability)),
+        copy_instructions=tuple(copies.instructions(capability, has_tma=hopper)),
+        row_moves=tuple(mma.row_moves(capability)),
+        sync_rules=_SYNC_RULES,
+        signals=Signals(memory=ir.SHARED, counts_bytes=True),
+        producer=Producer(role="producer", plan=producer.plan) if hopper else None,
+        tile_layout=tiles.swizzled,
+        operations=frozenset(value.name for value in vars(ir.operations).values() if isinstance(value, ir.Operation)),
+        passes=(("lower", producer.prefetch_descriptors),),
+    )

@@ -1,0 +1,144 @@
+"""The asynchronous copies: `cp.async`, which each thread issues, and TMA, which moves a box for one."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from tile_cuda import ptx, tiles
+from tilelang_core import ir
+from tilelang_core.lowering import Context
+from tilelang_core.plugin import CopyInstruction
+
+_LONGEST_BOX = 256
+PREFETCH_DESCRIPTOR = ptx.operation(
+    "prefetch_descriptor", "const tl_tensor_map& map", ptx.asm("prefetch.tensormap [%0];", (), ['"l"(&map)'])
+)
+
+
+@functools.cache
+def _cp_async(size: int) -> ir.Operation:
+    # Only 16-byte copies may bypass L1.
+    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B [%0], [%1], {size}, %2;"
+    inputs = ['"r"(tl_shared(dst))', '"l"(src)', f'"r"(valid ? {size} : 0)']
+    return ptx.operation(f"cp_async_{size}", "void* dst, const void* src, bool valid", ptx.asm(text, (), inputs))
+
+
+@functools.cache
+def _tma(loads: bool, rank: int) -> ir.Operation:
+    coordinates = [f"c{axis}" for axis in range(rank)]
+    inputs = ['"r"(tl_shared(tile))', '"l"(&map)', *['"r"(tl_shared(barrier))'] * loads]
+    box = f"[%1, {ptx.operands(len(inputs), rank)}]"
+    form = (
+        f"shared::cluster.global.mbarrier::complete_tx::bytes [%0], {box}, [%2]"
+        if loads
+        else f"global.shared::cta.bulk_group {box}, [%0]"
+    )
+    parameters = [
+        "const void* tile",
+        "const tl_tensor_map& map",
+        *["void* barrier"] * loads,
+        *(f"int {c}" for c in coordinates),
+    ]
+    body = ptx.asm(f"cp.async.bulk.tensor.{rank}d.{form};", (), [*inputs, *(f'"r"({c})' for c in coordinates)])
+    return ptx.operation(f"tma_{'load' if loads else 'store'}_{rank}d", ", ".join(parameters), body)
+
+
+def _sides(copy: ir.Copy) -> tuple[ir.Region, ir.Region]:
+    """The tensor's side and the tile's."""
+    return (copy.src, copy.dst) if copy.src.buffer.memory == ir.GLOBAL else (copy.dst, copy.src)
+
+
+def _box(ctx: Context, tile: ir.Region) -> list[int] | None:
+    """The largest piece of a tile that one instruction can move, over the tile's axes. It is dense in memory."""
+    shape, size = list(ir.as_ints(tile.shape)), tile.buffer.dtype.bytes
+    panel = tiles.panel_bytes(ctx, tile.buffer)
+    box = [*shape[:-1], panel // size if panel else shape[-1]]
+    rest = math.prod(box[1:]) * size
+    heights = (n for n in range(min(box[0], _LONGEST_BOX), 0, -1) if box[0] % n == 0)
+    height = next((n for n in heights if n == box[0] or n * rest % max(128, 8 * panel) == 0), None)
+    if height is None or max(box[1:], default=0) > _LONGEST_BOX or [height, *box[1:]][-1] * size % 16:
+        return None
+    return [height, *box[1:]]
+
+
+def _refuse_tma(ctx: Context, copy: ir.Copy) -> str | None:
+    (region, tile), prover = _sides(copy), ctx.prover
+    tensor, per_16_bytes = region.buffer, 128 // region.buffer.dtype.bits
+    is_store = region is copy.dst
+    obstacles = {
+        "TL_DISABLE_TMA_LOWER is set": lambda: ctx.options.plugin.get("tl.disable_tma_lower"),
+        "it moves whole buffers only": lambda: (
+            not tile.is_whole or (tile.buffer.base is not None and tile.buffer not in ctx.versions)
+        ),
+        "it describes at most five dimensions of an argument, in whole bytes": lambda: (
+            tensor.base or tensor.pointer is not None or len(tensor.shape) > 5 or tensor.dtype.bits < 8
+        ),
+        "the tile's rows are not contiguous in the tensor": lambda: (
+            region.axes[-1] != len(tensor.shape) - 1
+            or tensor.steps[-1] is not ir.ONE
+            or tile.axes[-1] != len(tile.extents) - 1
+        ),
+        f"{tensor.name} and its rows are not known to be aligned to 16 bytes": lambda: (
+            ctx.alignment(tensor) % 16 or not all(prover.divides(per_16_bytes, step) for step in tensor.steps[:-1])
+        ),
+        "the tile is not known to start on 16 bytes": lambda: not prover.divides(per_16_bytes, region.origin[-1]),
+        f"{tensor.name} may be empty": lambda: not all(prover.proves(extent > 0) for extent in tensor.shape),
+        "the tile cannot be cut into boxes of at most 256 a side, with rows of whole 16 bytes": lambda: (
+            _box(ctx, tile) is None
+        ),
+        "it stores whole 16 bytes, which may pass the end of a row": lambda: (
+            is_store and not prover.divides(per_16_bytes, tensor.shape[-1])
+        ),
+        "it cannot store at a corner that may be negative": lambda: (
+            is_store and not all(prover.proves(start >= 0) for start in region.origin)
+        ),
+    }
+    return next((reason for reason, applies in obstacles.items() if applies()), None)
+
+
+def _expand_tma(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[ir.Stmt]:
+    region, tile = _sides(copy)
+    box, loads = _box(ctx, tile), region is copy.src
+    assert box is not None
+    sides = dict(zip(region.axes, box, strict=True))
+    recipe = {
+        "box": [sides.get(axis, 1) for axis in range(len(region.extents))],
+        "swizzle": tiles.panel_bytes(ctx, tile.buffer),
+    }
+    fixed: list[ir.Expr] = [ctx.descriptor(region.buffer, recipe)]
+    if loads:
+        assert signal is not None and signal.channel.state is not None
+        fixed.append(ir.Address(signal.channel.state, (signal.slot,), "rw", 1))
+    for corner in itertools.product(
+        *(range(0, extent, side) for extent, side in zip(ir.as_ints(tile.shape), box, strict=True))
+    ):
+        start = ir.Address(tile.buffer, tile.at(ir.as_exprs(corner)), "w" if loads else "r", math.prod(box))
+        coordinates = (
+            ir.cast(ctx.prover.simplify(index), ir.INT32) for index in reversed(region.at(ir.as_exprs(corner)))
+        )
+        yield ir.Call(_tma(loads, len(region.extents)), (start, *fixed, *coordinates), engine=copy.engine)
+
+
+def instructions(capability: int, has_tma: bool) -> Iterator[CopyInstruction]:
+    if has_tma:
+        for name, source, destination in (("load", ir.GLOBAL, ir.SHARED), ("store", ir.SHARED, ir.GLOBAL)):
+            yield CopyInstruction(
+                name=f"tma.{name}",
+                source=source,
+                destination=destination,
+                engine=f"tma_{name}",
+                refuses=_refuse_tma,
+                expand=_expand_tma,
+            )
+    if capability >= 80:
+        yield CopyInstruction(
+            name="cp.async",
+            source=ir.GLOBAL,
+            destination=ir.SHARED,
+            engine="cp_async",
+            vector=_cp_async,
+            vector_bytes=(16, 8, 4),
+        )

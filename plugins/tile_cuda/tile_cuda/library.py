@@ -1,0 +1,125 @@
+"""The CUDA C++ helpers that kernels call, written without headers."""
+
+from __future__ import annotations
+
+from tile_cuda import ptx
+from tilelang_core import ir
+from tilelang_core.emit import library as portable
+
+_MBARRIER = "unsigned long long* barrier"
+_AT = '"r"(tl_shared(barrier))'
+MBARRIERS = "\n".join(
+    [
+        ptx.function(
+            "tl_open",
+            f"{_MBARRIER}, int arrivals",
+            [ptx.asm("mbarrier.init.shared::cta.b64 [%0], %1;", (), [_AT, '"r"(arrivals)'])],
+        ),
+        ptx.function("tl_arrive", _MBARRIER, [ptx.asm("mbarrier.arrive.shared::cta.b64 _, [%0];", (), [_AT])]),
+        ptx.function(
+            "tl_arrive_expecting",
+            f"{_MBARRIER}, int bytes",
+            [ptx.asm("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", (), [_AT, '"r"(bytes)'])],
+        ),
+        ptx.function(
+            "tl_await",
+            f"{_MBARRIER}, int phase",
+            [
+                ptx.asm(
+                    "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}",
+                    (),
+                    [_AT, '"r"(phase)'],
+                )
+            ],
+        ),
+    ]
+)
+
+UPDATE = """
+// Any atomic update, as compare-and-swap on the word that holds the element.
+template <class Word, class T, class Change> TL_FUNCTION T tl_update(T* target, Change change) {
+  Word* word = (Word*)((unsigned long long)target & ~(sizeof(Word) - 1));
+  int position = ((char*)target - (char*)word) / sizeof(T);
+  union { Word word; T parts[sizeof(Word) / sizeof(T)]; } seen = {*(volatile Word*)word}, wanted;
+  for (;;) {
+    wanted = seen;
+    wanted.parts[position] = change(seen.parts[position]);
+    Word found = atomicCAS(word, seen.word, wanted.word);
+    if (found == seen.word) return seen.parts[position];
+    seen.word = found;
+  }
+}"""
+
+ORDERED = """
+template <bool RELEASE, bool ACQUIRE, class Access> TL_FUNCTION auto tl_ordered(Access access) {
+  if (RELEASE) __threadfence();
+  auto result = access();
+  if (ACQUIRE) __threadfence();
+  return result;
+}"""
+
+SYNC_GRID = """
+// Counts arrivals for ever: each barrier flips the top bit, so the counter needs no reset between launches.
+__device__ unsigned tl_grid_arrivals;
+TL_FUNCTION void tl_sync_grid() {
+  __syncthreads();
+  if (threadIdx.x + threadIdx.y + threadIdx.z == 0) {
+    unsigned others = gridDim.x * gridDim.y * gridDim.z - 1;
+    __threadfence();
+    unsigned before = atomicAdd(&tl_grid_arrivals, blockIdx.x + blockIdx.y + blockIdx.z ? 1 : 0x80000000u - others);
+    while (!((*(volatile unsigned*)&tl_grid_arrivals ^ before) >> 31)) {}
+    __threadfence();
+  }
+  __syncthreads();
+}"""
+
+FOREIGN_HEADERS = """
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+using half_t = __half;
+using bfloat16_t = __nv_bfloat16;
+using fp8_e4_t = __nv_fp8_e4m3;
+using fp8_e5_t = __nv_fp8_e5m2;
+using int8_t = signed char;
+using int16_t = short;
+using int32_t = int;
+using int64_t = long long;
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned;
+using uint64_t = unsigned long long;
+using uint = unsigned;
+using uchar = unsigned char;
+using ushort = unsigned short;
+#define TL_DEVICE __device__ __forceinline__"""
+
+FOREIGN_TYPES = {"float16": "half_t", "bfloat16": "bfloat16_t", "float8_e4m3fn": "fp8_e4_t", "float8_e5m2": "fp8_e5_t"}
+
+
+def half_add(dtype: ir.DType) -> str:
+    text = f"atom.add.noftz.{'f16' if dtype == ir.FLOAT16 else 'bf16'} %0, [%1], %2;"
+    body = [f"tl_{dtype} old;", ptx.asm(text, ['"=h"(old.bits)'], ['"l"(target)', '"h"(value.bits)']), "return old;"]
+    return ptx.function("tl_atomic_add", f"tl_{dtype}* target, tl_{dtype} value", body, f"tl_{dtype}")
+
+
+def conversions(dtype: ir.DType, capability: int) -> str:
+    if dtype == ir.FLOAT16:
+        widen = ["float wide;", 'asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));', "return wide;"]
+        narrow = "cvt.rn.f16.f32 %0, %1;"
+    elif dtype == ir.BFLOAT16 and capability >= 80:
+        widen, narrow = ["return __uint_as_float(unsigned(value.bits) << 16);"], "cvt.rn.bf16.f32 %0, %1;"
+    elif dtype in (ir.FLOAT8_E4M3, ir.FLOAT8_E5M2) and capability >= 89:
+        pair = "e4m3x2" if dtype == ir.FLOAT8_E4M3 else "e5m2x2"
+        text = f"{{.reg .b32 two; .reg .b16 low, high; cvt.rn.f16x2.{pair} two, %1; mov.b32 {{low, high}}, two; cvt.f32.f16 %0, low;}}"
+        widen = ["float wide;", f'asm("{text}"', '    : "=f"(wide) : "h"((unsigned short)value.bits));', "return wide;"]
+        narrow = f"cvt.rn.satfinite.{pair}.f32 %0, 0f00000000, %1;"
+    else:
+        return portable.conversions(dtype)
+    bits = "bits" if dtype.bits == 16 else "(unsigned char)bits"
+    body = ["unsigned short bits;", f'asm("{narrow}" : "=h"(bits) : "f"(value));', f"return {{{bits}}};"]
+    functions = (
+        ("tl_widen", f"tl_{dtype} value", widen, "float"),
+        (f"tl_to_{dtype}", "float value", body, f"tl_{dtype}"),
+    )
+    return "\n".join(ptx.function(*parts) for parts in functions)

@@ -1,0 +1,49 @@
+"""Sizes the producer, and moves the registers that it does not need to the threads that compute."""
+
+from __future__ import annotations
+
+from tile_cuda import copies, ptx
+from tilelang_core import ir
+from tilelang_core.lowering import Context
+
+_WARPGROUP = 128
+_WORKING_REGISTERS = 56
+"""What a thread needs beside its fragments."""
+
+
+def _set_limit(direction: str, count: int) -> ir.Block:
+    text = ptx.asm(f"setmaxnreg.{direction}.sync.aligned.u32 {count};")
+    return (ir.Call(ptx.operation(f"setmaxnreg_{direction}_{count}", "", text)),)
+
+
+def _share(ctx: Context, threads: int) -> int:
+    """The registers that each thread starts with. They are dealt to four warps at a time, eight to a thread."""
+    dealt = -(-threads // _WARPGROUP) * _WARPGROUP * ctx.launch.min_blocks_per_core
+    return min(ctx.lanes.core_registers // dealt // 8 * 8, ctx.lanes.registers)
+
+
+def plan(ctx: Context, body: ir.Block) -> tuple[int, ir.Block, ir.Block]:
+    threads = ctx.launch.threads
+    fragments = (buffer for buffer in ir.touches(body) if buffer.memory == ir.FRAGMENT)
+    wanted = _WORKING_REGISTERS + sum(ctx.layouts[each].slots * each.dtype.bits for each in fragments) // 32
+    start = _share(ctx, threads + _WARPGROUP)
+    # Only whole warpgroups can give registers up.
+    if (
+        wanted <= start
+        or start == ctx.lanes.registers
+        or threads % _WARPGROUP
+        or threads + _WARPGROUP > ctx.lanes.max_threads
+    ):
+        return ctx.lanes.width, (), ()
+    pool = start * (threads + _WARPGROUP)
+    taken = min((pool - 24 * _WARPGROUP) // threads // 8 * 8, 240)
+    left = min((pool - taken * threads) // _WARPGROUP // 8 * 8, start)
+    return (
+        (_WARPGROUP, _set_limit("dec", left), _set_limit("inc", taken)) if taken > start else (ctx.lanes.width, (), ())
+    )
+
+
+def prefetch_descriptors(ctx: Context, body: ir.Block) -> ir.Block:
+    """Has descriptors fetched while the barriers are set up."""
+    fetches = tuple(ir.Call(copies.PREFETCH_DESCRIPTOR, (descriptor.var,)) for descriptor in ctx.descriptors)
+    return ir.rewrite(body, stmt=lambda stmt: (*fetches, stmt) if isinstance(stmt, ir.Open) else None)

@@ -1,0 +1,92 @@
+"""Where an element is in its buffer, and how many neighbours one access can move with it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilelang_core import ir
+from tilelang_core.layout import ADDRESS, Layout
+from tilelang_core.passes.context import Context
+
+
+def arrangement(ctx: Context, buffer: ir.Buffer) -> Layout | None:
+    """The layout of an addressed buffer that is not row-major."""
+    return None if buffer.memory == ir.LOCAL else ctx.layouts.get(buffer.storage)
+
+
+def offset(ctx: Context, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> ir.Expr:
+    """The element's distance from the first, before any swizzle."""
+    if layout := arrangement(ctx, buffer):
+        return ctx.prover.simplify(layout.position(ADDRESS, indices), ir.INT32)
+    is_vast = buffer.memory == ir.GLOBAL and buffer.storage not in ctx.compact
+    dtype = ir.INT64 if is_vast or any(index.dtype == ir.INT64 for index in indices) else ir.INT32
+    shape = [ctx.prover.simplify(extent, dtype) for extent in buffer.shape]
+    steps = buffer.strides or [ir.product(shape[axis + 1 :]) for axis in range(len(shape))]
+    terms = (ir.cast(index, dtype) * ir.cast(step, dtype) for index, step in zip(indices, steps, strict=True))
+    return ctx.prover.simplify(ir.total(terms), dtype)
+
+
+def swizzled(ctx: Context, buffer: ir.Buffer, position: ir.Expr) -> ir.Expr:
+    """Applies the buffer's swizzle, in a form that leaves whole rows outside the XOR, where compilers fold them."""
+    layout = arrangement(ctx, buffer)
+    if layout is None or layout.swizzle is None:
+        return position
+    chunks, chunk, apart = (1 << bits for bits in layout.swizzle)
+    rows, column, key, rest = map(
+        ctx.prover.simplify,
+        (
+            position // (chunk * chunks),
+            position // chunk % chunks,
+            position // (chunk * apart) % chunks,
+            position % chunk,
+        ),
+    )
+    return rows * (chunk * chunks) + (column ^ key) * chunk + rest
+
+
+def in_bounds(ctx: Context, buffer: ir.Buffer, indices: Sequence[ir.Expr], given: tuple[ir.Expr, ...] = ()) -> ir.Expr:
+    """The tests of `indices` against the buffer's shape that cannot be proven."""
+    tests = []
+    for index, extent in zip(indices, buffer.shape, strict=True):
+        signed = index if index.dtype in (ir.INT32, ir.INT64) else ir.cast(index, ir.INT64)
+        tests += [signed >= 0, signed < extent]
+    return ir.all_of(test for test in tests if not ctx.prover.proves(test, given))
+
+
+def vector_axis(ctx: Context, buffer: ir.Buffer, indices: Sequence[ir.Expr], lane: ir.Var, count: int) -> int | None:
+    """The dimension along which `indices` cover one aligned vector of `count` elements as `lane` counts, if any."""
+    prover, bits = ctx.prover, count * buffer.dtype.bits
+    if bits % 8 or ctx.alignment(buffer) * 8 % bits:
+        return None
+    indices = [prover.simplify(index) for index in indices]
+    moving = [axis for axis, index in enumerate(indices) if lane in ir.vars_in(index)]
+    if len(moving) != 1:
+        return None
+    (axis,), start = moving, ir.substitute(tuple(indices), {lane: ir.Const(0, lane.dtype)})
+    if not prover.proves(ir.equal(indices[axis], start[axis] + lane)):
+        return None
+    if layout := arrangement(ctx, buffer):
+        return axis if layout.run(ADDRESS, axis) % count == 0 and prover.divides(count, start[axis]) else None
+    return axis if buffer.steps[axis] is ir.ONE and prover.divides(count, offset(ctx, buffer, start)) else None
+
+
+def vector_width(ctx: Context, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], var: ir.Var, extent: int) -> int:
+    """How many elements one access can move, as `var` counts to `extent` in steps of that many."""
+    if not ctx.options.vectorize or var not in ir.vars_in(indices):
+        return 1
+    count = min(extent & -extent, ctx.lanes.vector_bytes * 8 // buffer.dtype.bits)
+    while count > 1:
+        lane = ctx.index("lane", count)
+        start = ir.cast(ctx.index("run", extent // count) * count + lane, var.dtype)
+        if vector_axis(ctx, buffer, ir.substitute(indices, {var: start}), lane, count) is not None:
+            break
+        count //= 2
+    return max(count, 1)
+
+
+def is_whole_or_absent(ctx: Context, buffer: ir.Buffer, indices: Sequence[ir.Expr], axis: int, count: int) -> bool:
+    """Whether a vector that starts at `indices` can never straddle an end of its dimension."""
+    start, extent = indices[axis], buffer.shape[axis]
+    if not ctx.prover.divides(count, start):
+        return ctx.prover.proves(start >= 0) and ctx.prover.proves(start + count <= extent)
+    return ctx.prover.divides(count, extent) or ctx.prover.proves(start + count <= extent)

@@ -1,0 +1,129 @@
+"""Packs the buffers of each on-chip memory, letting those whose lives do not overlap share bytes."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+
+from tilelang_core import ir
+from tilelang_core.errors import ResourceError
+from tilelang_core.passes import dataflow
+from tilelang_core.passes.context import Context
+from tilelang_core.plugin.chip import Memory
+
+_WORTH_REUSING = 512
+"""Reusing bytes can cost a barrier, so buffers up to this size keep their own."""
+_FOREVER = (0, math.inf)
+
+
+def slot_bytes(ctx: Context, buffer: ir.Buffer) -> ir.Expr:
+    """The size of one version of a buffer, padded so that the next is aligned too."""
+    layout, alignment = ctx.layouts.get(buffer), ctx.alignment(buffer)
+    elements = ir.as_expr(layout.size("address")) if layout else buffer.size
+    return ir.ceildiv(ir.ceildiv(elements * buffer.dtype.bits, 8), alignment) * alignment
+
+
+def total_bytes(ctx: Context, buffer: ir.Buffer) -> ir.Expr:
+    return slot_bytes(ctx, buffer) * (ctx.versions[buffer].ring.slots if buffer in ctx.versions else 1)
+
+
+def allocate(ctx: Context, body: ir.Block) -> ir.Block:
+    lives = _lives(ctx, body)
+    for memory in ctx.chip.memories:
+        sizes = {buffer: ir.as_int(total_bytes(ctx, buffer)) for buffer in lives if buffer.memory == memory.name}
+        fixed = {buffer: size for buffer, size in sizes.items() if size is not None}
+        spans: dict[ir.Buffer, tuple[int, int]] = {}
+        for buffer in sorted(fixed, key=lambda buffer: (-ctx.alignment(buffer), -fixed[buffer])):
+            first, last = lives[buffer]
+            taken = sorted(
+                span for other, span in spans.items() if lives[other][0] <= last and first <= lives[other][1]
+            )
+            start, alignment = 0, ctx.alignment(buffer)
+            for low, high in taken:
+                if start + fixed[buffer] > low:
+                    start = max(start, -(-high // alignment) * alignment)
+            spans[buffer] = (start, start + fixed[buffer])
+        ctx.addresses.update({buffer: ir.Const(start) for buffer, (start, _) in spans.items()})
+        ctx.memory_use[memory.name] = ir.Const(max((end for _, end in spans.values()), default=0))
+        for buffer in sizes:
+            if buffer not in fixed:
+                append(ctx, buffer)
+    return body
+
+
+def append(ctx: Context, buffer: ir.Buffer) -> None:
+    """Puts a buffer after all others in its memory."""
+    alignment = ctx.alignment(buffer)
+    ctx.addresses[buffer] = ir.ceildiv(ctx.memory_use[buffer.memory], alignment) * alignment
+    ctx.memory_use[buffer.memory] = ctx.addresses[buffer] + total_bytes(ctx, buffer)
+
+
+def _lives(ctx: Context, body: ir.Block) -> dict[ir.Buffer, tuple[float, float]]:
+    """The first and last statement, counted in program order, at which each buffer matters."""
+    numbers = {stmt: number for number, stmt in enumerate(ir.walk(body))}
+    points: dict[ir.Buffer, list[float]] = defaultdict(list)
+    crossed: set[tuple[ir.Buffer, ir.Stmt]] = set()
+    for stmt, path in dataflow.paths(body):
+        outer = dataflow.enclosing(path)
+        # Engines that run ahead, and teams that run side by side, do not keep to program order.
+        unordered = ctx.chip.engine(stmt.engine).completion == "signalled" or any(isinstance(s, ir.Team) for s in outer)
+        whole = next((s for s in outer if isinstance(s, ir.Parallel | ir.Step)), None)
+        for buffer in dict.fromkeys(access.region.buffer.storage for access in ir.own_accesses(stmt)):
+            if not ctx.chip.memory(buffer.memory):
+                continue
+            size = ir.as_int(total_bytes(ctx, buffer))
+            if unordered or not (ctx.options.reuse_memory and ctx.options.barriers) or (size or 0) <= _WORTH_REUSING:
+                points[buffer] += _FOREVER
+            points[buffer].append(numbers[whole or stmt])
+            for depth, loop in enumerate(outer):
+                if isinstance(loop, dataflow.Loop) and (buffer, loop) not in crossed:
+                    crossed.add((buffer, loop))
+                    if _spans_iterations(ctx, buffer, loop, path[: depth + 1]):
+                        points[buffer] += numbers[loop], numbers[loop] + sum(1 for _ in ir.walk(loop.body))
+    return {buffer: (min(found), max(found)) for buffer, found in points.items()}
+
+
+def _spans_iterations(ctx: Context, buffer: ir.Buffer, loop: dataflow.Loop, path: dataflow.Path) -> bool:
+    if buffer in ctx.scratch:
+        # It is written and read within one block, so only a loop that just reads it can need it twice.
+        return buffer not in ir.writes(loop.body)
+    return (
+        buffer in ctx.versions or bool(dataflow.needs_old_value([loop], buffer)) or dataflow.is_live_after(path, buffer)
+    )
+
+
+def overflow(ctx: Context) -> ResourceError | None:
+    """The error for the first memory that is too full."""
+    for memory in ctx.chip.memories:
+        needed = ctx.prover.bounds(ctx.memory_use[memory.name])[0]
+        if needed > memory.capacity:
+            buffers = [b for b in ctx.addresses if b.memory == memory.name and ir.is_constant(b.shape)]
+            rows = [f"{_describe(ctx, buffer)}: {total_bytes(ctx, buffer)} bytes" for buffer in buffers]
+            heading = (
+                f"the kernel needs {needed} bytes of {memory.name} memory, but {ctx.chip.name} has {memory.capacity}"
+            )
+            return ResourceError(
+                "\n  ".join([heading, *rows]), ctx.launch.span, _smaller_tiles(buffers, needed, memory)
+            )
+    return None
+
+
+def _describe(ctx: Context, buffer: ir.Buffer) -> str:
+    stages = ctx.versions[buffer].ring.slots if buffer in ctx.versions else 1
+    return f"{buffer.name}, {'×'.join(map(str, buffer.dims)) or 1} {buffer.dtype}, {stages} stage{'s' * (stages > 1)}"
+
+
+def _smaller_tiles(buffers: list[ir.Buffer], needed: float, memory: Memory) -> str:
+    """Halves the longest extents until the buffers, packed as well as now, would fit."""
+    shapes = {buffer: buffer.dims for buffer in buffers}
+
+    def size() -> int:
+        return sum(math.prod(shape) * buffer.dtype.bits for buffer, shape in shapes.items())
+
+    limit = size() * memory.capacity / needed
+    while size() > limit and (longest := max(extent for shape in shapes.values() for extent in (*shape, 1))) > 1:
+        shapes = {
+            b: tuple(extent // 2 if extent == longest else extent for extent in shape) for b, shape in shapes.items()
+        }
+    changed = [f"{b.name} {'×'.join(map(str, shape))}" for b, shape in shapes.items() if shape != b.dims]
+    return f"use smaller tiles; these would fit: {', '.join(changed)}"

@@ -1,0 +1,85 @@
+"""Wherever a thread needs an element of a fragment that it does not hold, passes the fragment through shared memory."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tilelang_core import ir
+from tilelang_core.passes import dataflow, lay_out, ownership, place
+from tilelang_core.passes.context import Context, Threads
+
+
+def convert_layouts(ctx: Context, body: ir.Block) -> ir.Block:
+    body = ctx.rewrite(body, lambda stmt, team: _for_loop(ctx, stmt, team) if isinstance(stmt, ir.Parallel) else None)
+    return _for_threads(ctx, body)
+
+
+def _exchange(ctx: Context, fragment: ir.Buffer, user: ir.Stmt) -> ir.Buffer:
+    text = f"{fragment.name} passes through shared memory, since other threads than its holders need it here"
+    ctx.remark("conversion", text, user.span)
+    return place.arrange(ctx, ctx.temporary(f"{fragment.name}_exchange", fragment.shape, fragment.dtype, ir.SHARED))
+
+
+def _move(ctx: Context, src: ir.Buffer, dst: ir.Buffer) -> ir.Parallel:
+    loop = ctx.parallel(src.shape, lambda at: [ir.Store(dst, at, src[at])])
+    layout = ctx.layouts[src if src.memory == ir.FRAGMENT else dst]
+    ctx.loop_layouts[loop.vars] = layout if src.shape else layout.select([None])
+    return loop
+
+
+def copies_would_disagree(loop: ir.Parallel) -> bool:
+    """Whether threads that all ran one iteration could get different results from it."""
+    in_memory = {buffer for buffer in ir.writes(loop.body) if buffer.memory in (ir.GLOBAL, ir.SHARED)}
+    loaded = {load.buffer.storage for load in ir.loads_in(*ir.walk(loop.body))}
+    draws = (stmt for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Atomic | ir.Call) and stmt.result is not None)
+    return bool(in_memory & loaded) or any(isinstance(stmt, ir.Atomic) or not stmt.operation.pure for stmt in draws)
+
+
+def _for_loop(ctx: Context, loop: ir.Parallel, team: Threads) -> list[ir.Stmt]:
+    layout = ctx.loop_layouts[loop.vars]
+    runs_once = layout.copies > 1 and copies_would_disagree(loop)
+    far = (
+        touch.fragment
+        for touch in ownership.touches(loop)
+        if (touch.writes and runs_once) or not ownership.is_local(ctx, loop, layout, team, touch)
+    )
+    exchanges = {fragment: _exchange(ctx, fragment, loop) for fragment in dict.fromkeys(far)}
+    written = ir.writes(loop.body)
+    return [
+        *(_move(ctx, held, shared) for held, shared in exchanges.items() if not dataflow.overwrites(loop, held)),
+        ir.substitute(loop, exchanges),
+        *(_move(ctx, shared, held) for held, shared in exchanges.items() if held in written),
+    ]
+
+
+def _for_threads(ctx: Context, block: ir.Block) -> ir.Block:
+    """Serves reads outside `Parallel` loops, from as far out as the fragment stays unchanged."""
+
+    def spread_out(*statements: ir.Stmt) -> list[ir.Buffer]:
+        read = (load.buffer for load in ir.loads_in(*statements) if load.buffer.memory == ir.FRAGMENT)
+        return [fragment for fragment in dict.fromkeys(read) if not ownership.is_replicated(ctx.layouts[fragment])]
+
+    result: list[ir.Stmt] = []
+    for stmt in block:
+        if wanted := spread_out(*(inner for inner, _ in lay_out.thread_level(ctx, (stmt,)))):
+            written = ir.writes([stmt])
+            steady = {fragment: _exchange(ctx, fragment, stmt) for fragment in wanted if fragment not in written}
+            own = {fragment: _exchange(ctx, fragment, stmt) for fragment in spread_out(stmt) if fragment in written}
+            result += ir.located([_move(ctx, held, shared) for held, shared in (steady | own).items()], stmt)
+            stmt = _redirect(stmt, steady, own)
+            if not isinstance(stmt, ir.Parallel):
+                stmt = ir.map_blocks(stmt, lambda nested: _for_threads(ctx, nested))
+        result.append(stmt)
+    return tuple(result)
+
+
+def _redirect(stmt: ir.Stmt, throughout: dict[ir.Buffer, ir.Buffer], here: dict[ir.Buffer, ir.Buffer]) -> ir.Stmt:
+    if isinstance(stmt, ir.Parallel):
+        return stmt
+    sources = throughout | here
+    loads = {load: sources[load.buffer][load.indices] for load in ir.loads_in(stmt) if load.buffer in sources}
+    for load in sorted(loads, key=lambda load: len(ir.loads_in(load))):
+        loads[load] = sources[load.buffer][ir.substitute(load.indices, loads)]
+    nested = iter(ir.blocks_of(stmt))
+    bare = ir.substitute(ir.map_blocks(dataclasses.replace(stmt), lambda _: ()), loads)
+    return ir.map_blocks(bare, lambda _: [_redirect(inner, throughout, {}) for inner in next(nested)])

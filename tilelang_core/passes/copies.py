@@ -1,0 +1,174 @@
+"""Gives each copy between memories the best row of the copy table, or else leaves it to the threads."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+
+from tilelang_core import ir
+from tilelang_core.layout import Layout
+from tilelang_core.layout.spread import spread
+from tilelang_core.passes import addressing, dataflow, elementwise, lay_out
+from tilelang_core.passes.context import Context, Threads
+from tilelang_core.plugin.chip import CopyInstruction
+
+_Choice = tuple[CopyInstruction | None, tuple[str, ...]]
+
+
+def place_copies(ctx: Context, body: ir.Block) -> ir.Block:
+    chooser = _Chooser(ctx, body)
+    choices = chooser.choose_all(_why_no_producer(ctx, body))
+    ahead = [copy for copy, (row, _) in choices.items() if row and chooser.is_detached(row)]
+    if ahead and not any(
+        isinstance(s, ir.For) and s.stages for copy in ahead for s in dataflow.enclosing(chooser.paths[copy])
+    ):
+        choices = chooser.choose_all("no pipelined loop would use a producer")
+
+    def apply(stmt: ir.Stmt, team: Threads) -> ir.Block | None:
+        if not isinstance(stmt, ir.Copy):
+            return None
+        row, passed_over = choices[stmt]
+        name = row.name if row else "loads and stores"
+        text = f"the copy from {stmt.src.buffer.name} to {stmt.dst.buffer.name} uses {name}"
+        ctx.remark("instruction", text, stmt.span, instruction=name, passed_over=passed_over)
+        if row:
+            return (dataclasses.replace(stmt, instruction=row.name, engine=row.engine),)
+        loop = elementwise.copy_loop(ctx, stmt.src, stmt.dst)
+        nest = elementwise.fix_extents(ctx, loop) or (loop,)
+        for inner in ir.walk(nest):
+            if isinstance(inner, ir.Parallel):
+                ctx.loop_layouts[inner.vars] = lay_out.free_layout(ctx, inner, team)
+        return nest
+
+    return ctx.rewrite(body, apply)
+
+
+def _why_no_producer(ctx: Context, body: ir.Block) -> str | None:
+    launch, lanes = ctx.launch, ctx.lanes
+    whole_block = (ir.operations.EXTERN, ir.operations.SYNC_GRID)
+    obstacles = {
+        "the options forbid producer warps": not ctx.options.specialize,
+        "its buffers would not fit": not ctx.fit.producer,
+        "the kernel multiplies no matrices": not dataflow.contains(body, ir.Gemm),
+        "the block has no room for a producer warp": launch.threads + lanes.width > lanes.max_threads,
+        "the threads are not one row of whole warps": launch.thread_shape[0] != launch.threads
+        or launch.threads % lanes.width,
+        "threads return early": any(isinstance(s, ir.Jump) and s.kind == "return" for s in ir.walk(body)),
+        "the kernel counts on the block's size": any(
+            isinstance(s, ir.Call) and s.operation in whole_block for s in ir.walk(body)
+        ),
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
+
+
+def vector_layout(ctx: Context, copy: ir.Copy, row: CopyInstruction, team: Threads) -> tuple[Layout, int] | None:
+    """The layout and vector length for a per-thread instruction, if every vector is aligned and never cut short."""
+    shape, src = ir.as_ints(copy.src.shape), copy.src
+    at = [ctx.index("i", extent) for extent in shape]
+    count = min(addressing.vector_width(ctx, side.buffer, side.at(at), at[-1], shape[-1]) for side in (src, copy.dst))
+    while count * src.buffer.dtype.bits // 8 in row.vector_bytes:
+        start = src.at([*at[:-1], ctx.index("run", shape[-1] // count) * count])
+        if addressing.is_whole_or_absent(ctx, src.buffer, start, src.axes[-1], count):
+            layout = spread((*shape[:-1], shape[-1] // count), team.size, ctx.lanes.width)
+            return layout, count
+        count //= 2
+    return None
+
+
+class _Chooser:
+    def __init__(self, ctx: Context, body: ir.Block) -> None:
+        self.ctx, self.body = ctx, body
+        self.paths = {stmt: path for stmt, path in dataflow.paths(body) if isinstance(stmt, ir.Copy)}
+        self.written = ir.writes(body)
+        self.uses = Counter(access.region.buffer.storage for access in ir.accesses(body))
+        self.private = dataflow.tainted(body, [ctx.launch.thread, *self.written], results=True)
+
+    def is_detached(self, row: CopyInstruction) -> bool:
+        return self.ctx.chip.engine(row.engine).role != self.ctx.chip.engine("").role
+
+    def choose_all(self, no_producer: str | None) -> dict[ir.Copy, _Choice]:
+        copies = ((stmt, team) for stmt, team in self.ctx.walk(self.body) if isinstance(stmt, ir.Copy))
+        return {copy: self.choose(copy, team, no_producer) for copy, team in copies}
+
+    def choose(self, copy: ir.Copy, team: Threads, no_producer: str | None) -> _Choice:
+        passed_over = []
+        for row in self.ctx.chip.copy_instructions:
+            if (row.source, row.destination) == (copy.src.buffer.memory, copy.dst.buffer.memory):
+                reason = (self.is_detached(row) and (no_producer or self.why_not_ahead(copy))) or self.refusal(
+                    copy, row, team
+                )
+                if not reason:
+                    return row, tuple(passed_over)
+                passed_over.append(f"{row.name}: {reason}")
+        return None, tuple(passed_over)
+
+    def refusal(self, copy: ir.Copy, row: CopyInstruction, team: Threads) -> str | None:
+        ctx, src, dst = self.ctx, copy.src.buffer, copy.dst.buffer
+        if not ctx.options.async_copy or not ctx.options.barriers:
+            return "the options forbid asynchronous copies"
+        if src.dtype != dst.dtype:
+            return "it cannot convert"
+        if not ir.is_constant(copy.src.shape) or not copy.src.shape:
+            return "the tile has no constant shape"
+        at = [ctx.index("i", extent) for extent in copy.src.shape]
+        if any(elementwise.on_chip_bounds(ctx, side, at) is not ir.TRUE for side in (copy.src, copy.dst)):
+            return "the slice is not known to lie within its buffer"
+        if any(buffer.storage is src.storage for buffer, _ in ctx.launch.safe_values):
+            return "it pads with zeros only"
+        if src.memory == ir.GLOBAL and src.storage in self.written:
+            return f"the kernel also writes {src.name}"
+        if dst.memory == ir.GLOBAL and (
+            (self.uses[dst.storage] > 1 and not self.only_stored_apart(copy)) or self.may_repeat(copy)
+        ):
+            return f"the kernel may come back to this part of {dst.name} before it has landed"
+        if row.vector and vector_layout(ctx, copy, row, team) is None:
+            return f"the rows are not known to be aligned to, and a multiple of, {min(row.vector_bytes)} bytes"
+        return row.refuses(ctx, copy) if row.refuses else None
+
+    def only_stored_apart(self, copy: ir.Copy) -> bool:
+        """Whether all other uses of the destination tensor are copies to other parts of it."""
+        others = [other.dst for other in self.paths if other.dst.buffer is copy.dst.buffer and other is not copy]
+        return len(others) + 1 == self.uses[copy.dst.buffer.storage] and all(
+            self.apart(copy.dst, other) for other in others
+        )
+
+    def apart(self, one: ir.Region, other: ir.Region) -> bool:
+        if ir.loads_in(one.origin, other.origin):
+            return False
+        sides = zip(one.origin, one.extents, other.origin, other.extents, strict=True)
+        return any(self.ctx.prover.proves(a + m <= b) or self.ctx.prover.proves(b + n <= a) for a, m, b, n in sides)
+
+    def may_repeat(self, copy: ir.Copy) -> bool:
+        """Whether two rounds of the loops around a copy may store to the same place."""
+        loops = [outer for outer in dataflow.enclosing(self.paths[copy]) if isinstance(outer, dataflow.Loop)]
+        if not loops:
+            return False
+        (loop, *inner), ctx = loops, self.ctx
+        if (
+            inner
+            or not isinstance(loop, ir.For)
+            or ir.vars_in(copy.dst) & {v for s in ir.walk(loop.body) for v in ir.bound_by(s)}
+        ):
+            return True
+        later = {loop.var: loop.var + 1 + ctx.index("gap", loop.extent)}
+        others = [other.dst for other in self.paths if other.dst.buffer is copy.dst.buffer]
+        return not all(self.apart(copy.dst, ir.substitute(other, later)) for other in others)
+
+    def why_not_ahead(self, copy: ir.Copy) -> str | None:
+        """Why a producer warp, which knows only the arguments and the loop indices, cannot issue the copy."""
+        path, tile = self.paths[copy], copy.dst.buffer
+        outer = dataflow.enclosing(path)
+        if not copy.dst.is_whole or tile.base is not None:
+            return "it fills only part of a buffer"
+        if dataflow.depends_on((copy.src, *outer), self.private):
+            return "where or whether it reads depends on values that the kernel computes"
+        if any(
+            not isinstance(s, ir.For | ir.If) or (isinstance(s, ir.For) and dataflow.leaves_early(s.body))
+            for s in outer
+        ):
+            return "it is in a loop that may end early"
+        block, position = path[-1]
+        user = next((stmt for stmt in block[position + 1 :] if tile in ir.touches([stmt])), None)
+        if user is None or not dataflow.needs_old_value([user], tile):
+            return f"nothing beside it reads {tile.name}"
+        return None

@@ -1,0 +1,125 @@
+"""Questions about where values come from and how long they matter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from tilelang_core import ir
+
+Loop = ir.For | ir.While
+Path = tuple[tuple[ir.Block, int], ...]
+"""The way to a statement: each enclosing block from the outermost in, with a position in it."""
+
+
+def paths(block: ir.Block, above: Path = ()) -> Iterator[tuple[ir.Stmt, Path]]:
+    for position, stmt in enumerate(block):
+        path = (*above, (block, position))
+        yield stmt, path
+        for nested in ir.blocks_of(stmt):
+            yield from paths(nested, path)
+
+
+def enclosing(path: Path) -> list[ir.Stmt]:
+    return [block[position] for block, position in path[:-1]]
+
+
+def contains(block: Iterable[ir.Stmt], kind: type | tuple[type, ...] | object) -> bool:
+    return any(isinstance(stmt, kind) for stmt in ir.walk(block))  # type: ignore[arg-type]
+
+
+def leaves_early(body: ir.Block) -> bool:
+    """Whether an iteration of a loop with this body can end before its last statement."""
+    return any(
+        isinstance(stmt, ir.Jump)
+        and (stmt.kind == "return" or not any(isinstance(outer, Loop) for outer in enclosing(path)))
+        for stmt, path in paths(body)
+    )
+
+
+def overwrites(stmt: ir.Stmt, buffer: ir.Buffer) -> bool:
+    """Whether `stmt` gives every element of `buffer` a value that owes nothing to the old ones."""
+    if isinstance(stmt, ir.For) and (ir.as_int(stmt.extent) or 0) > 0:
+        first = next((inner for inner in stmt.body if buffer in ir.touches([inner])), None)
+        starts = isinstance(first, ir.Gemm) and first.clear is ir.equal(stmt.var, 0) and not leaves_early(stmt.body)
+        return starts and first is not None and overwrites(ir.substitute(first, {stmt.var: ir.ZERO}), buffer)
+    if buffer in ir.reads([stmt]):
+        return False
+    if isinstance(stmt, ir.Parallel):
+        stores = [inner for inner in stmt.body if isinstance(inner, ir.Store) and inner.buffer.storage is buffer]
+        extents = dict(zip(stmt.vars, stmt.extents, strict=True))
+        return not leaves_early(stmt.body) and any(_sweeps(store, extents) for store in stores)
+    return any(writes and region.buffer.storage is buffer and region.is_whole for region, writes in stmt.operands())
+
+
+def _sweeps(store: ir.Store, extents: dict[ir.Var, ir.Expr]) -> bool:
+    moving = [
+        (index, extent) for index, extent in zip(store.indices, store.buffer.shape, strict=True) if extent != ir.ONE
+    ]
+    distinct = len({index for index, _ in moving}) == len(moving)
+    return distinct and all(isinstance(index, ir.Var) and extents.get(index) is extent for index, extent in moving)
+
+
+def needs_old_value(block: Iterable[ir.Stmt], buffer: ir.Buffer) -> bool | None:
+    """True if `block` may read what `buffer` held before it, False if it surely overwrites that, else `None`."""
+    may_have_left = False
+    for stmt in block:
+        if buffer in ir.touches([stmt]):
+            if overwrites(stmt, buffer):
+                return None if may_have_left else False
+            if any(not writes and region.buffer.storage is buffer for region, writes in ir.own_accesses(stmt)):
+                return True
+            arms = [needs_old_value(nested, buffer) for nested in ir.blocks_of(stmt)]
+            if True in arms:
+                return True
+            if isinstance(stmt, ir.If) and arms == [False, False]:
+                return None if may_have_left else False
+        may_have_left = may_have_left or contains([stmt], ir.Jump)
+    return None
+
+
+def is_live_after(path: Path, buffer: ir.Buffer) -> bool:
+    """Whether what `buffer` holds after the statement at `path` may be read."""
+    for depth in reversed(range(len(path))):
+        block, position = path[depth]
+        if (verdict := needs_old_value(block[position + 1 :], buffer)) is not None:
+            return verdict
+        outer = path[depth - 1][0][path[depth - 1][1]] if depth else None
+        if isinstance(outer, Loop) and needs_old_value([outer], buffer):
+            return True
+    return False
+
+
+def tainted(body: ir.Block, seeds: Iterable[ir.Var | ir.Buffer], results: bool = False) -> set[ir.Var | ir.Buffer]:
+    """`seeds`, and the variables and local buffers whose values depend on them.
+
+    With `results`, so does whatever a call or an atomic gives back.
+    """
+    found = set(seeds)
+
+    def visit(block: ir.Block, under_tainted_control: bool) -> None:
+        for stmt in block:
+            dirty = depends_on(stmt, found) or (results and isinstance(stmt, ir.Call | ir.Atomic))
+            if dirty:
+                found.update(ir.bound_by(stmt))
+            if dirty or under_tainted_control:
+                written = (region.buffer.storage for region, writes in ir.own_accesses(stmt) if writes)
+                found.update(buffer for buffer in written if buffer.memory == ir.LOCAL)
+            for nested in ir.blocks_of(stmt):
+                visit(nested, under_tainted_control or dirty)
+
+    count = -1
+    while count != len(found):
+        count = len(found)
+        visit(body, False)
+    return found
+
+
+def depends_on(node: object, sources: set[ir.Var | ir.Buffer]) -> bool:
+    """Whether an expression, or a statement apart from those nested in it, mentions any of `sources`."""
+    return any((part.storage if isinstance(part, ir.Buffer) else part) in sources for part in ir.parts(node))
+
+
+def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
+    if isinstance(condition, ir.Op) and condition.op == "and":
+        return [term for arg in condition.args for term in conjuncts(arg)]
+    return [condition]

@@ -1,0 +1,156 @@
+"""What a statement touches, in the detail that tells whether two statements can conflict."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tilelang_core import ir
+from tilelang_core.layout import Layout, tables
+from tilelang_core.passes import allocate, ownership
+from tilelang_core.passes.context import Context, Threads
+
+_NOBODY, _SEVERAL = -1, -2
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    buffer: ir.Buffer
+    writes: bool
+    engine: str
+    box: tuple[tuple[float, float], ...] = ()
+    """The least and greatest index along each dimension, where known."""
+    ahead: int = 0
+    """Which slot of its ring, counted from the current one."""
+    atomic: bool = False
+    owners: bytes | None = None
+    """For each element, the one thread that touches it, `_NOBODY` or `_SEVERAL`."""
+    pattern: object = None
+    """Equal for two accesses to global memory in which each element is touched by one and the same thread."""
+    stmt: ir.Stmt | None = field(default=None, compare=False)
+
+
+class Footprints:
+    def __init__(self, ctx: Context, body: ir.Block) -> None:
+        self.ctx = ctx
+        self._known: dict[ir.Stmt, list[Footprint]] = {}
+        self._shared_elements: dict[tuple[bytes, bytes], bool] = {}
+        asynchronous = ir.touches(stmt for stmt in ir.walk(body) if stmt.engine and not ir.blocks_of(stmt))
+        self._watched = {b for b in ir.writes(body) if b.memory not in (ir.LOCAL, ir.FRAGMENT) or b in asynchronous}
+        self._watched |= {buffer for buffer in asynchronous if buffer.memory == ir.FRAGMENT}
+
+    def of(self, stmt: ir.Stmt, team: Threads) -> list[Footprint]:
+        """Those of a statement: with all that is nested in it if it is one collective step, else without."""
+        if stmt not in self._known:
+            self._known[stmt] = list(dict.fromkeys(self._find(stmt, team)))
+        return self._known[stmt]
+
+    def _find(self, stmt: ir.Stmt, team: Threads) -> list[Footprint]:
+        ctx, found = self.ctx, []
+        engine = ctx.chip.engine(stmt.engine).name
+        for inner in ir.walk([stmt]) if isinstance(stmt, ir.Parallel | ir.Step) else [stmt]:
+            for region, writes in ir.own_accesses(inner):
+                buffer = region.buffer
+                if buffer.storage not in self._watched:
+                    continue
+                if buffer.memory in (ir.LOCAL, ir.FRAGMENT):
+                    found.append(Footprint(buffer.storage, writes, engine, stmt=stmt))
+                    continue
+                # The language orders a thread's own accesses to global memory no further than the hardware does.
+                is_global = buffer.memory == ir.GLOBAL
+                if is_global and ctx.chip.lanes and not isinstance(stmt, ir.Parallel):
+                    continue
+                box = tuple(
+                    (ctx.prover.bounds(start)[0], ctx.prover.bounds(start + extent - 1)[1])
+                    for start, extent in zip(region.origin, region.extents, strict=True)
+                )
+                ahead = ctx.versions[buffer].ahead if buffer in ctx.versions else 0
+                owners = None if is_global else self._owners(stmt, team, region)
+                pattern = self._pattern(stmt, team, region) if is_global else None
+                atomic = isinstance(inner, ir.Atomic) and inner.buffer is buffer and inner.op
+                commutes = (
+                    atomic not in (False, "load", "store") and isinstance(inner, ir.Atomic) and inner.result is None
+                )
+                view = buffer.storage if buffer in ctx.versions else buffer
+                found.append(Footprint(view, writes, engine, box, ahead, commutes and is_global, owners, pattern, stmt))
+        return found
+
+    def _pattern(self, stmt: ir.Stmt, team: Threads, region: ir.Region) -> object:
+        if not isinstance(stmt, ir.Parallel) or (layout := self.ctx.loop_layouts[stmt.vars]).copies > 1:
+            return None
+        names = {var: ir.Load(_POSITION, (ir.Const(dim),)) for dim, var in enumerate(stmt.vars)}
+        return None if ir.loads_in(region.origin) else (layout, team, ir.substitute(region.origin, names))
+
+    def _owners(self, stmt: ir.Stmt, team: Threads, region: ir.Region) -> bytes | None:
+        ctx, buffer = self.ctx, region.buffer
+        if ctx.chip.lanes is None or region.shape or not buffer.shape or not ir.is_constant(buffer.shape):
+            return None
+        if isinstance(stmt, ir.Parallel):
+            # A loop with one store may become an instruction in which lanes move one another's elements.
+            if len(stmt.body) == 1 and ctx.chip.row_moves and buffer.storage in ctx.layouts:
+                return None
+            loop_vars, layout = stmt.vars, ctx.loop_layouts[stmt.vars]
+        else:
+            loop_vars, layout = (), Layout.replicated((), team.size)
+        points = ownership.tabulate(ctx, loop_vars, layout, team, region.origin)
+        if points is None or buffer.dtype.bits < 8:
+            return None
+        active = tables.inside(points, buffer.dims) & tables.inside(tables.coordinates(layout)[..., None], layout.shape)
+        threads = np.broadcast_to(team.first + np.arange(team.size)[:, None, None], active.shape)[active]
+        elements = np.ravel_multi_index([point[active] for point in points], buffer.dims)
+        owners = np.full(math.prod(buffer.dims), _NOBODY, np.int16)
+        owners[elements] = threads
+        owners[elements[owners[elements] != threads]] = _SEVERAL
+        return owners.tobytes()
+
+    def conflict(self, earlier: Footprint, later: Footprint) -> bool:
+        """Whether the two may touch the same bytes, one of them writing."""
+        if not (earlier.writes or later.writes) or (earlier.atomic and later.atomic):
+            return False
+        one, other = earlier.buffer, later.buffer
+        if one.storage is not other.storage:
+            return self.overlap(one.storage, other.storage)
+        if (
+            one.storage in self.ctx.versions
+            and (earlier.ahead - later.ahead) % self.ctx.versions[one.storage].ring.slots
+        ):
+            return False
+        sides = zip(earlier.box, later.box, strict=False)
+        return one is not other or all(a[0] <= b[1] and b[0] <= a[1] for a, b in sides)
+
+    def overlap(self, one: ir.Buffer, other: ir.Buffer) -> bool:
+        """Whether two buffers were given bytes in common."""
+        if one.memory != other.memory or one not in self.ctx.addresses:
+            return one is other
+        ends = [
+            [ir.as_int(start), ir.as_int(start + allocate.total_bytes(self.ctx, buffer))]
+            for buffer in (one, other)
+            for start in [self.ctx.addresses[buffer]]
+        ]
+        match ends:
+            case [[int(low), int(high)], [int(other_low), int(other_high)]]:
+                return low < other_high and other_low < high
+        return one is other
+
+    def between_threads(self, earlier: Footprint, later: Footprint) -> bool:
+        """Whether a conflict may involve two threads."""
+        if earlier.buffer is not later.buffer:
+            return True
+        if earlier.buffer.memory == ir.GLOBAL:
+            # A loop that only stores does not come back to its elements with other threads.
+            restores = earlier.stmt is later.stmt and earlier.writes and later.writes
+            return not restores and (earlier.pattern is None or earlier.pattern != later.pattern)
+        if earlier.owners is None or later.owners is None:
+            return True
+        key = (earlier.owners, later.owners)
+        if key not in self._shared_elements:
+            first, second = (np.frombuffer(owners, np.int16) for owners in key)
+            meet = (first != _NOBODY) & (second != _NOBODY)
+            self._shared_elements[key] = bool((meet & ((first != second) | (first == _SEVERAL))).any())
+        return self._shared_elements[key]
+
+
+_POSITION = ir.Buffer("position", (ir.ONE,), ir.INT32, ir.LOCAL)
+"""Its elements stand for a loop's variables, when the accesses of two loops are compared."""

@@ -1,0 +1,93 @@
+"""Moves to shared memory the fragments that registers cannot hold, and sees through views of the others."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+
+from tilelang_core import ir
+from tilelang_core.passes import dataflow, normalise
+from tilelang_core.passes.context import Context, Threads
+
+
+def settle_homes(ctx: Context, body: ir.Block) -> ir.Block:
+    reasons = _homeless(ctx, body)
+    if not reasons:
+        return body
+    shared = {fragment: dataclasses.replace(fragment, memory=ir.SHARED) for fragment in reasons}
+    views = {
+        view: dataclasses.replace(view, memory=ir.SHARED, base=shared[view.base])
+        for view in ir.buffers_in(body)
+        if view.base is not None and view.base in shared
+    }
+    for fragment, reason in reasons.items():
+        ctx.remark("conversion", f"{fragment.name} is kept in shared memory: {reason}", fragment.span)
+    varying = dataflow.tainted(body, [ctx.launch.thread], results=True)
+    once = {
+        stmt: ir.located([ctx.parallel((), lambda _, stmt=stmt: [stmt])], stmt)  # type: ignore[misc]
+        for stmt, path in dataflow.paths(body)
+        if isinstance(stmt, ir.Store)
+        and stmt.buffer.storage in shared
+        and not dataflow.depends_on((stmt, *dataflow.enclosing(path)), varying)
+        and not any(isinstance(outer, ir.Parallel) for outer in dataflow.enclosing(path))
+    }
+
+    def settle(stmt: ir.Stmt) -> ir.Block | None:
+        if isinstance(stmt, ir.Accumulate) and stmt.buffer.memory == ir.SHARED:
+            return (ir.Atomic(stmt.op, stmt.buffer, stmt.indices, stmt.value),)
+        return () if isinstance(stmt, ir.Finalize) and stmt.buffer.memory == ir.SHARED else None
+
+    body = ir.rewrite(ir.substitute(ir.replace_statements(body, once), shared | views), stmt=settle)
+    return (*normalise.zero_where_read(ctx, body, list(shared.values())), *body)
+
+
+def _homeless(ctx: Context, body: ir.Block) -> dict[ir.Buffer, str]:
+    reasons: dict[ir.Buffer, str] = {}
+    holders: dict[ir.Buffer, set[Threads]] = defaultdict(set)
+    readers: dict[ir.Buffer, set[Threads]] = defaultdict(set)
+    varying = dataflow.tainted(body, [ctx.launch.thread], results=True)
+    in_loops = {inner for stmt in ir.walk(body) if isinstance(stmt, ir.Parallel) for inner in ir.walk(stmt.body)}
+    for stmt, team in ctx.walk(body):
+        collective = stmt in in_loops or isinstance(stmt, ir.Collective)
+        for region, writes in ir.own_accesses(stmt):
+            buffer = region.buffer
+            if buffer.memory != ir.FRAGMENT:
+                continue
+            (holders if collective or writes else readers)[buffer.storage].add(team)
+            if buffer.dtype.bits != buffer.storage.dtype.bits:
+                reasons[buffer.storage] = "it is viewed with elements of another width"
+            elif writes and not collective and dataflow.depends_on(region.origin, varying):
+                reasons[buffer.storage] = "threads write different elements of it by hand"
+        for part in ir.parts(stmt):
+            if isinstance(part, ir.Address) and part.buffer.memory == ir.FRAGMENT:
+                reasons[part.buffer.storage] = "its address is taken"
+    for fragment, (home, *others) in holders.items():
+        outside = (team.first < home.first or sum(team) > sum(home) for team in readers[fragment])
+        if others or any(outside):
+            reasons[fragment] = "different sets of threads use it"
+    return reasons
+
+
+def see_through_views(ctx: Context, body: ir.Block) -> ir.Block:
+    """Turns element accesses to a view of a fragment into accesses to the fragment."""
+
+    def is_view(buffer: ir.Buffer) -> bool:
+        return buffer.memory == ir.FRAGMENT and buffer.base is not None
+
+    def indices_in_base(view: ir.Buffer, indices: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
+        position = ir.total(index * step for index, step in zip(indices, view.steps, strict=True))
+        return tuple(map(ctx.prover.simplify, ir.unflatten(position, view.storage.shape)))
+
+    def load(value: ir.Expr) -> ir.Expr | None:
+        if isinstance(value, ir.Load) and is_view(view := value.buffer):
+            return ir.apply("reinterpret", view.storage[indices_in_base(view, value.indices)], dtype=view.dtype)
+        return None
+
+    def store(stmt: ir.Stmt) -> ir.Stmt | None:
+        if isinstance(stmt, ir.Store | ir.Accumulate) and is_view(view := stmt.buffer):
+            value = ir.apply("reinterpret", stmt.value, dtype=view.storage.dtype)
+            indices = indices_in_base(view, stmt.indices)
+            return dataclasses.replace(stmt, buffer=view.storage, indices=indices, value=value)
+        return ir.Finalize(stmt.buffer.storage, stmt.op) if isinstance(stmt, ir.Finalize) else None
+
+    return ir.rewrite(body, expr=load, stmt=store) if any(map(is_view, ir.buffers_in(body))) else body

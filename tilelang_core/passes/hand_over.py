@@ -1,0 +1,142 @@
+"""Synchronises signalled engines.
+
+Each buffer is held by one agent at a time: a signalled engine, or a role's other engines together. Wherever the
+program passes from one agent's use to another's, the first signals and the second waits. Every wait comes after its
+signal in program order, so no order of execution can deadlock.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import defaultdict
+
+from tilelang_core import ir
+from tilelang_core.passes import allocate, dataflow, schedule
+from tilelang_core.passes.context import Context
+
+Resource = tuple[ir.Buffer, ...]
+
+
+def agent_of(ctx: Context, engine: str) -> str:
+    found = ctx.chip.engine(engine)
+    return found.name if found.completion == "signalled" else ctx.chip.engine("").name
+
+
+def hand_over(ctx: Context, body: ir.Block) -> ir.Block:
+    for resource in _resources(ctx, body):
+        body = _Passing(ctx, resource).outermost(body, None)
+    return body
+
+
+def _resources(ctx: Context, body: ir.Block) -> list[Resource]:
+    """The buffers that several agents use. Those filled side by side for the same users travel together."""
+    users: dict[ir.Buffer, list[tuple[ir.Stmt, dataflow.Path]]] = defaultdict(list)
+    for stmt, path in dataflow.paths(body):
+        for buffer in dict.fromkeys(access.region.buffer.storage for access in ir.own_accesses(stmt)):
+            users[buffer].append((stmt, path))
+    written = ir.writes(body)
+    groups: dict[object, list[ir.Buffer]] = defaultdict(list)
+    for buffer, ((first, path), *later) in users.items():
+        if buffer in written and any(agent_of(ctx, stmt.engine) != agent_of(ctx, first.engine) for stmt, _ in later):
+            ring = ctx.versions[buffer].ring if buffer in ctx.versions else None
+            journey = (first.engine, id(path[-1][0]), ring, *(stmt for stmt, _ in later))
+            groups[journey if isinstance(first, ir.Copy) else buffer].append(buffer)
+    return [tuple(group) for group in groups.values()]
+
+
+class _Passing:
+    def __init__(self, ctx: Context, resource: Resource) -> None:
+        self.ctx, self.resource = ctx, resource
+        self.name = "_".join(buffer.name for buffer in resource)
+
+    def uses(self, stmt: ir.Stmt) -> bool:
+        return any(access.region.buffer.storage in self.resource for access in ir.own_accesses(stmt))
+
+    def agents(self, stmt: ir.Stmt) -> list[str]:
+        return [agent_of(self.ctx, inner.engine) for inner in ir.walk([stmt]) if self.uses(inner)]
+
+    def outermost(self, block: ir.Block, loop: ir.Stmt | None) -> ir.Block:
+        """Descends to the smallest block that holds all uses. `loop` is the innermost loop around it."""
+        holders = [stmt for stmt in block if self.agents(stmt)]
+        arms = [arm for arm in ir.blocks_of(holders[0]) if any(map(self.agents, arm))]
+        if len(holders) > 1 or len(arms) != 1 or self.uses(holders[0]):
+            return self.chain(block, None, loop)
+        holder = holders[0]
+        around = holder if isinstance(holder, dataflow.Loop) else loop
+        changed = ir.map_blocks(holder, lambda arm: self.outermost(arm, around) if arm is arms[0] else arm)
+        position = block.index(holder)
+        return (*block[:position], *self.release_late(changed), *block[position + 1 :])
+
+    def chain(self, block: ir.Block, home: str | None, loop: ir.Stmt | None) -> ir.Block:
+        """Passes the resource along `block`. With a `home`, that agent holds it before and after."""
+        turns = [(position, agents[0]) for position, stmt in enumerate(block) if (agents := self.agents(stmt))]
+        if not turns:
+            return block
+        statements = list(block)
+        for position, agent in turns:
+            if len(set(self.agents(block[position]))) > 1:
+                statements[position] = ir.map_blocks(
+                    block[position], lambda arm, agent=agent: self.chain(arm, agent, None)
+                )  # type: ignore[misc]
+        if home:
+            turns = [(turns[0][0] - 1, home), *turns, (turns[-1][0] + 1, home)]
+        stretches = [
+            (agent, [position for position, _ in run]) for agent, run in itertools.groupby(turns, lambda t: t[1])
+        ]
+        version = self.ctx.versions.get(self.resource[0])
+        ring = version.ring if version else ir.Ring(self.name, 1)
+        before: dict[int, list[ir.Stmt]] = defaultdict(list)
+        after: dict[int, list[ir.Stmt]] = defaultdict(list)
+        handovers = [(*pair, False) for pair in itertools.pairwise(stretches)]
+        if loop and stretches[0][0] != stretches[-1][0]:
+            handovers.append((stretches[-1], stretches[0], True))
+        for (sender, sent), (receiver, received), primed in handovers:
+            channel = self.channel(ring, sender, receiver, primed)
+            users = [
+                block[position]
+                for position in sent
+                if 0 <= position < len(block) and sender in self.agents(block[position])
+            ]
+            signal = ir.Signal(channel, self.resource, self.bytes_sent(sender, users), engine=sender)
+            after[sent[-1]] += ir.located([signal], block[max(sent[-1], 0)])
+            before[received[0]] += ir.located(
+                [ir.Await(channel, engine=receiver)], block[min(received[0], len(block) - 1)]
+            )
+        result = [*after[-1]]
+        for position, stmt in enumerate(statements):
+            result += [*before[position], stmt, *after[position]]
+        return (*result, *before[len(block)], *([] if version else [ir.Advance(ring)]))
+
+    def channel(self, ring: ir.Ring, sender: str, receiver: str, primed: bool) -> ir.Channel:
+        ctx, name = self.ctx, f"{self.name}_{'free' if primed else 'ready'}"
+        by_warps = ctx.chip.lanes is not None and not ctx.chip.engine(sender).one_thread
+        state = None
+        if memory := ctx.chip.signals.memory:
+            state = ir.Buffer(name, ir.as_exprs([ring.slots]), ir.UINT64, memory)
+            allocate.append(ctx, state)
+        return ir.Channel(
+            name, ring, sender, receiver, ctx.launch.threads // ctx.lanes.width if by_warps else 1, primed, state
+        )
+
+    def bytes_sent(self, sender: str, users: list[ir.Stmt]) -> int:
+        if not self.ctx.chip.signals.counts_bytes:
+            return 0
+        tiles = [stmt.dst for stmt in users if isinstance(stmt, ir.Copy) and stmt.engine == sender]
+        return sum(ir.as_ints([ir.product(tile.extents)])[0] * tile.buffer.dtype.bits // 8 for tile in tiles)
+
+    def release_late(self, loop: ir.Stmt) -> ir.Block:
+        """Frees a slot one iteration late, where waiting for its asynchronous reader would leave that engine idle."""
+        ctx, version = self.ctx, self.ctx.versions.get(self.resource[0])
+        if not isinstance(loop, ir.For) or version is None or version.ring.slots < 3 or ir.loads_in(loop.extent):
+            return (loop,)
+        for reader, signal in itertools.pairwise(loop.body):
+            if isinstance(signal, ir.Signal) and signal.buffers == self.resource and signal.channel.primed:
+                others = ir.touches(stmt for stmt in loop.body if stmt is not reader)
+                held = {buffer for buffer in ir.touches([reader]) if buffer.memory == ir.FRAGMENT}
+                if ctx.chip.engine(reader.engine).completion == "counted" and not held & others:
+                    previous = tuple(schedule.version(ctx, buffer, -1) for buffer in self.resource)
+                    late = dataclasses.replace(signal, buffers=previous, when=loop.var > 0)
+                    ran = ir.TRUE if ctx.prover.bounds(loop.extent)[0] > 0 else loop.extent > 0
+                    return ir.replace_statements(loop, {signal: late}), dataclasses.replace(late, when=ran)
+        return (loop,)

@@ -1,0 +1,261 @@
+"""Gives every fragment and every `Parallel` loop a layout.
+
+Instructions and the user fix some. Loops pass them on, the largest loop first, so that a row statistic follows its
+tile and not the other way round. Where nothing is fixed, the largest loop left takes a layout that coalesces.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tilelang_core import ir
+from tilelang_core.errors import UnsupportedError
+from tilelang_core.layout import Layout
+from tilelang_core.layout.spread import spread
+from tilelang_core.passes import addressing, elementwise, fragments, matrix, ownership
+from tilelang_core.passes.context import Context, Threads
+
+_SMALL = 32
+"""A fragment of up to this many elements is cheap for every thread to hold."""
+
+
+@dataclass(eq=False)
+class _Site:
+    loop: ir.Parallel
+    team: Threads
+    touches: list[ownership.Touch]
+
+    @property
+    def size(self) -> int:
+        return math.prod(ir.as_ints(self.loop.extents))
+
+
+def lay_out(ctx: Context, body: ir.Block) -> ir.Block:
+    _seed_by_hand(ctx, body)
+    body = ctx.rewrite(body, lambda stmt, team: _seed_gemm(ctx, stmt, team) if isinstance(stmt, ir.Gemm) else None)
+    body = fragments.see_through_views(ctx, body)
+    seeds = dict(ctx.layouts)
+    while stubborn := _Inference(ctx, body).run():
+        # Contributions from threads that hold different parts need a whole partial result in every thread.
+        seeds.update(stubborn)
+        ctx.layouts, ctx.loop_layouts = dict(seeds), {}
+    return body
+
+
+def thread_level(ctx: Context, block: ir.Block, team: Threads | None = None) -> list[tuple[ir.Stmt, Threads]]:
+    """The statements outside `Parallel` loops."""
+    statements = list(ctx.walk(block, team))
+    in_loops = {inner for stmt, _ in statements if isinstance(stmt, ir.Parallel) for inner in ir.walk(stmt.body)}
+    return [(stmt, threads) for stmt, threads in statements if stmt not in in_loops]
+
+
+def _user_layout(
+    ctx: Context, mapping: ir.ThreadMap, shape: tuple[int, ...], team: Threads, users: ir.Block
+) -> Layout | None:
+    layout = ownership.user_layout(mapping, shape, team)
+    observed = ctx.launch.thread in ir.vars_in(*ir.walk(users)) or any(b.memory == ir.LOCAL for b in ir.touches(users))
+    if layout is None and observed:
+        raise UnsupportedError(
+            "this loop depends on a T.Fragment layout whose thread number is not a sum of digits of the indices",
+            users[0].span,
+            "build the thread number from //, % and * alone, giving every thread the same number of elements",
+        )
+    return layout
+
+
+def _seed_by_hand(ctx: Context, body: ir.Block) -> None:
+    loops = [(stmt, team) for stmt, team in ctx.walk(body) if isinstance(stmt, ir.Parallel)]
+    for fragment, mapping in ctx.launch.thread_maps:
+        users = [(loop, team) for loop, team in loops if fragment in ir.touches([loop])]
+        if users and (
+            layout := _user_layout(ctx, mapping, fragment.dims, users[0][1], tuple(loop for loop, _ in users))
+        ):
+            ctx.layouts[fragment] = layout
+    for stmt, team in thread_level(ctx, body):
+        if isinstance(stmt, ir.Store | ir.Accumulate | ir.While):
+            for region, writes in ir.own_accesses(stmt):
+                if region.buffer.memory == ir.FRAGMENT and (writes or isinstance(stmt, ir.While)):
+                    ctx.layouts.setdefault(
+                        region.buffer.storage, Layout.replicated(region.buffer.storage.dims, team.size)
+                    )
+                    if writes and not ownership.is_replicated(ctx.layouts[region.buffer.storage]):
+                        ctx.layouts[region.buffer.storage] = Layout.replicated(region.buffer.storage.dims, team.size)
+
+
+def _seed_gemm(ctx: Context, gemm: ir.Gemm, team: Threads) -> list[ir.Stmt]:
+    """Leaves each register operand a whole fragment of the instruction's type and layout, by a copy if need be."""
+    tiling = matrix.tiling_of(ctx, gemm, team)
+    before: list[ir.Stmt] = []
+    after: list[ir.Stmt] = []
+    for side in reversed(matrix.SIDES):
+        given = matrix.region(gemm, side)
+        if given.buffer.memory != ir.FRAGMENT and side != "c":
+            continue
+        dtype, wanted = ir.as_dtype(matrix.operand(tiling.row, side).dtype), tiling.layout(side)
+        if (
+            given.is_whole
+            and given.buffer.base is None
+            and (given.buffer.dtype, given.buffer.dims[-2:]) == (dtype, wanted.shape)
+        ):
+            ranked = wanted.select([*[None] * (len(given.extents) - 2), 0, 1])
+            if ctx.layouts.setdefault(given.buffer, ranked) == ranked and (
+                side == "c" or given.buffer is not gemm.c.buffer
+            ):
+                continue
+        own = ctx.temporary(f"{given.buffer.name}_{side}", wanted.shape, dtype, ir.FRAGMENT)
+        ctx.layouts[own] = wanted
+        whole, used = ir.Region.whole(own), ir.Region(own, (ir.ZERO, ir.ZERO), given.extents[-2:])
+        if not used.is_whole:
+            before.append(elementwise.fill_loop(ctx, whole, ir.Const(0, dtype)))
+        if side != "c" or gemm.clear is not ir.TRUE:
+            before.append(elementwise.copy_loop(ctx, given, used))
+        if side == "c":
+            after.append(elementwise.copy_loop(ctx, used, given))
+        gemm = matrix.with_region(gemm, side, used)
+    return [*before, gemm, *after]
+
+
+def free_layout(ctx: Context, loop: ir.Parallel, team: Threads, alike: list[ir.Parallel] | None = None) -> Layout:
+    """A layout in which `loop`, and others of its extents that may inherit it, make wide, coalesced accesses."""
+    extents = ir.as_ints(loop.extents)
+    moving = [dim for dim, extent in enumerate(extents) if extent > 1] or [0]
+    uses = [
+        (each, region)
+        for each in alike or [loop]
+        for region, _ in ir.accesses(each.body)
+        if region.buffer.memory in (ir.GLOBAL, ir.SHARED) and region.origin
+    ]
+
+    def votes(dim: int) -> tuple[int, ...]:
+        along = [region for each, region in uses if each.vars[dim] in ir.vars_in(region.origin[-1])]
+        return sum(region.buffer.memory == ir.GLOBAL for region in along), len(along), dim
+
+    fastest = max(moving, key=votes)
+    widths = [
+        (
+            addressing.vector_width(ctx, region.buffer, region.origin, each.vars[fastest], extents[fastest]),
+            region.buffer,
+        )
+        for each, region in uses
+    ]
+    widths = [(width, buffer) for width, buffer in widths if width > 1]
+    # A thread's run may span two accesses of the widest type; longer runs would stop neighbours coalescing.
+    longest = min((2 * 8 * ctx.lanes.vector_bytes // buffer.dtype.bits for _, buffer in widths), default=1)
+    vector = min(max((width for width, _ in widths), default=1), longest)
+    return spread(extents, team.size, ctx.lanes.width, vector, fastest)
+
+
+class _Inference:
+    def __init__(self, ctx: Context, body: ir.Block) -> None:
+        self.ctx = ctx
+        loops = ((stmt, team) for stmt, team in ctx.walk(body) if isinstance(stmt, ir.Parallel))
+        self.sites = sorted((_Site(loop, team, ownership.touches(loop)) for loop, team in loops), key=lambda s: -s.size)
+        self.users: dict[ir.Buffer, list[int]] = defaultdict(list)
+        for rank, site in enumerate(self.sites):
+            for fragment in dict.fromkeys(touch.fragment for touch in site.touches):
+                self.users[fragment].append(rank)
+        self.sums = {touch.fragment for site in self.sites for touch in site.touches if touch.accumulates}
+        self.outside = {
+            region.buffer: team
+            for stmt, team in reversed(thread_level(ctx, body))
+            for region, _ in ir.own_accesses(stmt)
+            if region.buffer.memory == ir.FRAGMENT
+        }
+        self.waiting = list(range(len(self.sites)))
+
+    def run(self) -> dict[ir.Buffer, Layout]:
+        """Lays everything out, and returns the accumulated fragments that turn out to need replicating."""
+        ctx = self.ctx
+        for site in self.sites:
+            mapping, extents = site.loop.thread_map, ir.as_ints(site.loop.extents)
+            if mapping and (layout := _user_layout(ctx, mapping, extents, site.team, (site.loop,))):
+                self.settle(site, layout)
+        for site in self.sites:
+            self.propagate()
+            if site.loop.vars not in ctx.loop_layouts:
+                self.choose(site)
+        for fragment in (*self.users, *self.outside):
+            if fragment not in ctx.layouts:
+                self.choose_for_fragment(fragment)
+        return {
+            touch.fragment: Layout.replicated(touch.fragment.dims, site.team.size)
+            for site in self.sites
+            for touch in site.touches
+            if touch.accumulates and not self.is_local(site, ctx.loop_layouts[site.loop.vars], touch)
+        }
+
+    def is_local(self, site: _Site, layout: Layout, touch: ownership.Touch) -> bool:
+        return ownership.is_local(self.ctx, site.loop, layout, site.team, touch)
+
+    def assign(self, fragment: ir.Buffer, layout: Layout) -> None:
+        self.ctx.layouts[fragment] = layout
+        for rank in self.users[fragment]:
+            heapq.heappush(self.waiting, rank)
+
+    def settle(self, site: _Site, layout: Layout) -> None:
+        self.ctx.loop_layouts[site.loop.vars] = layout
+        for touch in site.touches:
+            may_decide = touch.fragment not in self.ctx.layouts and (
+                touch.accumulates or touch.fragment not in self.sums
+            )
+            if may_decide and (held := ownership.fragment_layout(self.ctx, site.loop, layout, site.team, touch)):
+                self.assign(touch.fragment, held)
+
+    def propagate(self) -> None:
+        while self.waiting:
+            site = self.sites[heapq.heappop(self.waiting)]
+            if site.loop.vars not in self.ctx.loop_layouts and (layout := self.inherit(site)):
+                self.settle(site, layout)
+
+    def inherit(self, site: _Site) -> Layout | None:
+        """Of the layouts that the loop's fragments suggest, the one that leaves the least to convert."""
+        layouts = self.ctx.layouts
+        known = [touch for touch in site.touches if touch.fragment in layouts]
+        leaders = (
+            t for t in known if t.writes or site.size <= _SMALL or not ownership.is_replicated(layouts[t.fragment])
+        )
+        offers = [layout for touch in leaders if (layout := ownership.loop_layout(self.ctx, site.loop, touch))]
+
+        def cost(layout: Layout) -> int:
+            far = (touch for touch in known if not self.is_local(site, layout, touch))
+            return sum(math.prod(touch.fragment.dims) * (1 + touch.writes) for touch in far)
+
+        distinct = list(dict.fromkeys(offers))
+        return min(distinct, key=cost) if len(distinct) > 1 else next(iter(distinct), None)
+
+    def choose(self, site: _Site) -> None:
+        for touch in site.touches:
+            size = math.prod(touch.fragment.dims)
+            is_free = touch.fragment not in self.ctx.layouts and touch.fragment not in self.sums
+            if is_free and (size > site.size or (touch.fragment in self.outside and site.size <= _SMALL)):
+                if not any(self.sites[rank].size >= size for rank in self.users[touch.fragment]) or size <= _SMALL:
+                    self.choose_for_fragment(touch.fragment)
+        layout = self.inherit(site)
+        alike = [other.loop for other in self.related(site) if other.loop.extents == site.loop.extents]
+        self.settle(site, layout or free_layout(self.ctx, site.loop, site.team, alike))
+
+    def related(self, site: _Site) -> list[_Site]:
+        """The loops without a layout that fragments connect to `site`."""
+        found, seen = [site], set()
+        for member in found:
+            for fragment in dict.fromkeys(touch.fragment for touch in member.touches if touch.fragment not in seen):
+                seen.add(fragment)
+                others = (self.sites[rank] for rank in self.users[fragment])
+                found += [
+                    other for other in others if other not in found and other.loop.vars not in self.ctx.loop_layouts
+                ]
+        return found
+
+    def choose_for_fragment(self, fragment: ir.Buffer) -> None:
+        users = self.users[fragment]
+        threads = (self.sites[users[0]].team if users else self.outside[fragment]).size
+        is_small = math.prod(fragment.dims) <= _SMALL
+        layout = (
+            Layout.replicated(fragment.dims, threads)
+            if is_small
+            else spread(fragment.dims, threads, self.ctx.lanes.width)
+        )
+        self.assign(fragment, layout)

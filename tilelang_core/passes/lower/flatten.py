@@ -1,0 +1,215 @@
+"""Gives every access one index into a flat buffer, and global ones the bounds tests that cannot be proven away."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from tilelang_core import ir
+from tilelang_core.passes import addressing, allocate, dataflow
+from tilelang_core.passes.context import Context
+from tilelang_core.passes.lower import roles
+
+Facts = tuple[ir.Expr, ...]
+
+
+def flatten(ctx: Context, body: ir.Block) -> ir.Block:
+    flattener = _Flattener(ctx)
+    body = flattener.block(body, ())
+    ctx.addresses.update({flat: ctx.addresses[old] for old, flat in flattener.flats.items() if old in ctx.addresses})
+    return body
+
+
+class _Flattener:
+    def __init__(self, ctx: Context) -> None:
+        self.ctx = ctx
+        self.flats: dict[ir.Buffer, ir.Buffer] = {}
+        self.views: dict[tuple[ir.Buffer, ir.DType], ir.Buffer] = {}
+        self.safe_values = dict(ctx.launch.safe_values)
+        self.done: dict[tuple[ir.Expr, Facts], ir.Expr] = {}
+
+    def flat(self, buffer: ir.Buffer, dtype: ir.DType) -> ir.Buffer:
+        """The flat form of a buffer's storage, with elements of `dtype`."""
+        storage = buffer.storage
+        if storage not in self.flats:
+            self.flats[storage] = self.flat_storage(storage)
+        whole = self.flats[storage]
+        if dtype == whole.dtype and len(whole.shape) == 1:
+            return whole
+        if (storage, dtype) not in self.views:
+            size = ir.ceildiv(whole.size * whole.dtype.bits, dtype.bits)
+            self.views[storage, dtype] = dataclasses.replace(whole, shape=(size,), dtype=dtype, base=whole.storage)
+        return self.views[storage, dtype]
+
+    def flat_storage(self, storage: ir.Buffer) -> ir.Buffer:
+        ctx, dtype = self.ctx, ir.UINT8 if storage.dtype.bits < 8 else storage.dtype
+        if storage.memory == ir.GLOBAL:
+            argument = storage if storage.pointer is None else None
+            return dataclasses.replace(storage, shape=(ir.ZERO,), dtype=dtype, strides=None, base=argument)
+        if storage in ctx.addresses:
+            if len(storage.shape) == 1 and dtype == storage.dtype and storage not in ctx.versions:
+                return storage
+            size = allocate.total_bytes(ctx, storage) // dtype.bytes
+            return dataclasses.replace(storage, shape=(size,), dtype=dtype, strides=None)
+        own = ctx.registers(storage) if storage.memory == ir.FRAGMENT else storage
+        if not own.shape and dtype == storage.dtype:
+            return own
+        size = ir.ceildiv(own.size * storage.dtype.bits, dtype.bits)
+        return ir.Buffer(storage.name, (size,), dtype, ir.LOCAL, span=storage.span)
+
+    def position(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], facts: Facts) -> ir.Expr:
+        ctx = self.ctx
+        position = self.expr(addressing.swizzled(ctx, buffer, addressing.offset(ctx, buffer, indices)), facts)
+        if buffer in ctx.versions:
+            position = (
+                roles.slot_of(ctx, buffer) * (allocate.slot_bytes(ctx, buffer.storage) * 8 // buffer.dtype.bits)
+                + position
+            )
+        return position
+
+    def element(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], facts: Facts) -> ir.Load:
+        """The flat element, or the byte that holds it."""
+        if not buffer.shape and buffer.memory == ir.LOCAL and buffer.base is None and buffer.dtype.bits >= 8:
+            return buffer[()]
+        position = self.position(buffer, indices, facts)
+        if buffer.dtype.bits < 8:
+            return self.flat(buffer, ir.UINT8)[position // 2]
+        return self.flat(buffer, buffer.dtype)[position]
+
+    def guard(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], facts: Facts) -> ir.Expr:
+        if buffer.memory != ir.GLOBAL:
+            return ir.TRUE
+        return self.expr(addressing.in_bounds(self.ctx, buffer, indices, facts), facts)
+
+    def padding(self, buffer: ir.Buffer) -> ir.Expr:
+        return ir.cast(self.expr(self.safe_values.get(buffer, ir.Const(0, buffer.dtype)), ()), buffer.dtype)
+
+    def expr(self, value: ir.Expr, facts: Facts) -> ir.Expr:
+        if isinstance(value, ir.Const | ir.Var):
+            return value
+        if (value, facts) not in self.done:
+            self.done[value, facts] = self.translate(value, facts)
+        return self.done[value, facts]
+
+    def translate(self, value: ir.Expr, facts: Facts) -> ir.Expr:
+        match value:
+            case ir.Load(buffer, indices):
+                loaded: ir.Expr = self.element(buffer, indices, facts)
+                if buffer.dtype.bits < 8:
+                    nibble = ir.binary("shr", loaded, self.nibble_shift(buffer, indices, facts, ir.UINT8))
+                    loaded = ir.apply("reinterpret", ir.cast(nibble, ir.UINT4), dtype=buffer.dtype)
+                guard = self.guard(buffer, indices, facts)
+                return loaded if guard is ir.TRUE else ir.select(guard, loaded, self.padding(buffer))
+            case ir.Address(buffer, indices):
+                element = self.element(buffer, indices, facts)
+                count = value.count and value.count * buffer.dtype.bits // element.dtype.bits
+                return ir.Address(element.buffer, element.indices, value.mode, count)
+            case ir.Op(op, args):
+                return ir.apply(op, *(self.expr(arg, facts) for arg in args), dtype=value.dtype)
+        return value
+
+    def nibble_shift(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], facts: Facts, word: ir.DType) -> ir.Expr:
+        return ir.cast(self.position(buffer, indices, facts) % (word.bits // 4) * 4, word)
+
+    def unproven(self, condition: ir.Expr, facts: Facts) -> list[ir.Expr]:
+        return [term for term in dataflow.conjuncts(condition) if not self.ctx.prover.proves(term, facts)]
+
+    def block(self, block: ir.Block, facts: Facts) -> ir.Block:
+        return tuple(new for stmt in block for new in ir.located(self.statement(stmt, facts), stmt))
+
+    def statement(self, stmt: ir.Stmt, facts: Facts) -> ir.Block:
+        match stmt:
+            case ir.Step(body):
+                return self.block(body, facts)
+            case ir.If(condition, then, otherwise):
+                terms = self.unproven(condition, facts)
+                known = (*facts, *(term for term in terms if not ir.loads_in(term)))
+                return ir.when(
+                    self.expr(ir.all_of(terms), facts), self.block(then, known), self.block(otherwise, facts)
+                )
+            case ir.Store(buffer, indices, value):
+                return ir.when(
+                    self.guard(buffer, indices, facts), self.store(buffer, indices, self.expr(value, facts), facts)
+                )
+            case ir.Atomic():
+                return self.atomic(stmt, facts)
+            case ir.Move():
+                return self.move(stmt, facts)
+            case ir.Call(_, args):
+                tests = {
+                    arg: self.unproven(arg, facts) for arg in args if isinstance(arg, ir.Op) and arg.dtype == ir.BOOL
+                }
+                stmt = ir.substitute(stmt, {test: ir.all_of(terms) for test, terms in tests.items()})
+            case ir.Signal():
+                stmt = dataclasses.replace(stmt, buffers=())
+        operands = {part: self.expr(part, facts) for part in ir.parts(stmt) if isinstance(part, ir.Load | ir.Address)}
+        nested = iter(ir.blocks_of(stmt))
+        bare = ir.substitute(ir.map_blocks(stmt, lambda _: ()), operands)
+        return (ir.map_blocks(bare, lambda _: self.block(next(nested), facts)),)
+
+    def store(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], value: ir.Expr, facts: Facts) -> ir.Block:
+        element = self.element(buffer, indices, facts)
+        if buffer.dtype.bits >= 8:
+            return (ir.Store(element.buffer, element.indices, value),)
+        word = ir.UINT8 if buffer.memory == ir.LOCAL else ir.UINT32
+        shift, bits = self.nibble_shift(buffer, indices, facts, word), ir.Var("nibble", word)
+        name = ir.Let(bits, ir.binary("shl", ir.cast(ir.apply("reinterpret", value, dtype=ir.UINT4), word), shift))
+        others = ir.apply("bitnot", ir.binary("shl", 15, shift))
+        if buffer.memory == ir.LOCAL:
+            return name, ir.Store(
+                element.buffer, element.indices, ir.binary("bitor", ir.binary("bitand", element, others), bits)
+            )
+        # Another thread may be storing the other half of the byte.
+        words, at = self.flat(buffer, word), (self.position(buffer, indices, facts) // 8,)
+        return name, ir.Atomic("bitand", words, at, others), ir.Atomic("bitor", words, at, bits)
+
+    def atomic(self, stmt: ir.Atomic, facts: Facts) -> ir.Block:
+        element, guard = self.element(stmt.buffer, stmt.indices, facts), self.guard(stmt.buffer, stmt.indices, facts)
+        flat = dataclasses.replace(
+            stmt, buffer=element.buffer, indices=element.indices, value=self.expr(stmt.value, facts)
+        )
+        if stmt.result is None or guard is ir.TRUE:
+            return ir.when(guard, [flat])
+        old, kept = ir.Var("old", element.dtype), ir.Buffer(stmt.result.name, (), element.dtype, ir.LOCAL)
+        update = (dataclasses.replace(flat, result=old), ir.Store(kept, (), old))
+        return ir.If(guard, update, (ir.Store(kept, (), ir.Const(0, kept.dtype)),)), ir.Let(stmt.result, kept[()])
+
+    def move(self, move: ir.Move, facts: Facts) -> ir.Block:
+        ctx, dst, src, count = self.ctx, move.dst, move.src, move.dst.count or 1
+
+        def shifted(address: ir.Address, by: ir.Expr | int) -> tuple[ir.Expr, ...]:
+            axis = _vector_axis(address.buffer)
+            return (*address.indices[:axis], address.indices[axis] + by, *address.indices[axis + 1 :])
+
+        def is_whole(address: ir.Address) -> bool:
+            checked = address.buffer.memory == ir.GLOBAL
+            return not checked or addressing.is_whole_or_absent(
+                ctx, address.buffer, address.indices, _vector_axis(address.buffer), count
+            )
+
+        def inside(address: ir.Address) -> ir.Expr:
+            ends = [address.indices] if is_whole(address) else [address.indices, shifted(address, count - 1)]
+            return ir.all_of(
+                term for end in ends for term in dataflow.conjuncts(self.guard(address.buffer, end, facts))
+            )
+
+        def one_by_one(e: ir.Expr) -> ir.Block:
+            value = self.padding(src.buffer) if is_whole(src) and is_whole(dst) else src.buffer[shifted(src, e)]
+            return self.statement(ir.Store(dst.buffer, shifted(dst, e), value), facts)
+
+        wide = dataclasses.replace(move, dst=self.address(dst, facts), src=self.address(src, facts))
+        fits = ir.all_of([inside(dst), inside(src)])
+        if fits is ir.TRUE or (inside(src) is ir.TRUE and is_whole(dst)):
+            return ir.when(fits, [wide])
+        return ir.when(fits, [wide], ctx.repeat("e", count, one_by_one))
+
+    def address(self, address: ir.Address, facts: Facts) -> ir.Address:
+        flat = self.expr(address, facts)
+        assert isinstance(flat, ir.Address)
+        return flat
+
+
+def _vector_axis(buffer: ir.Buffer) -> int:
+    """The dimension along which neighbours are adjacent."""
+    adjacent = (axis for axis, step in enumerate(buffer.steps) if step is ir.ONE)
+    return max(adjacent, key=lambda axis: ir.as_int(buffer.shape[axis]) or math.inf, default=len(buffer.shape) - 1)

@@ -1,0 +1,64 @@
+"""Leaves only the arithmetic that every target has.
+
+Narrow floats are computed on as float32 and rounded after each operation, which gives the same results as native
+arithmetic. So a printer needs nothing for them but conversions to and from float32.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tilelang_core import ir
+from tilelang_core.errors import UnsupportedError
+from tilelang_core.passes.context import Context
+
+
+def is_narrow_float(dtype: ir.DType) -> bool:
+    return dtype.is_float and dtype.bits < 32
+
+
+def legalise(ctx: Context, body: ir.Block) -> ir.Block:
+    return ir.rewrite(
+        body, expr=lambda value: _operator(ctx, value) if isinstance(value, ir.Op) else None, stmt=_shuffle
+    )
+
+
+def _operator(ctx: Context, value: ir.Op) -> ir.Expr | None:
+    op, args, source = value.op, value.args, value.args[-1].dtype
+    if op == "cast":
+        return _cast(args[0], value.dtype)
+    if is_narrow_float(source) and op not in ("select", "reinterpret"):
+        if op.startswith("ieee") and not op.endswith("rn"):
+            raise UnsupportedError(f"{source} has no directed rounding", ctx.launch.span, "compute in float32")
+        return ir.cast(ir.apply(op, *(ir.cast(arg, ir.FLOAT32) for arg in args)), value.dtype)
+    if op in ("floordiv", "floormod"):
+        divisor = ir.as_int(args[1]) or 0
+        if divisor > 0 and divisor & (divisor - 1) == 0:
+            return (
+                ir.binary("shr", args[0], divisor.bit_length() - 1)
+                if op == "floordiv"
+                else ir.binary("bitand", args[0], divisor - 1)
+            )
+        if source.kind == "uint" or all(ctx.prover.bounds(arg)[0] >= 0 for arg in args):
+            return ir.apply(op.replace("floor", "trunc"), *args)
+    return None
+
+
+def _cast(value: ir.Expr, dtype: ir.DType) -> ir.Expr:
+    if is_narrow_float(value.dtype) or is_narrow_float(dtype):
+        value = ir.cast(value, ir.FLOAT32)
+    if value.dtype.is_float and dtype.is_integer and dtype.bits < 32:
+        value = ir.minimum(ir.binary("max", ir.cast(value, ir.INT32), dtype.lowest), dtype.largest)
+    return ir.cast(value, dtype)
+
+
+def _shuffle(stmt: ir.Stmt) -> ir.Block | None:
+    """Shuffles move whole registers."""
+    if not isinstance(stmt, ir.Call) or stmt.operation not in ir.operations.SHUFFLES or stmt.result is None:
+        return None
+    value, dtype = stmt.args[0], stmt.result.dtype
+    if dtype.bits >= 32 or not isinstance(value, ir.Expr):
+        return None
+    word = ir.Var("word", ir.FLOAT32 if dtype.is_float else ir.INT32)
+    widened = dataclasses.replace(stmt, args=(ir.cast(value, word.dtype), *stmt.args[1:]), result=word)
+    return widened, ir.Let(stmt.result, ir.cast(word, dtype))

@@ -1,0 +1,130 @@
+"""Brings the many ways of saying a thing to the one that later passes look for."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+
+from tilelang_core import ir
+from tilelang_core.passes import dataflow
+from tilelang_core.passes.context import Context
+
+_INLINED_NODES = 40
+
+
+def normalise(ctx: Context, body: ir.Block) -> ir.Block:
+    body = _inline_indices(body)
+    ctx.prover.learn(body)
+    body = ir.rewrite(body, stmt=lambda stmt: _decide(ctx, stmt))
+    body = ir.rewrite(body, stmt=lambda stmt: _as_copy(ctx, stmt))
+    return _skip_staging(body)
+
+
+def _inline_indices(body: ir.Block) -> ir.Block:
+    """Puts small index expressions in place of their names, where layouts and the prover can see through them."""
+    values: dict[ir.Var, ir.Expr] = {}
+    in_buffers = ir.vars_in(ir.buffers_in(body))
+    for stmt in ir.walk(body):
+        if isinstance(stmt, ir.Let) and not stmt.var.dtype.is_float:
+            value = ir.substitute(stmt.value, {var: values[var] for var in ir.vars_in(stmt.value) if var in values})
+            parts = list(ir.parts(value))
+            if len(parts) <= _INLINED_NODES and not any(isinstance(part, ir.Load) for part in parts):
+                values[stmt.var] = value
+    unused = values.keys() - in_buffers
+    body = ir.rewrite(body, stmt=lambda stmt: () if isinstance(stmt, ir.Let) and stmt.var in unused else None)
+    return ir.substitute(body, {var: values[var] for var in unused})
+
+
+def _decide(ctx: Context, stmt: ir.Stmt) -> ir.Block | None:
+    """Drops loops that never run, and settles conditions that ranges alone decide."""
+    if isinstance(stmt, ir.For | ir.Parallel):
+        extents = stmt.extents if isinstance(stmt, ir.Parallel) else (stmt.extent,)
+        if any(ctx.prover.bounds(extent)[1] <= 0 for extent in extents):
+            return ()
+    if isinstance(stmt, ir.TileOp) and any(ir.ZERO in region.extents for region, writes in stmt.operands() if writes):
+        return ()
+    if isinstance(stmt, ir.If):
+        if ctx.prover.proves(stmt.condition):
+            return stmt.then
+        if ctx.prover.proves(ir.negate(stmt.condition)):
+            return stmt.otherwise
+
+    def decide_select(value: ir.Expr) -> ir.Expr | None:
+        is_select = isinstance(value, ir.Op) and value.op == "select"
+        return value.args[1] if isinstance(value, ir.Op) and is_select and ctx.prover.proves(value.args[0]) else None
+
+    if isinstance(stmt, ir.Store | ir.Let):
+        stmt = ir.rewrite(stmt, expr=decide_select)
+        return () if isinstance(stmt, ir.Store) and stmt.value is stmt.buffer[stmt.indices] else (stmt,)
+    return () if isinstance(stmt, ir.Parallel) and not stmt.body else None
+
+
+def swept_region(ctx: Context, loop: ir.Parallel, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> ir.Region | None:
+    """The box that `indices` visit, if they move through it just as the loop's variables do."""
+    moving = [(var, extent) for var, extent in zip(loop.vars, loop.extents, strict=True) if extent is not ir.ONE]
+    still = {var: ir.Const(0, var.dtype) for var in loop.vars}
+    inner = {var for stmt in ir.walk(loop.body) for var in ir.bound_by(stmt)}
+    origin, extents = [], []
+    for index in indices:
+        start = ctx.prover.simplify(ir.substitute(index, still))
+        if ir.vars_in(start) & inner or any(ir.vars_in(load) & still.keys() for load in ir.loads_in(index)):
+            return None
+        origin.append(start)
+        if ctx.prover.proves(ir.equal(index, start)):
+            extents.append(ir.as_expr(1))
+        elif moving and ctx.prover.proves(ir.equal(index, start + moving[0][0])):
+            extents.append(moving.pop(0)[1])
+        else:
+            return None
+    return None if moving else ir.Region(buffer, tuple(origin), tuple(extents))
+
+
+def _as_copy(ctx: Context, stmt: ir.Stmt) -> ir.Stmt | None:
+    """A loop that only copies a tile from global to shared memory is a `Copy`, and can be asynchronous."""
+    match stmt:
+        case ir.Parallel(_, _, (ir.Store(buffer, indices, ir.Load(source, at)),), None):
+            if (source.memory, buffer.memory) == (ir.GLOBAL, ir.SHARED) and ctx.launch.thread not in ir.vars_in(
+                at, indices
+            ):
+                src, dst = swept_region(ctx, stmt, source, at), swept_region(ctx, stmt, buffer, indices)
+                return ir.Copy(src, dst) if src and dst else None
+    return None
+
+
+def _skip_staging(body: ir.Block) -> ir.Block:
+    """Joins fragment → shared → global into one copy. A later pass stages it again as the chip and its space allow."""
+    uses = Counter(access.region.buffer.storage for access in ir.accesses(body))
+
+    def join(block: ir.Block) -> ir.Block:
+        result: list[ir.Stmt] = []
+        for stmt in block:
+            first = result[-1] if result else None
+            if isinstance(first, ir.Copy) and isinstance(stmt, ir.Copy) and first.dst == stmt.src:
+                src, staged, dst = first.src.buffer, stmt.src.buffer, stmt.dst.buffer
+                memories = (src.memory, staged.memory, dst.memory) == (ir.FRAGMENT, ir.SHARED, ir.GLOBAL)
+                if memories and uses[staged.storage] == 2 and staged.dtype in (src.dtype, dst.dtype):
+                    result[-1] = dataclasses.replace(stmt, src=first.src)
+                    continue
+            result.append(ir.map_blocks(stmt, join))
+        return tuple(result)
+
+    return join(body)
+
+
+def zero_where_read(ctx: Context, body: ir.Block, buffers: list[ir.Buffer]) -> ir.Block:
+    """Statements that zero those of `buffers` whose first contents `body` may read."""
+    zeroing: list[ir.Stmt] = []
+    for buffer in buffers:
+        if buffer not in ctx.scratch and dataflow.needs_old_value(body, buffer):
+            zero = ir.Const(0, buffer.dtype)
+            if buffer.memory == ir.LOCAL or buffer in ctx.layouts:
+                own = buffer if buffer.memory == ir.LOCAL else ctx.registers(buffer)
+                zeroing += ctx.repeat(
+                    "slot",
+                    math.prod(own.dims),
+                    lambda slot, own=own, zero=zero: [ir.Store(own, ir.unflatten(slot, own.shape), zero)],  # type: ignore[misc]
+                )
+            else:
+                zeroing.append(ir.Fill(ir.Region.whole(buffer), zero, span=buffer.span))
+    return tuple(zeroing)

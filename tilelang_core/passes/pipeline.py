@@ -1,0 +1,145 @@
+"""The order of the passes, and the loop around them that makes a kernel fit."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from tilelang_core import ir
+from tilelang_core.errors import CompilerBug, ResourceError
+from tilelang_core.passes import (
+    allocate,
+    blocks,
+    check,
+    convert,
+    copies,
+    elementwise,
+    finalize,
+    fit,
+    fragments,
+    guards,
+    lay_out,
+    normalise,
+    place,
+    route,
+    schedule,
+    stage_output,
+    synchronise,
+    teams,
+)
+from tilelang_core.passes.context import Context, Fit
+from tilelang_core.passes.lower import lower_to_threads, roles
+from tilelang_core.passes.result import Lowered
+from tilelang_core.plugin.chip import Chip
+from tilelang_core.plugin.options import Options
+
+Pass = Callable[[Context, ir.Block], ir.Block]
+
+
+def _stages(chip: Chip) -> dict[str, list[Pass]]:
+    """Layouts and thread-level code exist only where there are lanes; elsewhere values travel between memories."""
+
+    def with_lanes(*passes: Pass, otherwise: tuple[Pass, ...] = ()) -> tuple[Pass, ...]:
+        return passes if chip.lanes else otherwise
+
+    return {
+        "place": [
+            normalise.normalise,
+            fit.economise,
+            *with_lanes(teams.find_teams, fragments.settle_homes),
+            place.place_gemms,
+            *with_lanes(elementwise.to_loops, otherwise=(route.route,)),
+        ],
+        # Which copies remain for the chip's engines is known only once results have been staged.
+        "layout": [
+            *with_lanes(lay_out.lay_out, convert.convert_layouts, stage_output.stage_output),
+            *with_lanes(copies.place_copies, finalize.combine_copies),
+        ],
+        "schedule": [schedule.schedule, *with_lanes(blocks.map_blocks)],
+        # Reused bytes are hazards, so addresses come first.
+        "synchronise": [allocate.allocate, synchronise.synchronise],
+        "lower": [*with_lanes(lower_to_threads, otherwise=(roles.split_cores,))],
+    }
+
+
+def lower(program: ir.Program, chip: Chip, options: Options, general: bool) -> Lowered:
+    """Unless `general`, the result holds only for calls that pass its guards."""
+    ir.verify(program)
+    remarks = check.check(program, chip, options)
+    prover, assumed, compact = guards.assume(program, chip, general)
+    kernels, workspaces = [], list(program.workspaces)
+    for number, launch in enumerate(program.launches):
+        prover.learn_index(launch.thread, ir.as_expr(launch.threads))
+        for block, extent in zip(launch.blocks, launch.grid, strict=True):
+            prover.learn_index(block, extent)
+
+        def context(choices: Fit, launch: ir.Launch = launch) -> Context:
+            return Context(chip, options, launch, prover, dict(assumed.aligned), compact, choices)
+
+        ctx, body = _fitted(context)
+        kernels.append(_kernel(ctx, _run(ctx, body, ["lower"]), program, number))
+        remarks += ctx.remarks
+        workspaces += ctx.workspaces
+    return Lowered(tuple(kernels), tuple(workspaces), assumed, tuple(remarks))
+
+
+def _run(ctx: Context, body: ir.Block, names: list[str]) -> ir.Block:
+    stages = _stages(ctx.chip)
+    for name in names:
+        for step in (*stages[name], *(own for after, own in ctx.chip.passes if after == name)):
+            body = step(ctx, body)
+            ctx.prover.learn(body)
+    return body
+
+
+def _fitted(context: Callable[[Fit], Context]) -> tuple[Context, ir.Block]:
+    """Gives up one thing after another until the kernel fits its memories."""
+    errors: list[ResourceError] = []
+    for choices in fit.concessions(context(Fit()).launch):
+        ctx = context(choices)
+        body = _run(ctx, ctx.launch.body, ["place", "layout", "schedule", "synchronise"])
+        if (error := allocate.overflow(ctx)) is None:
+            if errors:
+                ctx.remark("fit", f"to fit {ctx.chip.name}'s memory, {fit.describe(choices)}", ctx.launch.span)
+            return ctx, body
+        errors.append(error)
+    raise errors[0]
+
+
+def _kernel(ctx: Context, body: ir.Block, program: ir.Program, number: int) -> ir.Kernel:
+    launch = ctx.launch
+    states = [channel.state for stmt in ir.walk(body) if isinstance(stmt, ir.Open) for channel in stmt.channels]
+    parts = set(ir.parts(*ir.walk(body), *ctx.addresses.values(), *states))
+    used = parts | {part.storage for part in parts if isinstance(part, ir.Buffer)}
+    values = [item for item in (*program.params, *program.workspaces, *ctx.workspaces, *program.sizes) if item in used]
+    descriptors = [descriptor for descriptor in ctx.descriptors if descriptor.var in used]
+    given = [*(item for item in values if isinstance(item, ir.Var)), *(descriptor.var for descriptor in descriptors)]
+    if unknown := [
+        b for b in used if isinstance(b, ir.Buffer) and ctx.chip.memory(b.memory) and b.storage not in ctx.addresses
+    ]:
+        raise CompilerBug(f"{unknown[0].name} has no address", launch.span)
+    ir.verify_block(
+        body, [*given, *ctx.blocks, ctx.grid_size, ctx.thread, ctx.warp], lowered=ctx.chip.lanes is not None
+    )
+
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", launch.name).strip("_0123456789") or "tile"
+    name = stem + "_kernel" * (not stem.endswith("_kernel")) + f"_{number}" * (len(program.launches) > 1)
+    threads = (launch.threads + ctx.added_threads, 1, 1) if ctx.added_threads else launch.thread_shape
+    return ir.Kernel(
+        name=name,
+        arguments=(*values, *descriptors),
+        grid=ctx.grid,
+        blocks=ctx.blocks,
+        grid_size=ctx.grid_size,
+        thread_shape=threads,
+        thread=ctx.thread,
+        warp=ctx.warp,
+        body=body,
+        addresses={buffer: address for buffer, address in ctx.addresses.items() if buffer in used},
+        memory_use=ctx.memory_use,
+        cooperative=any(
+            isinstance(stmt, ir.Call) and stmt.operation == ir.operations.SYNC_GRID for stmt in ir.walk(body)
+        ),
+        min_blocks_per_core=launch.min_blocks_per_core,
+        prelude=launch.prelude,
+    )

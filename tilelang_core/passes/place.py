@@ -1,0 +1,128 @@
+"""Gives each gemm the best row of the matrix table that can do it, and its operands in the form that row needs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+
+from tilelang_core import ir
+from tilelang_core.errors import UnsupportedError
+from tilelang_core.passes import dataflow, matrix
+from tilelang_core.passes.context import Context, Threads
+from tilelang_core.plugin.chip import MatrixInstruction
+
+
+def place_gemms(ctx: Context, body: ir.Block) -> ir.Block:
+    gemms = [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Gemm)]
+    fixed = plain_buffers(body)
+    for buffer in (side.buffer for gemm in gemms for side in (gemm.a, gemm.b)):
+        if buffer.memory == ir.SHARED and buffer.storage not in fixed:
+            arrange(ctx, buffer)
+    body = ctx.rewrite(body, lambda stmt, team: _place(ctx, stmt, team) if isinstance(stmt, ir.Gemm) else None)
+    return _fold_clearing(ctx, body)
+
+
+def plain_buffers(body: ir.Block) -> set[ir.Buffer]:
+    """The storage that must stay row-major, because the program views it or takes its address."""
+    parts = list(ir.parts(*ir.walk(body)))
+    viewed = {part.base for part in parts if isinstance(part, ir.Buffer) and part.base}
+    return viewed | {part.buffer.storage for part in parts if isinstance(part, ir.Address)}
+
+
+def arrange(ctx: Context, buffer: ir.Buffer) -> ir.Buffer:
+    """Lays a shared tile out as the chip's matrix instructions like it."""
+    if ctx.chip.tile_layout and ir.is_constant(buffer.shape) and (layout := ctx.chip.tile_layout(buffer)):
+        ctx.layouts[buffer] = layout
+    return buffer
+
+
+def _holds(wide: ir.DType, narrow: ir.DType) -> bool:
+    """Whether every value of `narrow` is one of `wide`."""
+    in_range = wide.lowest <= narrow.lowest and narrow.largest <= wide.largest
+    return wide == narrow or (wide.is_float == narrow.is_float and wide.bits > narrow.bits and in_range)
+
+
+def _candidates(ctx: Context, gemm: ir.Gemm) -> list[MatrixInstruction]:
+    """The rows that compute at least as precisely as asked, those of exactly the gemm's types first."""
+
+    def widened(row: MatrixInstruction) -> list[bool]:
+        return [matrix.operand(row, side).dtype != matrix.region(gemm, side).buffer.dtype for side in matrix.SIDES]
+
+    def suffices(row: MatrixInstruction) -> bool:
+        pairs = ((matrix.operand(row, side).dtype, matrix.region(gemm, side).buffer.dtype) for side in matrix.SIDES)
+        return all(_holds(ir.as_dtype(wide), narrow) for wide, narrow in pairs)
+
+    table = sorted(
+        filter(suffices, ctx.chip.matrix_instructions), key=lambda row: (any(widened(row)[:2]), widened(row)[2])
+    )
+    return table + [row for row in matrix.scalar_rows() if ctx.chip.lanes and suffices(row)]
+
+
+def _refusal(ctx: Context, gemm: ir.Gemm, row: MatrixInstruction, team: Threads) -> str | None:
+    if row.truncates and ctx.options.exact_float32 and gemm.a.buffer.dtype == ir.FLOAT32:
+        return "the options forbid multiplying float32 with less precision"
+    if ctx.chip.lanes:
+        if team.first % row.threads or team.size % row.threads:
+            return f"it needs whole, aligned groups of {row.threads} threads"
+        in_place = [side for side in matrix.SIDES if matrix.is_in_place(row, gemm, side)]
+        if in_place and not matrix.tile(gemm, row, team.size).is_exact:
+            sizes, shape = ("×".join(map(str, extents)) for extents in (gemm.sizes, row.shape))
+            return f"{sizes} does not divide evenly into its {shape} among {team.size} threads"
+        for side in in_place:
+            if matrix.region(gemm, side).buffer.dtype != matrix.operand(row, side).dtype:
+                return f"it would read {side.upper()} from memory as {matrix.operand(row, side).dtype}"
+    return row.refuses(ctx, matrix.tile(gemm, row, max(team.size, row.threads))) if row.refuses else None
+
+
+def _place(ctx: Context, gemm: ir.Gemm, team: Threads) -> list[ir.Stmt]:
+    passed_over = []
+    for row in _candidates(ctx, gemm):
+        moved, copies = _move_inputs(ctx, gemm, row) if ctx.chip.lanes else (gemm, [])
+        if reason := _refusal(ctx, moved, row, team):
+            passed_over.append(f"{row.name}: {reason}")
+            continue
+        ctx.remark(
+            "instruction", f"gemm uses {row.name}", gemm.span, instruction=row.name, passed_over=tuple(passed_over)
+        )
+        return [*copies, dataclasses.replace(moved, instruction=row.name, engine=row.engine)]
+    types = f"{gemm.a.buffer.dtype} × {gemm.b.buffer.dtype} into {gemm.c.buffer.dtype}"
+    raise UnsupportedError("\n  ".join([f"{ctx.chip.name} cannot multiply {types}", *passed_over]), gemm.span)
+
+
+def _move_inputs(ctx: Context, gemm: ir.Gemm, row: MatrixInstruction) -> tuple[ir.Gemm, list[ir.Stmt]]:
+    copies: list[ir.Stmt] = []
+    for side in matrix.SIDES[:2]:
+        source, memories = matrix.region(gemm, side), matrix.operand(row, side).memories
+        if source.buffer.memory not in memories:
+            moved = ctx.temporary(f"{source.buffer.name}_moved", source.extents[-2:], source.buffer.dtype, memories[0])
+            copies.append(ir.Copy(source, ir.Region.whole(arrange(ctx, moved))))
+            gemm = matrix.with_region(gemm, side, ir.Region.whole(moved))
+    return gemm, copies
+
+
+def _fold_clearing(ctx: Context, block: ir.Block) -> ir.Block:
+    """Lets a loop's first gemm overwrite its accumulator, in place of a fill before the loop."""
+    overwriting = {row.name for row in ctx.chip.matrix_instructions if row.overwrites}
+    result: list[ir.Stmt] = []
+    for stmt in block:
+        stmt = ir.map_blocks(stmt, lambda nested: _fold_clearing(ctx, nested))
+        is_loop = isinstance(stmt, ir.For) and ctx.prover.bounds(stmt.extent)[0] >= 1
+        inner = stmt.body if isinstance(stmt, ir.For) and is_loop and not dataflow.leaves_early(stmt.body) else (stmt,)
+        for gemm in inner:
+            if not (isinstance(gemm, ir.Gemm) and gemm.instruction in overwriting and gemm.clear is ir.FALSE):
+                continue
+            accumulator = gemm.c.buffer.storage
+            uses = Counter(access.region.buffer.storage for access in ir.accesses([stmt]))
+            fill = next((earlier for earlier in reversed(result) if accumulator in ir.touches([earlier])), None)
+            clears = isinstance(fill, ir.Fill) and fill.dst == gemm.c and fill.value is ir.Const(0, accumulator.dtype)
+            if (
+                fill
+                and clears
+                and uses[accumulator] == 2
+                and not dataflow.contains(result[result.index(fill) :], ir.Jump)
+            ):
+                result.remove(fill)
+                first = ir.equal(stmt.var, 0) if isinstance(stmt, ir.For) else ir.TRUE
+                stmt = ir.replace_statements(stmt, {gemm: dataclasses.replace(gemm, clear=first)})
+        result.append(stmt)
+    return tuple(result)

@@ -1,0 +1,156 @@
+"""Turns pipelined loops into rings of buffers.
+
+A signalled engine runs ahead by itself, so its loads need only more slots. Loads on a counted engine hold up the
+threads that wait for them, so they are moved some iterations earlier.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+
+from tilelang_core import ir
+from tilelang_core.passes import dataflow, place
+from tilelang_core.passes.context import Context, Version
+
+
+def schedule(ctx: Context, body: ir.Block) -> ir.Block:
+    plain = place.plain_buffers(body)
+    tiles: dict[ir.Var, list[ir.Buffer]] = {}
+    for loop, path in dataflow.paths(body):
+        if isinstance(loop, ir.For) and _stages(ctx, loop) > 1 and not dataflow.leaves_early(loop.body):
+            loaded = (tile for tile in _refilled(ctx, loop) if tile not in plain)
+            tiles[loop.var] = [tile for tile in loaded if not dataflow.is_live_after(path, tile)]
+
+    def pipeline(stmt: ir.Stmt) -> ir.Block | None:
+        if isinstance(stmt, ir.For) and stmt.var in tiles:
+            return _prefetch(
+                ctx, dataclasses.replace(stmt, body=_rings(ctx, stmt, stmt.body, tiles[stmt.var])), tiles[stmt.var]
+            )
+        return None
+
+    return ir.rewrite(body, stmt=pipeline)
+
+
+def _stages(ctx: Context, loop: ir.For) -> int:
+    return min(loop.stages, ctx.fit.stages or loop.stages)
+
+
+def _completion(ctx: Context, stmt: ir.Stmt) -> str:
+    return ctx.chip.engine(stmt.engine).completion
+
+
+def _refilled(ctx: Context, loop: ir.For) -> list[ir.Buffer]:
+    """The buffers that an asynchronous copy fills in each iteration, before all of their uses in it."""
+    users: dict[ir.Buffer, list[tuple[ir.Stmt, dataflow.Path]]] = defaultdict(list)
+    for stmt, path in dataflow.paths(loop.body):
+        for buffer in dict.fromkeys(access.region.buffer.storage for access in ir.own_accesses(stmt)):
+            users[buffer].append((stmt, path))
+    return [
+        buffer
+        for buffer, ((first, path), *later) in users.items()
+        if isinstance(first, ir.Copy)
+        and _completion(ctx, first) != "immediate"
+        and (buffer.memory != ir.GLOBAL or buffer in ctx.workspaces)
+        and dataflow.overwrites(first, buffer)
+        and all(isinstance(outer, ir.If) for outer in dataflow.enclosing(path))
+        and all(len(other) >= len(path) and other[len(path) - 1][0] is path[-1][0] for _, other in later)
+    ]
+
+
+def _versioned(ctx: Context, tile: ir.Buffer, ring: ir.Ring) -> ir.Buffer:
+    storage = dataclasses.replace(tile)
+    ctx.versions[storage] = Version(ring, 0)
+    if tile in ctx.layouts:
+        ctx.layouts[storage] = ctx.layouts[tile]
+    return storage
+
+
+def version(ctx: Context, storage: ir.Buffer, ahead: int) -> ir.Buffer:
+    """The slot of a ring's buffer that is `ahead` of the current one."""
+    view = dataclasses.replace(storage, base=storage)
+    ctx.versions[view] = Version(ctx.versions[storage].ring, ahead)
+    return view
+
+
+def _announce(ctx: Context, loop: ir.For, tiles: list[ir.Buffer], ring: ir.Ring) -> None:
+    ctx.remark(
+        "schedule", f"{', '.join(tile.name for tile in tiles)}: loaded ahead into {ring.slots} stages", loop.span
+    )
+
+
+def _rings(ctx: Context, loop: ir.For, block: ir.Block, tiles: list[ir.Buffer]) -> ir.Block:
+    """Gives each block one ring for the tiles that signalled engines load in it. It advances as the block ends."""
+    loads = (stmt for stmt in block if isinstance(stmt, ir.Copy) and _completion(ctx, stmt) == "signalled")
+    here = list(
+        dict.fromkeys(
+            copy.dst.buffer for copy in loads if copy.dst.buffer in tiles and copy.dst.buffer.memory != ir.GLOBAL
+        )
+    )
+    if here:
+        ring = ir.Ring("stage", _stages(ctx, loop))
+        _announce(ctx, loop, here, ring)
+        block = (*ir.substitute(block, {tile: _versioned(ctx, tile, ring) for tile in here}), ir.Advance(ring))
+    return tuple(
+        ir.map_blocks(stmt, lambda arm: _rings(ctx, loop, arm, tiles)) if isinstance(stmt, ir.If) else stmt
+        for stmt in block
+    )
+
+
+def _prefetch(ctx: Context, loop: ir.For, tiles: list[ir.Buffer]) -> ir.Block:
+    changing = dataflow.tainted(loop.body, ir.writes(loop.body), results=True)
+    early: dict[ir.Buffer, ir.Copy] = {}
+    seen: set[ir.Buffer] = set()
+    for copy, path in dataflow.paths(loop.body):
+        if isinstance(copy, ir.Copy) and (tile := copy.dst.buffer) in tiles and tile not in seen:
+            seen.add(tile)
+            if dataflow.depends_on((copy.src, *dataflow.enclosing(path)), changing):
+                ctx.remark(
+                    "schedule", f"{tile.name} is not loaded ahead: its source depends on the loop's writes", copy.span
+                )
+            elif _completion(ctx, copy) == "counted" and not ir.vars_in(copy.src.buffer) & _bound_in(loop):
+                early[tile] = copy
+    slots = int(min(_stages(ctx, loop), ctx.prover.bounds(loop.extent)[1]))
+    if not early or slots < 2:
+        return (loop,)
+
+    ring, trips = ir.Ring("stage", slots), ir.Var("trips", loop.extent.dtype)
+    _announce(ctx, loop, list(early), ring)
+    storage = {tile: _versioned(ctx, tile, ring) for tile in early}
+    count, opening = (trips, [ir.Let(trips, loop.extent)]) if ir.loads_in(loop.extent) else (loop.extent, [])
+    loads = _slice(loop.body, set(early.values()), changing)
+
+    def load(iteration: ir.Expr, ahead: int) -> list[ir.Stmt]:
+        slot = {tile: version(ctx, buffer, ahead) for tile, buffer in storage.items()}
+        issue = ir.clone(loads, {loop.var: iteration, **slot})
+        guarded = issue if ctx.prover.proves(iteration < count) else (ir.If(iteration < count, issue),)
+        # An iteration past the end still commits, so that waits can count on one group each.
+        return [*guarded, *map(ir.Commit, dict.fromkeys(copy.engine for copy in early.values()))]
+
+    work = ir.substitute(ir.replace_statements(loop.body, dict.fromkeys(early.values(), ())), storage)
+    # Waiting before the next load lets one barrier both publish this stage and free the previous one.
+    steady = (ir.Need(tuple(storage.values())), *load(loop.var + (slots - 1), slots - 1), *work, ir.Advance(ring))
+    prologue = [stmt for ahead in range(slots - 1) for stmt in load(ir.Const(ahead, loop.var.dtype), ahead)]
+    result = (
+        *opening,
+        *prologue,
+        dataclasses.replace(loop, extent=count, body=ir.located(steady, loop)),
+        ir.Drained(ring),
+    )
+    ctx.prover.learn(result)
+    return result
+
+
+def _bound_in(loop: ir.For) -> set[ir.Var]:
+    return {var for stmt in ir.walk([loop]) for var in ir.bound_by(stmt)}
+
+
+def _slice(block: ir.Block, copies: set[ir.Copy], changing: set[ir.Var | ir.Buffer]) -> ir.Block:
+    """`copies`, with the conditions and named values around them."""
+    kept: list[ir.Stmt] = []
+    for stmt in block:
+        if stmt in copies or (isinstance(stmt, ir.Let) and stmt.var not in changing):
+            kept.append(stmt)
+        elif isinstance(stmt, ir.If) and copies.intersection(ir.walk([stmt])):
+            kept.append(ir.map_blocks(stmt, lambda arm: _slice(arm, copies, changing)))
+    return tuple(kept)

@@ -1,0 +1,300 @@
+"""Inserts the waits, fences and barriers that order one agent's accesses.
+
+The pass carries along the accesses that are not yet ordered before everything. An access gets there in up to three
+steps: its engine finishes it, a fence shows it to other engines, and a barrier shows it to other threads. Each step
+is inserted as late as possible, just before the first access that conflicts.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tilelang_core import ir
+from tilelang_core.passes import dataflow, hand_over
+from tilelang_core.passes.context import Context, Threads
+from tilelang_core.passes.footprints import Footprint, Footprints
+
+_UNCOMMITTED, _FINISHED = -1, 1 << 30
+
+
+class _Progress(NamedTuple):
+    age: int
+    """Groups committed since its own, while its engine may still be at it."""
+    fenced: bool
+    published: bool
+
+    def meet(self, other: _Progress) -> _Progress:
+        return _Progress(min(self.age, other.age), self.fenced and other.fenced, self.published and other.published)
+
+
+_State = dict[Footprint, _Progress]
+
+
+def _merge(one: _State, other: _State) -> _State:
+    return {**one, **{key: progress.meet(one.get(key, progress)) for key, progress in other.items()}}
+
+
+def synchronise(ctx: Context, body: ir.Block) -> ir.Block:
+    body = hand_over.hand_over(ctx, body)
+    body = ir.rewrite(body, stmt=lambda stmt: _commit(ctx, stmt))
+    sync = _Synchroniser(ctx, body)
+    body, state = sync.block(body, {}, ctx.everyone)
+    unfinished = dict.fromkeys(key.engine for key, progress in state.items() if progress.age != _FINISHED)
+    return (*body, *(ir.Wait(name, 0, span=ctx.launch.span) for name in unfinished if ctx.chip.engine(name).drain))
+
+
+def _commit(ctx: Context, stmt: ir.Stmt) -> ir.Block | None:
+    """Makes a group of each statement on a counted engine, apart from prefetches, which the schedule has grouped."""
+    prefetch = isinstance(stmt, ir.Copy) and stmt.dst.buffer in ctx.versions and stmt.dst.buffer.base is not None
+    is_counted = ctx.chip.engine(stmt.engine).completion == "counted"
+    return (stmt, ir.Commit(stmt.engine)) if is_counted and not prefetch else None
+
+
+class _Synchroniser:
+    def __init__(self, ctx: Context, body: ir.Block) -> None:
+        self.ctx, self.chip = ctx, ctx.chip
+        self.footprints = Footprints(ctx, body)
+        self.varying = dataflow.tainted(body, [ctx.launch.thread], results=True)
+        self.used_by = {
+            (access.region.buffer.storage, self.chip.engine(stmt.engine).name)
+            for stmt in ir.walk(body)
+            for access in ir.own_accesses(stmt)
+        }
+        self.fences: dict[tuple[ir.Buffer, str], str | None] = {}
+        self.jumps: list[_State] = []
+        self.diverged = False
+
+    def fence_after(self, access: Footprint) -> str | None:
+        """The fence that some other use of the same bytes would need after this access."""
+        key = (access.buffer.storage, access.engine)
+        if not access.writes or not self.chip.memory(access.buffer.memory):
+            return None
+        if key not in self.fences:
+            rules = (
+                self.chip.rule(key[1], engine)
+                for buffer, engine in self.used_by
+                if self.footprints.overlap(buffer, key[0])
+            )
+            self.fences[key] = min((rule.fence for rule in rules if rule and rule.fence), default=None)
+        return self.fences[key]
+
+    def block(self, block: Iterable[ir.Stmt], state: _State, team: Threads) -> tuple[ir.Block, _State]:
+        result: list[ir.Stmt] = []
+        for stmt in block:
+            statements, state = self.statement(stmt, state, team)
+            result += ir.located(statements, stmt)
+        return tuple(result), state
+
+    def statement(self, stmt: ir.Stmt, state: _State, team: Threads) -> tuple[ir.Block, _State]:
+        match stmt:
+            case ir.Barrier() if team != self.ctx.everyone or stmt.id is not None:
+                # The author may be handing data to other threads, whose uses this pass does not follow.
+                steps, state = self.finish(state, team)
+                whole = stmt.count is None or ir.as_int(stmt.count) == team.size
+                return (*steps, stmt), self.after(stmt, state) if whole else state
+            case ir.Commit() | ir.Barrier() | ir.Advance() | ir.Drained() | ir.Await():
+                return (stmt,), self.after(stmt, state)
+            case ir.Signal():
+                return self.signal(stmt, state, team)
+            case ir.Jump(kind):
+                steps, state = self.finish(state, team) if kind == "return" else ((), state)
+                self.jumps.append(state)
+                return (*steps, stmt), state
+            case ir.Team():
+                inner = Threads(stmt.first, stmt.count)
+                body, left = self.block(stmt.body, {}, inner)
+                steps, _ = self.finish(left, inner)
+                done = {
+                    key: _Progress(_FINISHED, not self.fence_after(key), False) for key in self.inside([stmt], team)
+                }
+                return (dataclasses.replace(stmt, body=(*body, *steps)),), _merge(state, done)
+            case ir.If() | ir.For() | ir.While():
+                return self.control(stmt, state, team)
+        accesses = self.footprints.of(stmt, team)
+        steps, state = self.order(accesses, state, team)
+        return (*steps, stmt), state if isinstance(stmt, ir.Need) else self.record(accesses, state)
+
+    def inside(self, block: Iterable[ir.Stmt], team: Threads) -> list[Footprint]:
+        statements = list(self.ctx.walk(tuple(block), team))
+        nested = {
+            inner for stmt, _ in statements if isinstance(stmt, ir.Parallel | ir.Step) for inner in ir.walk(stmt.body)
+        }
+        return [key for stmt, threads in statements if stmt not in nested for key in self.footprints.of(stmt, threads)]
+
+    def control(self, stmt: ir.If | ir.For | ir.While, state: _State, team: Threads) -> tuple[ir.Block, _State]:
+        arms = ir.blocks_of(stmt)
+        splits = any(isinstance(inner, ir.Team) for arm in arms for inner in arm)
+        # Collective work and the author's own barriers show that all threads come this way, whatever it depends on.
+        diverges = not splits and not dataflow.contains([stmt], ir.Collective | ir.Step | ir.Barrier)
+        diverges = diverges and any(
+            isinstance(inner, ir.If | ir.For | ir.While) and dataflow.depends_on(inner, self.varying)
+            for inner in (
+                ir.walk([stmt]) if not isinstance(stmt, ir.If) and dataflow.leaves_early(stmt.body) else [stmt]
+            )
+        )
+        own = self.footprints.of(stmt, team)
+        steps, state = self.order(self.inside([stmt], team) if splits or diverges else own, state, team)
+        state = self.record(own, state)
+        outer, self.diverged = self.diverged, self.diverged or diverges
+        if isinstance(stmt, ir.If):
+            (then, one), (otherwise, other) = (self.block(arm, state, team) for arm in arms)
+            result: ir.Block = (dataclasses.replace(stmt, then=then, otherwise=otherwise),)
+            state = _merge(one, other)
+        else:
+            result, state = self.loop(stmt, state, team)
+        self.diverged = outer
+        return (*steps, *result), state
+
+    def loop(self, loop: ir.For | ir.While, state: _State, team: Threads) -> tuple[ir.Block, _State]:
+        """What only the first iteration would need goes before the loop."""
+        body, left = self.iterate(loop, state, team)
+        steps: ir.Block = ()
+        if state and _sync_count(body) > _sync_count(self.iterate(loop, {}, team)[0]):
+            settled = [key for key in self.inside(loop.body, team) if key.buffer.storage not in self.ctx.versions]
+            steps, state = self.order(settled, state, team)
+            body, left = self.iterate(loop, state, team)
+        surely_runs = isinstance(loop, ir.For) and self.ctx.prover.bounds(loop.extent)[0] > 0
+        return (*steps, dataclasses.replace(loop, body=body)), left if surely_runs else _merge(state, left)
+
+    def iterate(self, loop: ir.For | ir.While, entry: _State, team: Threads) -> tuple[ir.Block, _State]:
+        outer_jumps = self.jumps
+        while True:
+            self.jumps = []
+            body, left = self.block(loop.body, entry, team)
+            if isinstance(loop, ir.While):
+                steps, left = self.order(self.footprints.of(loop, team), left, team)
+                body, left = (*body, *ir.located(steps, loop)), self.record(self.footprints.of(loop, team), left)
+            for state in self.jumps:
+                left = _merge(left, state)
+            if (merged := _merge(entry, left)) == entry:
+                self.jumps = outer_jumps
+                return body, left
+            entry = merged
+
+    def signal(self, signal: ir.Signal, state: _State, team: Threads) -> tuple[ir.Block, _State]:
+        """Each warp signals for itself, so its work must be finished and fenced, but needs no barrier."""
+        versions = self.ctx.versions
+        given = [
+            Footprint(
+                buffer.storage, True, signal.channel.receiver, ahead=versions[buffer].ahead if buffer in versions else 0
+            )
+            for buffer in signal.buffers
+        ]
+        steps, state = self.order(given, state, team, agent=signal.channel.sender)
+        kept = {
+            key: value for key, value in state.items() if not any(self.footprints.conflict(key, each) for each in given)
+        }
+        return (*steps, signal), kept
+
+    def order(
+        self, accesses: list[Footprint], state: _State, team: Threads, agent: str = ""
+    ) -> tuple[ir.Block, _State]:
+        """The steps that `accesses` must wait for, and the state after them. With `agent`, they are a signal's."""
+        waits: dict[str, int] = {}
+        fences: dict[str, str] = {}
+        racing: list[tuple[Footprint, Footprint]] = []
+        main = self.chip.engine("").name
+        for earlier, progress in state.items():
+            holder = hand_over.agent_of(self.ctx, earlier.engine)
+            for later in accesses:
+                if holder != (agent or hand_over.agent_of(self.ctx, later.engine)) or not self.footprints.conflict(
+                    earlier, later
+                ):
+                    continue
+                rule = self.chip.rule(earlier.engine, later.engine)
+                private = earlier.buffer.memory in (ir.FRAGMENT, ir.LOCAL)
+                if progress.age != _FINISHED and not (private and rule and rule.in_order):
+                    waits[earlier.engine] = min(progress.age, waits.get(earlier.engine, progress.age))
+                fence = rule.fence if rule and earlier.writes and not private else None
+                if fence and not progress.fenced:
+                    fences[fence] = holder
+                if self.chip.lanes and holder == main and not (private or agent) and (fence or not progress.published):
+                    by_threads = earlier.engine == later.engine == main
+                    by_author = by_threads and earlier.buffer not in self.ctx.scratch
+                    if not by_threads or self.footprints.between_threads(earlier, later):
+                        racing += [(earlier, later)] * (self.ctx.options.barriers or not by_author)
+        steps = self.waits(waits, state)
+        steps += [ir.Fence(name, engine="" if holder == main else holder) for name, holder in fences.items()]
+        if racing and self.diverged:
+            self.warn(*racing[0])
+        elif racing:
+            steps.append(ir.TeamBarrier())
+        for step in steps:
+            state = self.after(step, state)
+        return tuple(steps), state
+
+    def warn(self, earlier: Footprint, later: Footprint) -> None:
+        if earlier.stmt is not later.stmt and later.stmt and later.buffer.memory != ir.GLOBAL:
+            text = (
+                f"threads may conflict over {later.buffer.name} here, and no barrier can go where only some of them run; "
+                "if they do share elements, move one of the accesses out of the condition"
+            )
+            self.ctx.remark("warning", text, later.stmt.span)
+
+    def waits(self, pending: dict[str, int], state: _State) -> list[ir.Stmt]:
+        steps: list[ir.Stmt] = []
+        for engine, count in pending.items():
+            if count == _UNCOMMITTED:
+                steps.append(ir.Commit(engine))
+                state, count = self.after(steps[-1], state), 0
+            held = (
+                key for key, progress in state.items() if key.engine == engine and count <= progress.age != _FINISHED
+            )
+            fragments = dict.fromkeys(key.buffer for key in held if key.buffer.memory == ir.FRAGMENT)
+            registers = (self.ctx.registers(fragment) for fragment in fragments)
+            steps.append(
+                ir.Wait(engine, count, tuple(ir.Address(own, (ir.ZERO,), "rw", own.dims[0]) for own in registers))
+            )
+        return steps
+
+    def finish(self, state: _State, team: Threads) -> tuple[ir.Block, _State]:
+        """Completes and fences all of this team's work."""
+        engines = (key.engine for key, progress in state.items() if progress.age != _FINISHED)
+        steps = self.waits(dict.fromkeys(engines, 0), state)
+        fences = (self.fence_after(key) for key, progress in state.items() if not progress.fenced)
+        steps += [ir.Fence(name) for name in dict.fromkeys(fences) if name]
+        for step in steps:
+            state = self.after(step, state)
+        return tuple(steps), state
+
+    def record(self, accesses: list[Footprint], state: _State) -> _State:
+        fresh = {}
+        for key in accesses:
+            counted = self.chip.engine(key.engine).completion == "counted"
+            if counted or key.buffer.memory not in (ir.FRAGMENT, ir.LOCAL):
+                fresh[key] = _Progress(_UNCOMMITTED if counted else _FINISHED, not self.fence_after(key), False)
+        return {**state, **fresh} if fresh else state
+
+    def after(self, step: ir.Stmt, state: _State) -> _State:
+        """The state once a synchronising statement has run."""
+        result: _State = {}
+        for key, progress in state.items():
+            finished = progress.age == _FINISHED
+            version = self.ctx.versions.get(key.buffer.storage)
+            match step:
+                case ir.Commit(queue) if key.engine == queue and not finished:
+                    progress = progress._replace(age=progress.age + 1)
+                case ir.Wait(queue, pending) if key.engine == queue and progress.age >= pending:
+                    if key.buffer.memory == ir.FRAGMENT:
+                        continue
+                    progress = progress._replace(age=_FINISHED)
+                case ir.Fence(name) if finished and not progress.fenced and self.fence_after(key) == name:
+                    progress = progress._replace(fenced=True)
+                case ir.Barrier() | ir.TeamBarrier() if (
+                    finished and self.chip.engine(key.engine).completion != "signalled"
+                ):
+                    if progress.fenced:
+                        continue
+                    progress = progress._replace(published=True)
+                case ir.Advance(ring) if version and version.ring is ring:
+                    key = dataclasses.replace(key, ahead=(key.ahead - 1) % ring.slots)
+                case ir.Drained(ring) if version and version.ring is ring and not finished and key.writes:
+                    continue
+            result[key] = progress.meet(result.get(key, progress))
+        return result
+
+
+def _sync_count(block: ir.Block) -> int:
+    return sum(isinstance(stmt, ir.TeamBarrier | ir.Wait | ir.Fence) for stmt in ir.walk(block))
