@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -81,6 +82,17 @@ class JITImpl:
             return self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
 
         return compile_each(compile_one, configs, num_workers, ignore_error)
+
+    def _with_configs(self, pass_configs: Mapping[Any, Any]) -> JITImpl:
+        """The same function with more pass configs, for the autotuner."""
+        other = copy.copy(self)
+        other._settings = {**self._settings, "pass_configs": {**(self._settings["pass_configs"] or {}), **pass_configs}}
+        other._kernels = {}
+        return other
+
+    def _run_time_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
+        """What a call would hand to its kernel, with `None` for any that is missing. A factory hands it nothing."""
+        return None if self._is_lazy(args, kwargs) else self._eager.split(args, kwargs, partial=True)[1]
 
     def _is_lazy(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Every entry comes through here, so this is also where stale kernels go."""

@@ -13,6 +13,7 @@ from tilelang_core.errors import ArgumentError
 from tilelang_core.plugin.targets import device_type_of
 from tilelang_core.runtime.compare import as_list, torch_assert_close
 from tilelang_core.runtime.supply import KernelParam, TensorSupplyType, get_tensor_supply
+from tilelang_core.runtime.tensors import private_copy
 from tilelang_core.runtime.timing import do_bench
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ class Profiler:
         inputs = self._get_inputs()
 
         def run() -> list[torch.Tensor]:
-            copies = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x) for x in inputs]
+            copies = list(map(private_copy, inputs))
             return [*as_list(self.func(*copies)), *copies]
 
         first = run()

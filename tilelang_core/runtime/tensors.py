@@ -54,5 +54,11 @@ def as_numpy(tensor: torch.Tensor, dtype: str) -> Any:
     return array.view("uint8" if is_packed(dtype) else ir.as_dtype(dtype).numpy)
 
 
+def private_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides and alignment, which `clone` does not keep."""
+    storage = tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def current_device(device_type: str) -> torch.device:
     return torch.empty(0, device=device_type).device
