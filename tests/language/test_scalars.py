@@ -64,6 +64,23 @@ def test_dtypes_are_their_names():
     assert tir.const(3, "uint8").dtype == "uint8"
 
 
+def test_the_real_tvm_builds_our_values_only_while_tracing(run):
+    from tvm import tirx
+
+    def nibble(packed: tirx.PrimExpr, position):
+        bits = tirx.const(15, "uint8") & (packed >> (position * 4).astype("uint8"))
+        return tirx.Cast("float32", tirx.Min(bits, tirx.const(9, "uint8")))
+
+    @T.prim_func
+    def main(X: T.Tensor(1, "uint8"), Y: T.Tensor(2)):
+        with T.Kernel(1):
+            for i in T.Parallel(2):
+                Y[i] = nibble(X[0], i)
+
+    assert run(main, torch.tensor([0xC3], dtype=torch.uint8)).tolist() == [3, 9]
+    assert isinstance(tirx.Min(tirx.const(1, "int32"), tirx.const(2, "int32")), tirx.Min)
+
+
 def test_constants_fold():
     assert T.ceildiv(7, 2) == 4 and int(T.min(3, 9)) == 3
     assert float(T.max_value(T.float4_e2m1fn) * 0.5) == 3.0

@@ -12,6 +12,7 @@ from tilelang_core.language import dtypes as _dtypes
 from tilelang_core.language import kernel as _kernel
 from tilelang_core.language import missing as _missing
 from tilelang_core.language import scalars as _scalars
+from tilelang_core.language import tvm_bridge as _tvm_bridge
 from tilelang_core.language import values as _values
 from tilelang_core.language.atomics import (
     atomic_add,
@@ -213,6 +214,8 @@ Serial, Unroll, Vectorized = serial, unroll, vectorized
 c2d_im2col = im2col
 cdiv = ceildiv
 symbolic = dynamic
+
+_tvm_bridge.install()
 
 
 @_diagnostics.user_facing

@@ -101,8 +101,8 @@ def bitwise_not(x: Scalar) -> Value:
 
 
 def ceildiv(a: Any, b: Any) -> Any:
-    """`a / b`, rounded up. For constants it is a Python int."""
-    if type(a) is int and type(b) is int and b:
+    """`a / b`, rounded up. Python ints give an int, and torch tensors a tensor."""
+    if not isinstance(a, Value) and not isinstance(b, Value) and (not isinstance(b, int) or b):
         return (a + b - 1) // b
     return plain(operate("floordiv", a + (b - 1), b).expr)
 

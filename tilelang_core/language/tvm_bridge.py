@@ -1,0 +1,82 @@
+"""Lets kernels that say `from tvm import tirx` trace.
+
+They were written for a TVM whose expressions were the language's own, and ours are not. So once the real TVM is
+imported, by anyone, it gains the old names that it lacks, and its few scalar builders make our values while a kernel
+is being traced. At any other time it behaves as before. Nothing here imports it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from tilelang_core.language import scalars
+from tilelang_core.language.diagnostics import unsupported
+from tilelang_core.language.trace import tracing
+from tilelang_core.language.values import Value
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "const": lambda value, dtype=None: scalars.cast(value, dtype or type(value)),
+    "reinterpret": scalars.reinterpret,
+    "if_then_else": scalars.if_then_else,
+}
+_CLASSES: dict[str, Callable[..., Value]] = {
+    **{"Cast": scalars.Cast, "Select": scalars.Select},
+    **{"Min": scalars.minimum, "Max": scalars.maximum},
+}
+
+
+def _either(ours: Callable[..., Value], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: (ours if tracing() else theirs)(*args, **kwargs)
+
+
+def _constructor(ours: Callable[..., Value], theirs: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda cls, *args, **kwargs: ours(*args, **kwargs) if args and tracing() else theirs(cls)
+
+
+def _no_visitors(*_: object, **__: object) -> None:
+    raise unsupported("Programs are not TVM IR, so TVM's visitors cannot walk them.", "Change the kernel's source.")
+
+
+def _adapt(tvm: Any) -> None:
+    tirx = getattr(tvm, "tirx", None)
+    if tirx is None:
+        return
+    for name, function in _FUNCTIONS.items():
+        setattr(tirx, name, _either(function, getattr(tirx, name)))
+    for name, function in _CLASSES.items():
+        node = getattr(tirx, name)
+        node.__new__ = staticmethod(_constructor(function, node.__new__))
+    for module in (tirx, tvm.ir):
+        vars(module).setdefault("PrimExpr", Value)
+    sys.modules.setdefault("tvm.tir", vars(tvm).setdefault("tir", tirx))
+    if PathFinder.find_spec("stmt_functor", tirx.__path__) is None:
+        visitors: Any = ModuleType("tvm.tirx.stmt_functor")
+        visitors.ir_transform = visitors.post_order_visit = _no_visitors
+        tirx.stmt_functor = sys.modules[visitors.__name__] = visitors
+
+
+class _AfterImport:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == "tvm" else None
+        loader: Any = spec and spec.loader
+        if loader:
+            execute = loader.exec_module
+
+            def execute_and_adapt(module: ModuleType) -> None:
+                execute(module)
+                _adapt(module)
+
+            loader.exec_module = execute_and_adapt
+        return spec
+
+
+def install() -> None:
+    if "tvm" in sys.modules:
+        _adapt(sys.modules["tvm"])
+    else:
+        sys.meta_path.insert(0, _AfterImport)
