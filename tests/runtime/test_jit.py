@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 import types
@@ -49,6 +50,7 @@ def test_a_factory_runs_once_for_each_set_of_arguments():
     kernels = [factory(value) for value in (1, 1.0, True, 0.0, -0.0, 1, 1.0)]
     assert list(map(repr, TRACED)) == ["1", "1.0", "True", "0.0", "-0.0"]
     assert kernels[0] is kernels[5] is factory.compile(1)
+    assert copy.deepcopy(kernels)[0] is kernels[0]
     assert factory.__name__ == "constant"
 
 

@@ -1,7 +1,7 @@
 """The plugin API. `hooks.py` is the manual: start there.
 
-Besides the names here, a plugin may import `tilelang_core.ir`, `layout`, `errors`, `emit` and `simulate.semantics`,
-and the types that a `Chip` hands to its functions. It never imports another plugin.
+Besides the names here, a plugin may import `tilelang_core.ir`, `layout`, `errors`, `emit`, `simulate.semantics`, and
+`lowering`, which has the types that a `Chip` hands to its functions. It never imports another plugin.
 """
 
 from tilelang_core.plugin.backend import Argument, Backend, Binary, EntryPoint, Function, Target

@@ -62,6 +62,10 @@ class JITKernel:
             hide_our_frames(error)
             raise
 
+    def __deepcopy__(self, memo: object) -> JITKernel:
+        """Like a function, a kernel is shared by the copies of a model that holds it."""
+        return self
+
     def __repr__(self) -> str:
         return f"<JITKernel {self.prim_func.name} for {self.target}>"
 

@@ -120,7 +120,7 @@ class _Writer:
         names = []
         for number, launch in enumerate(() if self.interpreted else self.plan.launches):
             names += [f"launch{number}", *[f"resident{number}"] * _is_resident(launch)]
-            names += [f"describe{number}_{position}" for position in range(len(_descriptors(launch)))]
+            names += [f"describe{number}_map{position}" for position in range(len(_descriptors(launch)))]
         return names or ["interpret"]
 
     def checks(self) -> Iterator[str]:
@@ -234,7 +234,7 @@ class _Writer:
             if isinstance(argument, Descriptor):
                 view = argument.tensor
                 geometry = f"{self.formulas(view.shape)}, {self.formulas(view.strides)}"
-                yield f"describe{number}_{described}({view.name}_address, {geometry})"
+                yield f"describe{number}_map{described}({view.name}_address, {geometry})"
                 described += 1
             else:
                 yield f"{argument}_address" if argument in self.tensors and not self.takes_tensors else argument

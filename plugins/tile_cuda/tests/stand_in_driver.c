@@ -101,6 +101,6 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
     OFFER(cuModuleLoadData) OFFER(cuModuleGetFunction) OFFER(cuFuncGetAttribute) OFFER(cuFuncSetAttribute)
     OFFER(cuOccupancyMaxActiveBlocksPerMultiprocessor) OFFER(cuTensorMapEncodeTiled)
     OFFER(cuLaunchKernel) OFFER(cuLaunchCooperativeKernel)
-    *function = 0;
-    return NOT_FOUND;
+    *function = strcmp(name, "cuGetProcAddress") ? 0 : (void *)cuGetProcAddress_v2;
+    return *function ? 0 : NOT_FOUND;
 }

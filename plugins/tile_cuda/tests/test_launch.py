@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
+import tilelang
+from examples.plain_kernels import gemm
 from tilelang_core import ir
 from tilelang_core.errors import TargetError
 from tilelang_core.plugin import Argument, Binary, EntryPoint
+from tilelang_core.plugin.discovery import registry
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded; test_device.py uses it")
 if sys.platform != "linux":
@@ -131,3 +134,19 @@ def test_tensor_maps(seen, dtype, shape, strides, box, want):
 def test_a_tensor_map_that_the_driver_refuses_is_explained(seen):
     with pytest.raises(TargetError, match=r"shape \(2, 3\) and strides \(3, 1\).*INVALID_VALUE"):
         function().describe({"box": [2, 8], "swizzle": 0}, ir.FLOAT16, 4096, (2, 3), (3, 1))
+
+
+def test_the_plain_gemm_reaches_the_driver_with_and_without_descriptors(seen, monkeypatch):
+    plugin = registry().plugins["cuda"]
+    monkeypatch.setattr(plugin, "backend", plugin.backend.model_copy(update={"device_type": "cpu"}))
+    kernel = tilelang.compile(gemm.get_tir(4000, 2000, 64), target="sm_90a")
+    flat = torch.empty(4000 * 64 + 1, dtype=torch.float16)
+    b, c = flat.new_empty(64, 2000), flat.new_empty(4000, 2000)
+    for _ in range(3):
+        kernel(flat[:-1].view(4000, 64), b, c)
+    assert (seen.launches, seen.encodes, seen.grid[:], seen.block[0]) == (3, 3, [132, 1, 1], 384)
+
+    seen.argument_bytes[0] = 8
+    kernel(flat[1:].view(4000, 64), b, c)
+    assert (seen.launches, seen.encodes) == (4, 3)
+    assert bytes(seen.arguments[0])[:8] == struct.pack("Q", flat[1:].data_ptr())
