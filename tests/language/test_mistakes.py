@@ -98,6 +98,7 @@ def put_if(condition, buffer, index, value):
         (lambda X, s, r, b, i, j: put(X, (b, i + j), s[i, j]), "both write"),
         (lambda X, s, r, b, i, j: put_if(b + i < 5, X, (i, j // 2), j), "both write"),
         (lambda X, s, r, b, i, j: put(s, (i, j), s[i, 63 - j]), "which another iteration writes"),
+        (lambda X, s, r, b, i, j: put(T.alloc_local(64, "int32"), j, 1), "Each thread has its own"),
         (lambda X, s, r, b, i, j: put(s, (i, j + 1), 0), "Index 1 of s reaches 64"),
         (lambda X, s, r, b, i, j: put(X, (i, j), r[i + b]), "Index 0 of r reaches 8"),
     ],

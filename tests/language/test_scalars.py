@@ -82,8 +82,20 @@ def test_the_real_tvm_builds_our_values_only_while_tracing(run):
 
 
 def test_constants_fold():
+    assert T.ceildiv(torch.tensor([4, 5]), 2).tolist() == [2, 3]
     assert T.ceildiv(7, 2) == 4 and int(T.min(3, 9)) == 3
     assert float(T.max_value(T.float4_e2m1fn) * 0.5) == 3.0
+
+
+def test_a_long_sum(run):
+    dtype = "int32"
+
+    @T.prim_func
+    def main(X: T.Tensor(2000, dtype), start: dtype, Y: T.Tensor(1, dtype)):
+        with T.Kernel(1, threads=1):
+            Y[0] = sum((X[i] for i in range(2000)), start)
+
+    assert run(main, torch.ones(2000, dtype=torch.int32), 5).item() == 2005
 
 
 def test_functions(run):

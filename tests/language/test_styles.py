@@ -84,6 +84,17 @@ def test_the_short_form_covers_what_it_writes():
     assert ir.as_ints(double.get_tir(x, y, 8).launches[0].grid) == (2, 3, 1)
 
 
+def test_the_short_form_reads_a_named_element_at_once():
+    @tilelang.jit
+    def take(X, Y):
+        old = X[bx]  # noqa: F821
+        X[bx] = 0  # noqa: F821
+        Y[bx] = old  # noqa: F821
+
+    take(torch.ones(3), y := torch.zeros(3))
+    assert y.tolist() == [1, 1, 1]
+
+
 def test_the_short_form_refuses_a_grid_that_it_cannot_derive():
     @tilelang.jit
     def total(X, Y):

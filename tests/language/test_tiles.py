@@ -60,6 +60,15 @@ def test_transpose_view_and_reshape(run):
     assert torch.equal(run(main, x), x.T.flatten().view(torch.uint8))
 
 
+def test_a_tensor_over_the_data_of_another(run):
+    @T.prim_func
+    def main(X: T.Tensor((2, 3, 4)), Y: T.Tensor((6, 4))):
+        with T.Kernel(1):
+            T.copy(T.Tensor((6, 4), "float32", X.data), Y)
+
+    assert torch.equal(run(main, counting(2, 3, 4)), counting(6, 4))
+
+
 def test_im2col(run):
     @T.prim_func
     def main(X: T.Tensor((2, 5, 6, 2)), Y: T.Tensor((24, 24))):

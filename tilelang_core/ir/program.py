@@ -57,6 +57,11 @@ class Program:
     compile_flags: tuple[str, ...] = ()
     span: Span | None = None
 
+    @property
+    def buffer_map(self) -> dict[Buffer | Var, Buffer]:
+        """The tensor behind each parameter that is one. Libraries inspect programs under this name."""
+        return {param: param for param in self.params if isinstance(param, Buffer)}
+
     def __repr__(self) -> str:
         from tilelang_core.ir.printer import show
 

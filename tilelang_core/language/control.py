@@ -16,9 +16,7 @@ class Conditional:
 
     def __init__(self, condition: ir.Expr) -> None:
         self.trace, self.condition, self.span = current(), condition, here()
-        if self.trace.implicit_launch:
-            self.trace.kernel()
-        self.on_host = self.trace.launch is None
+        self.on_host = not self.trace.in_kernel()
         self.arms: dict[bool, ir.Block] = {}
 
     def open(self, arm: bool) -> None:
@@ -80,7 +78,7 @@ class Else(Then):
 def _recorded(operand: Callable[[], Any]) -> tuple[ir.Block, Any]:
     """An operand's value, and the statements that must run before it is used."""
     trace = tracing()
-    if trace is None or trace.launch is None:
+    if trace is None or not trace.in_kernel():
         return (), operand()
     trace.open()
     value = operand()

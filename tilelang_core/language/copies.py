@@ -87,8 +87,9 @@ def copy(
     """
     source, destination = matched_regions(src, dst)
     one_element = not source.axes and "parallel" in current().loops
-    points = isinstance(src, Value) and isinstance(dst, Value)
-    if points or one_element or ir.LOCAL in (source.buffer.memory, destination.buffer.memory):
+    if isinstance(src, Value) and isinstance(dst, Value):
+        assign(dst, src)
+    elif one_element or ir.LOCAL in (source.buffer.memory, destination.buffer.memory):
         move(source, destination)
     elif loop_layout is not None and loop_layout.shape == tuple(map(ir.as_int, source.shape)):
         for offsets in each_point(source.shape, layout=loop_layout):

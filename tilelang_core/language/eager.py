@@ -37,7 +37,7 @@ def is_lazy(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
         if any(last_name(each) == "prim_func" for node in nodes for each in getattr(node, "decorator_list", ())):
             return True
         returns = any(isinstance(node, ast.Return) and node.value for node in nodes)
-        if not returns or any(isinstance(node, ast.withitem) and _is_launch(node) for node in nodes):
+        if not returns or any(map(_is_launch, nodes)):
             return False
     try:
         return isinstance(function(*args, **kwargs), ir.Program | builder.Program)
@@ -49,8 +49,8 @@ def is_lazy(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[s
         raise
 
 
-def _is_launch(item: ast.withitem) -> bool:
-    return last_name(item.context_expr) == "Kernel"
+def _is_launch(node: ast.AST) -> bool:
+    return isinstance(node, ast.withitem) and last_name(node.context_expr) == "Kernel"
 
 
 def _is_tensor(value: object) -> bool:
@@ -170,6 +170,12 @@ class EagerFunction:
         return self._declared_in_body.union(self._annotated)
 
     @functools.cached_property
+    def _is_short_form(self) -> bool:
+        nodes = list(own_nodes(self._source.tree.body))
+        names_a_block = any(isinstance(node, ast.Name) and node.id in ("bx", "by", "bz") for node in nodes)
+        return not any(map(_is_launch, nodes)) and (names_a_block or not self._run_time)
+
+    @functools.cached_property
     def _layout(self) -> tuple[tuple[str, ...], dict[str, Any], bool]:
         """The names that can be given by position, every default, and whether there is a `*` or `**` parameter."""
         every = self._signature.parameters.values()
@@ -216,10 +222,7 @@ class EagerFunction:
                 elif _is_tensor(value):
                     value = declare(name, tensor_type(*_shape_of(value)))
                 arguments.arguments[name] = value
-            launches = any(
-                isinstance(node, ast.withitem) and _is_launch(node) for node in own_nodes(self._source.tree.body)
-            )
-            implicit = None if launches else ImplicitLaunch(trace)
+            implicit = ImplicitLaunch(trace) if self._is_short_form else None
             try:
                 returned = run_body(
                     self._source, arguments.args, arguments.kwargs, implicit.names if implicit else None

@@ -84,8 +84,7 @@ class Frame:
         return loops.serial if function is builtins.range else function
 
     def iterate(self, iterable: Iterable[Any]) -> _Expanded | _Looped:
-        in_kernel = self.trace.launch or self.trace.implicit_launch
-        if isinstance(iterable, loops.Loop) and in_kernel:
+        if isinstance(iterable, loops.Loop) and self.trace.in_kernel():
             return _Looped(self.names, iterable, iterable.always_runs)
         return _Expanded(self.names, iterable)
 

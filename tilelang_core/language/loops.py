@@ -113,7 +113,7 @@ def _range(start: Scalar, stop: Scalar | None, step: Scalar | None, kind: Kind, 
         extent = ir.ZERO
 
     def steps() -> Iterator[Any]:
-        if trace.launch is None and trace.implicit_launch is None:
+        if not trace.in_kernel():
             if not ir.is_constant((first, extent, stride)):
                 fix = "Give the loop constant bounds, or call the kernel from a Python loop."
                 raise unsupported("A run-time loop around T.Kernel is not supported.", fix)

@@ -8,7 +8,7 @@ from typing import Any, cast
 from tilelang_core import ir
 from tilelang_core.language.buffers import Buffer, Tile, region_of, shown, store, whole_buffer
 from tilelang_core.language.diagnostics import here, invalid, require_one_of
-from tilelang_core.language.parameters import Shape, extents, stored_type, tensor_type
+from tilelang_core.language.parameters import Shape, TensorType, extents, stored_type, tensor_type
 from tilelang_core.language.trace import current
 from tilelang_core.language.values import Scalar, Value, Variable, expression, index, is_scalar
 
@@ -105,14 +105,15 @@ def view(src: Buffer, shape: Shape | None = None, dtype: object = None, strides:
     if strides is None and ir.as_int(trace.facts.difference(before, after)):
         cause = f"{buffer.name} is {shown(buffer.shape)} of {buffer.dtype}, not {shown(sizes)} of {declared}."
         raise invalid(cause, "Keep the total number of bits the same.")
-    node = ir.Buffer(buffer.name, sizes, declared.element, buffer.memory, steps, buffer.storage, span=here())
-    return Buffer(trace.nameable(node), declared)
+    return TensorType(sizes, declared, steps).over(Buffer(buffer).data)
 
 
 def make_tensor(ptr: Value, shape: Shape, dtype: object = "float32", strides: Shape | None = None) -> Buffer:
     """Gives a type to a `T.ptr` parameter, or to an address that was loaded from a table."""
     trace, address = current(), expression(ptr)
     declared = tensor_type(shape, dtype, strides)
+    if isinstance(address, ir.Address):
+        return declared.over(ptr)
     node = declared.buffer("tensor").node
     if address in trace.pointers:
         node = trace.nameable(dataclasses.replace(node, base=trace.pointers[address]))
@@ -122,7 +123,7 @@ def make_tensor(ptr: Value, shape: Shape, dtype: object = "float32", strides: Sh
             node, name=address.name, shape=tuple(map(trace.facts.inlined, node.shape)), strides=steps
         )
         trace.params[address.name] = trace.pointers[address] = node
-    elif address.dtype.bits == 64 and not address.dtype.is_float and not isinstance(address, ir.Address):
+    elif address.dtype.bits == 64 and not address.dtype.is_float:
         trace.kernel()
         pointer = trace.let(ir.apply("reinterpret", address, dtype=ir.INT64), "address")
         steps = node.strides and trace.frozen(node.strides)

@@ -11,7 +11,7 @@ from tilelang_core.language.buffers import Buffer
 from tilelang_core.language.diagnostics import here, invalid, user_facing
 from tilelang_core.language.dtypes import DataType, data_type, element_type
 from tilelang_core.language.trace import current
-from tilelang_core.language.values import Scalar, Value, index
+from tilelang_core.language.values import Scalar, Value, expression, index
 
 Shape: TypeAlias = "Sequence[Scalar] | Scalar"
 
@@ -25,6 +25,18 @@ class TensorType:
     def buffer(self, name: str) -> Buffer:
         node = ir.Buffer(name, self.shape, self.dtype.element, ir.GLOBAL, self.strides, span=here())
         return Buffer(node, self.dtype)
+
+    def over(self, data: Value) -> Buffer:
+        """A view of the buffer that `data` points to."""
+        trace, address = current(), expression(data)
+        if not isinstance(address, ir.Address) or any(start is not ir.ZERO for start in address.indices):
+            raise invalid(f"`{data}` is not the start of a buffer.", "Pass `X.data`, or use T.make_tensor.")
+        base, sizes = address.buffer.storage, tuple(map(trace.facts.inlined, self.shape))
+        needed, held = ir.product((*sizes, self.dtype.bits)), ir.product((*base.shape, base.dtype.bits))
+        if not self.strides and not base.strides and (ir.as_int(trace.facts.difference(needed, held)) or 0) > 0:
+            raise invalid(f"A view of shape {list(sizes)} is larger than {base.name}.", "Check the shape and dtype.")
+        node = ir.Buffer(base.name, sizes, self.dtype.element, base.memory, self.strides, base, span=here())
+        return Buffer(trace.nameable(node), self.dtype)
 
 
 def extents(shape: Shape) -> tuple[ir.Expr, ...]:
@@ -60,11 +72,22 @@ class _Annotation(type):
 
 
 class Tensor(metaclass=_Annotation):
-    """A dense row-major tensor parameter: `T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`."""
+    """A dense row-major tensor parameter: `T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`.
+
+    In a kernel's body, `T.Tensor(shape, dtype, X.data)` is a view of the buffer `X`.
+    """
 
     @user_facing
-    def __new__(cls, shape: Shape, dtype: object = "float32", *, strides: Shape | None = None, scope: str = "") -> Any:
-        return tensor_type(shape, dtype, strides)
+    def __new__(
+        cls,
+        shape: Shape,
+        dtype: object = "float32",
+        data: Value | None = None,
+        scope: str | None = None,
+        strides: Shape | None = None,
+    ) -> Any:
+        declared = tensor_type(shape, dtype, strides)
+        return declared if data is None else declared.over(data)
 
 
 class StridedTensor(Tensor):

@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
+from tilelang_core import ir
 from tilelang_core.errors import KernelError, Span
 from tilelang_core.language.diagnostics import invalid
+from tilelang_core.language.dtypes import data_type
 from tilelang_core.language.rewriter import FRAME_FACTORY, rewritten
 
 
@@ -98,9 +100,9 @@ class Source:
             raise invalid(f"Expected a Python function, but got {function!r}.", "Decorate a `def`.")
         self.function, self.code = function, function.__code__
         self.span = Span(self.code.co_filename, self.code.co_firstlineno)
-        postponed = self.code.co_flags & __future__.annotations.compiler_flag
+        self._postponed = self.code.co_flags & __future__.annotations.compiler_flag
         # Python captures no variable for an annotation that it does not evaluate.
-        self._enclosing = _enclosing_locals(self.code) if postponed else {}
+        self._enclosing = _enclosing_locals(self.code) if self._postponed else {}
 
     @property
     def _text(self) -> _Text:
@@ -132,13 +134,15 @@ class Source:
         """The parameters' annotations. One that is postponed and cannot be evaluated gives its exception."""
         result = {name: value for name, value in self.function.__annotations__.items() if name != "return"}
         for name, annotation in result.items():
-            if type(annotation) is str:
+            if type(annotation) is str and (self._postponed or annotation not in ir.DTYPES):
                 scope = dict(self.function.__globals__)
                 scope.update((name, cell.cell_contents) for name, cell in self._cells().items() if cell != CellType())
                 try:
                     result[name] = eval(annotation, scope)
                 except (NameError, AttributeError, TypeError, SyntaxError) as error:
                     result[name] = error
+            if type(result[name]) is str and result[name] in ir.DTYPES:
+                result[name] = data_type(result[name])
         return result
 
     def traced(self, frame_factory: object, provided: Mapping[str, object] | None = None) -> Callable[..., Any]:

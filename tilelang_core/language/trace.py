@@ -66,6 +66,7 @@ class Trace:
         self.eager: Any = None
         """In eager style, what supplies `T.const` and hears of the parameters' declarations."""
         self.implicit_launch: Callable[[], None] | None = None
+        """In the short form, opens the launch, which waits for the first thing that needs it."""
         self._blocks: list[list[ir.Stmt]] = []
         self._unnamed: set[ir.Var | ir.Buffer] = set()
         self._statements = 0
@@ -78,9 +79,13 @@ class Trace:
         finally:
             _current.reset(token)
 
-    def kernel(self) -> OpenLaunch:
-        if self.launch is None and self.implicit_launch:
+    def in_kernel(self) -> bool:
+        if self.implicit_launch:
             self.implicit_launch()
+        return self.launch is not None
+
+    def kernel(self) -> OpenLaunch:
+        self.in_kernel()
         if self.launch is None:
             raise invalid("This can only be done inside a kernel.", "Move it into a `with T.Kernel(...)` block.")
         return self.launch
@@ -148,7 +153,7 @@ class Trace:
 
     def let(self, value: ir.Expr, name: str = "value") -> ir.Expr:
         """`value`, evaluated here and once. Outside a kernel there is nothing to change it, so it stays as it is."""
-        if isinstance(value, ir.Var | ir.Const | ir.Address) or self.launch is None:
+        if isinstance(value, ir.Var | ir.Const | ir.Address) or not self.in_kernel():
             return value
         var = self.result(value.dtype, name)
         self.emit(ir.Let(var, value))

@@ -11,11 +11,14 @@ from typing import Any, TypeAlias
 from tilelang_core import ir
 from tilelang_core.language.diagnostics import invalid
 from tilelang_core.language.dtypes import DataType, data_type, element_type
+from tilelang_core.language.trace import tracing
 
 Scalar: TypeAlias = "Value | int | float"
 _BITWISE = ("bitand", "bitor", "bitxor", "shl", "shr")
 _FLOAT_OPS = {op: ir.INTEGER_OPS[op] for op in ("add", "sub", "mul", "min", "max", *ir.COMPARISONS)}
 _FLOAT_OPS["div"] = operator.truediv
+_DEEPEST_EXPRESSION = 64
+"""A longer chain of operators, such as `sum` of a long list, is cut into named parts, since passes recurse."""
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Value, Scalar], Value]:
@@ -31,11 +34,11 @@ def _operator(op: str, swapped: bool = False) -> Callable[[Value, Scalar], Value
 class Value:
     """A scalar that the kernel computes: an element, an index, a dynamic size, or an expression of them."""
 
-    __slots__ = ("element", "expr")
+    __slots__ = ("depth", "element", "expr")
     __array_ufunc__ = None  # a NumPy scalar on the left defers to us
 
-    def __init__(self, expr: ir.Expr, element: ir.Load | None = None) -> None:
-        self.expr = expr
+    def __init__(self, expr: ir.Expr, element: ir.Load | None = None, depth: int = 0) -> None:
+        self.expr, self.depth = expr, depth
         self.element = expr if isinstance(expr, ir.Load) else element
         """Where it was read. As an operand of a copy or an atomic, it stands for that place."""
 
@@ -251,10 +254,13 @@ def operate(op: str, a: object, b: object) -> Value:
     elif op not in ("eq", "ne"):
         left, right = _widen_bool(left), _widen_bool(right)
     if dtype.is_float and isinstance(left, ir.Const) and isinstance(right, ir.Const):
-        a, b = left.value, right.value
-        if op in _FLOAT_OPS and not math.isnan(a) and not math.isnan(b) and (op != "div" or b):
-            return Value(ir.Const(_FLOAT_OPS[op](a, b), ir.BOOL if op in ir.COMPARISONS else dtype))
-    return Value(ir.apply(op, left, right))
+        x, y = left.value, right.value
+        if op in _FLOAT_OPS and not math.isnan(x) and not math.isnan(y) and (op != "div" or y):
+            return Value(ir.Const(_FLOAT_OPS[op](x, y), ir.BOOL if op in ir.COMPARISONS else dtype))
+    result, depth = ir.apply(op, left, right), max(getattr(a, "depth", 0), getattr(b, "depth", 0)) + 1
+    if depth > _DEEPEST_EXPRESSION and (trace := tracing()):
+        return Value(trace.let(result))
+    return Value(result, depth=depth)
 
 
 def power(x: Scalar, y: Scalar) -> Value:

@@ -39,6 +39,8 @@ def check(program: ir.Program, chip: Chip | None, options: Options) -> list[Rema
         for stmt in ir.walk(launch.body):
             if isinstance(stmt, ir.Parallel) and options.check_races:
                 check_races(stmt)
+            if isinstance(stmt, ir.Parallel) and not stmt.thread_map and not launch.thread_maps:
+                _check_locals(stmt)
     return warnings
 
 
@@ -68,6 +70,18 @@ def _check_sizes(launch: ir.Launch) -> None:
         if holders and (each := math.ceil(math.prod(buffer.dims) / holders)) > MOST_ELEMENTS_PER_THREAD:
             cause = f"{buffer.name} gives each thread {each} elements, and the limit is {MOST_ELEMENTS_PER_THREAD}."
             raise ResourceError(cause, buffer.span, "Loop over smaller tiles, or use more threads.")
+
+
+def _check_locals(loop: ir.Parallel) -> None:
+    for stmt in ir.walk(loop.body):
+        for region, writes in ir.own_accesses(stmt):
+            if writes and region.buffer.memory == ir.LOCAL and ir.vars_in(region.origin) & set(loop.vars):
+                raise KernelError(
+                    f"Each thread has its own {region.buffer.name}, and runs only some iterations of T.Parallel, "
+                    "so the rest of its elements would not be written.",
+                    stmt.span,
+                    "Allocate it with T.alloc_fragment, or make the loop T.serial.",
+                )
 
 
 def _certain_loads(roots: list[ir.Expr]) -> Iterator[ir.Load]:
