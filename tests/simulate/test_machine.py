@@ -57,7 +57,7 @@ CHIP = model.Chip(
 SEMANTICS = Semantics()
 SEMANTICS.means("peek")(lambda instruction, dst, src: dst.write(src.read(1)))
 SEMANTICS.means("slow_add")(lambda instruction, dst, src: dst.write(dst.read(1) + src.read(1)))
-SEMANTICS.means("stream")(lambda instruction, dst, src, slot: dst.write(src.read(16), reports_to=slot))
+SEMANTICS.means("stream")(lambda instruction, dst, src, slot: dst.write(src.read(16, reports_to=slot), reports_to=slot))
 
 BLOCK, GRID, TX, WARP, K = (ir.Var(name) for name in ("block", "grid", "tx", "warp", "k"))
 X, Y = (ir.Buffer(name, (ir.Const(128),), ir.INT32, ir.GLOBAL) for name in "XY")
@@ -221,6 +221,15 @@ def test_counted_copies_finish_a_group_at_a_time():
     assert run(*issue, REVERSE)[:3].tolist() == [0, 0, DATA[29]]
     fails("thread 0 has not waited for fetcher", *issue, store(Y, TX, TILE[TX + 32]))
     assert ["race on tile" in error for error in errors_of_mutants(*issue, REVERSE)] == [True] * 4
+
+
+def test_nothing_overtakes_an_asynchronous_copy_in_global_memory():
+    finish = ir.Commit("fetcher"), ir.Wait("fetcher", 0)
+    assert run(fetch(0), store(X, TX + 30, 0), *finish, store(X, TX, 0), store(Y, TX, TILE[TX]))[29] == DATA[29]
+    fails("race on X.*byte 116.*has not waited for fetcher", fetch(0), store(X, TX + 29, 0), *finish)
+    put = ir.Call(PEEK, (at(Y, TX), at(X, TX)), engine="fetcher")
+    assert run(put, *finish, BARRIER, store(Y, TX + 32, Y[31 - TX]))[32] == DATA[31]
+    fails("race on Y.*has not waited for fetcher", put, BARRIER, store(Y, TX + 32, Y[31 - TX]), *finish)
 
 
 def test_a_fence_must_come_before_the_barrier():

@@ -15,7 +15,6 @@ from tilelang_core.simulate import host_memory, numerics
 from tilelang_core.simulate.host_memory import Arguments
 from tilelang_core.simulate.interpreter import Code
 from tilelang_core.simulate.lanes import Lanes
-from tilelang_core.simulate.memories import GlobalMemory
 from tilelang_core.simulate.numerics import Value
 from tilelang_core.simulate.semantics import Meaning, Semantics, TensorMap, from_tables
 
@@ -31,7 +30,7 @@ class Launch:
             raise UnsupportedError(f"{chip.name} has no lanes, and the simulator only runs chips that have them")
         self.kernel, self.chip, self.warp_size = kernel, chip, chip.lanes.width
         self.threads = np.arange(math.prod(kernel.thread_shape), dtype=np.int32)
-        self.global_memory = GlobalMemory(host_memory.tensors_of(arguments))
+        self.tensors = host_memory.tensors_of(arguments)
         self.scalars = {**host_memory.scalars_of(arguments), ir.RESIDENT_BLOCKS: np.int32(_RESIDENT_BLOCKS)}
         self.code = Code(kernel.body, [*self.scalars, *kernel.blocks, kernel.grid_size, kernel.thread, kernel.warp])
         self.grid = self._numbers(kernel.grid)
@@ -79,12 +78,12 @@ class Launch:
 
     def _map(self, descriptor: ir.Descriptor) -> TensorMap:
         tensor = descriptor.tensor
-        if tensor.storage not in self.global_memory.tensors:
+        if tensor.storage not in self.tensors:
             raise SimulationError(f"{tensor.name} is used, but no tensor was passed for it", tensor.span)
-        elements = host_memory.typed(self.global_memory.tensors[tensor.storage], np.dtype(f"u{tensor.dtype.bytes}"))
+        elements = host_memory.typed(self.tensors[tensor.storage], np.dtype(f"u{tensor.dtype.bytes}"))
         strides = [step * elements.itemsize for step in self._numbers(tensor.steps)]
         shaped = np.ndarray(self._numbers(tensor.shape), elements.dtype, elements, strides=strides)
-        return TensorMap(tensor.name, shaped, descriptor.recipe)
+        return TensorMap(tensor, shaped, descriptor.recipe)
 
     def _check_limits(self, max_threads: int, max_grid: tuple[int, ...]) -> None:
         limits = [("threads", len(self.threads), max_threads)]

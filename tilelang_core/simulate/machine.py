@@ -17,7 +17,8 @@ from tilelang_core.plugin.chip import Chip, Engine
 from tilelang_core.simulate import numerics
 from tilelang_core.simulate.channels import Channels
 from tilelang_core.simulate.findings import Findings
-from tilelang_core.simulate.host_memory import Arguments
+from tilelang_core.simulate.global_memory import GlobalMemory
+from tilelang_core.simulate.host_memory import Arguments, address_of
 from tilelang_core.simulate.interpreter import Interpreter
 from tilelang_core.simulate.lanes import Lanes
 from tilelang_core.simulate.launch import Launch
@@ -52,7 +53,9 @@ class Core(Interpreter):
         self.engine: Engine = self.chip.engines[0]
         """The engine whose accesses are being made. Operands are evaluated on the first."""
         self.order = Order(self.chip, self.thread_count, sum(channel.ring.slots for channel in launch.channels))
-        self.origins = {**launch.global_memory.addresses, **{b: first for b, (first, _) in launch.extents.items()}}
+        self.origins = {tensor: address_of(octets) for tensor, octets in launch.tensors.items()}
+        self.origins |= {buffer: first for buffer, (first, _) in launch.extents.items()}
+        self._global = GlobalMemory(self)
         self.on_chip = {
             memory.name: OnChipMemory(
                 self,
@@ -64,7 +67,7 @@ class Core(Interpreter):
         }
         self.registers = Registers(self, launch.watched)
         self.channels = Channels(self, launch.channels)
-        self._spaces: dict[str, Space] = {**self.on_chip, ir.GLOBAL: launch.global_memory, ir.LOCAL: self.registers}
+        self._spaces: dict[str, Space] = {**self.on_chip, ir.GLOBAL: self._global, ir.LOCAL: self.registers}
         self._undrained: dict[tuple[str, ir.Stmt], Value] = {}
         self._published: dict[ir.Buffer, Value] = {}
         self._last_meeting: tuple[Value, int] = (None, 0)
@@ -98,8 +101,10 @@ class Core(Interpreter):
         yield
         self.engine = before
 
-    def issue(self, threads: Value) -> Value:
-        """The agents of an access that these threads are making now."""
+    def issue(self, threads: Value, slot: int | None = None) -> Value:
+        """The agents of an access that these threads are making now. `slot` is that of the channel it reports to."""
+        if slot is not None:
+            return np.full(len(threads), slot)
         if self.engine.drain and self.engine.completion == "counted":
             times = self._undrained.setdefault((self.engine.name, self.stmt), np.zeros(self.thread_count, np.int32))
             times[threads] = self.order.tick()
@@ -155,7 +160,7 @@ class Core(Interpreter):
         pointer = self._pointer(stmt.buffer, self.evaluate_all(stmt.indices, lanes), lanes)
         values, space, dtype = lanes.each(self.evaluate(stmt.value, lanes)), self.space(stmt.buffer), stmt.buffer.dtype
         pointer.require_aligned(dtype.bytes)
-        old = space.read(pointer, dtype.bytes, "updates").view(values.dtype)[:, 0]
+        old = space.read(pointer, dtype.bytes, "updates", None).view(values.dtype)[:, 0]
         found, new = numerics.combine_in_turn(stmt.op, dtype, old, pointer.addresses, values)
         if new.tobytes() != old.tobytes():
             space.write(pointer, new[:, None].view(np.uint8), "updates", None)
@@ -203,6 +208,7 @@ class Core(Interpreter):
     def threads_meet(self, threads: Value) -> None:
         clock = self.order.meet(threads)
         if len(threads) == self.thread_count:
+            self._global.forget(clock)
             for memory in self.on_chip.values():
                 memory.history.forget(clock)
 

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
 
 from tilelang_core import ir
 from tilelang_core.plugin.chip import Memory
-from tilelang_core.simulate import banks, host_memory, numerics
+from tilelang_core.simulate import banks, numerics
 from tilelang_core.simulate.numerics import Value
-from tilelang_core.simulate.races import WIDEST_CELL, Event, History
+from tilelang_core.simulate.races import WIDEST_CELL, Event, History, Kind
 
 if TYPE_CHECKING:
     from tilelang_core.simulate.machine import Core
 
-Kind = Literal["reads", "writes", "updates"]
-
 
 class Space(Protocol):
-    def read(self, pointer: Pointer, size: int, kind: Kind) -> Value: ...
+    def read(self, pointer: Pointer, size: int, kind: Kind, agent: int | None) -> Value: ...
 
     def write(self, pointer: Pointer, octets: Value, kind: Kind, agent: int | None) -> None: ...
 
@@ -52,13 +50,17 @@ class Pointer:
                 first, f"misaligned access to {{}}: its address is {misaligned[first]} past a multiple of {alignment}"
             )
 
-    def read(self, count: int, dtype: ir.DType | None = None, alignment: int = 0) -> Value:
-        """A row of `count` adjacent elements for each thread."""
+    def read(
+        self, count: int, dtype: ir.DType | None = None, alignment: int = 0, reports_to: Pointer | None = None
+    ) -> Value:
+        """A row of `count` adjacent elements for each thread. `reports_to` is the channel slot that tells its end."""
         dtype = dtype or self.buffer.dtype
         if not len(self.threads):
             return np.empty((0, count), numerics.numpy_type(dtype))
         self.require_aligned(alignment or dtype.bytes)
-        return self.core.space(self.buffer).read(self, count * dtype.bytes, "reads").view(numerics.numpy_type(dtype))
+        agent = self.core.channels.slot_at(reports_to).agent if reports_to else None
+        octets = self.core.space(self.buffer).read(self, count * dtype.bytes, "reads", agent)
+        return octets.view(numerics.numpy_type(dtype))
 
     def write(self, values: Value, alignment: int = 0, reports_to: Pointer | None = None) -> None:
         """Stores the bytes of each thread's row. `reports_to` is the state of the channel slot that counts them."""
@@ -86,34 +88,6 @@ class Pointer:
             start = offsets[position]
             self.fail(position, f"out-of-bounds access to {{}}: bytes {start} to {start + size - 1} of its {extent}")
         return offsets
-
-
-class GlobalMemory:
-    """Accesses to it are not checked for races: the language leaves their order to the program."""
-
-    def __init__(self, tensors: dict[ir.Buffer, Value]) -> None:
-        self.tensors = tensors
-        self.addresses = {buffer: host_memory.address_of(octets) for buffer, octets in tensors.items()}
-
-    def _find(self, pointer: Pointer, size: int) -> tuple[Value, Value]:
-        storage = pointer.buffer.storage
-        if storage in self.tensors:
-            octets = self.tensors[storage]
-            offsets = pointer.require_within(self.addresses[storage], len(octets), size)
-        else:
-            found = host_memory.follow(pointer.addresses, size)
-            if found is None:
-                pointer.fail(0, "the pointer of {} does not lead to host memory")
-            octets, offsets = found
-        return octets, offsets[:, None] + np.arange(size)
-
-    def read(self, pointer: Pointer, size: int, kind: Kind) -> Value:
-        octets, positions = self._find(pointer, size)
-        return octets[positions]
-
-    def write(self, pointer: Pointer, octets: Value, kind: Kind, agent: int | None) -> None:
-        tensor, positions = self._find(pointer, octets.shape[1])
-        tensor[positions] = octets
 
 
 class OnChipMemory:
@@ -147,9 +121,9 @@ class OnChipMemory:
         whole = np.dtype((np.void, self.history.cell_size * array.itemsize))
         array.view(whole)[cells] = values.view(whole)
 
-    def read(self, pointer: Pointer, size: int, kind: Kind) -> Value:
+    def read(self, pointer: Pointer, size: int, kind: Kind, agent: int | None) -> Value:
         event, cells = self._begin(pointer, size, kind)
-        self.history.read(event, cells, pointer.threads, self._core.issue(pointer.threads))
+        self.history.read(event, cells, pointer.threads, self._core.issue(pointer.threads, agent))
         holders = self._holder[:: self.history.cell_size][cells]
         if (foreign := holders != self._buffers.index(pointer.buffer.storage) + 1).any():
             row, column = np.argwhere(foreign)[0]
@@ -164,7 +138,7 @@ class OnChipMemory:
             self._scatter(self._octets, self.history.cells(pointer.addresses, octets.shape[1]), octets)
             return
         event, cells = self._begin(pointer, octets.shape[1], kind)
-        agents = self._core.issue(pointer.threads) if agent is None else np.full(len(cells), agent)
+        agents = self._core.issue(pointer.threads, agent)
         self.history.write(event, cells, pointer.threads, agents, self._gather(self._octets, cells), octets)
         self._scatter(self._octets, cells, octets)
         number = self._buffers.index(pointer.buffer.storage) + 1

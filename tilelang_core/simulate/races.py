@@ -13,6 +13,7 @@ from tilelang_core.simulate.numerics import Value
 from tilelang_core.simulate.order import Order
 
 WIDEST_CELL = 16
+Kind = Literal["reads", "writes", "updates"]
 
 
 class Event(NamedTuple):
@@ -21,7 +22,7 @@ class Event(NamedTuple):
     stmt: ir.Stmt
     buffer: ir.Buffer
     engine: str
-    kind: Literal["reads", "writes", "updates"]
+    kind: Kind
 
 
 class _Log:
@@ -156,23 +157,28 @@ class History:
         return positions
 
     def _race(self, event: Event, cell: int, thread: int, agent: int, time: int) -> SimulationError:
-        earlier, other = self._events[int(time)], self._order.thread_of(agent)
-        if not self._order.unordered(np.array([thread]), np.array([agent]), np.array([time])).any():
-            missing = f"no fence makes that visible to {event.engine}"
-        elif other is None:
-            missing = "nothing awaits that copy's signal"
-        elif self._order.finished(earlier.engine, other) < time:
-            missing = f"thread {other} has not waited for {earlier.engine}"
-        else:
-            missing = "no barrier or signal orders the two"
-        names = dict.fromkeys(access.buffer.storage.name for access in (event, earlier))
-        where = f"byte {cell * self.cell_size} of {event.buffer.memory} memory"
-        buffers = " and ".join(names) + ", which reuse the same bytes" * (len(names) > 1)
-        cause = (
-            f"race on {buffers}, in block {self._block}: "
-            f"{describe(event, thread)} at {where} after {describe(earlier, other)}, and {missing}."
-        )
-        return SimulationError(cause + both_lines(earlier.stmt, event.stmt), event.stmt.span)
+        place = f"byte {cell * self.cell_size} of {event.buffer.memory} memory"
+        return race(self._order, self._block, place, event, thread, self._events[int(time)], agent, time)
+
+
+def race(
+    order: Order, block: tuple[int, ...], place: str, event: Event, thread: int, earlier: Event, agent: int, time: int
+) -> SimulationError:
+    """The error for a thread's access, which is not ordered after the one that `agent` made at `time`."""
+    other = order.thread_of(agent)
+    if not order.unordered(np.array([thread]), np.array([agent]), time).any():
+        missing = f"no fence makes that visible to {event.engine}"
+    elif other is None:
+        missing = "nothing awaits that copy's signal"
+    elif order.finished(earlier.engine, other) < time:
+        missing = f"thread {other} has not waited for {earlier.engine}"
+    else:
+        missing = "no barrier or signal orders the two"
+    names = dict.fromkeys(access.buffer.storage.name for access in (event, earlier))
+    buffers = " and ".join(names) + ", which reuse the same bytes" * (len(names) > 1)
+    accesses = f"{describe(event, thread)} at {place} after {describe(earlier, other)}"
+    cause = f"race on {buffers}, in block {block}: {accesses}, and {missing}."
+    return SimulationError(cause + both_lines(earlier.stmt, event.stmt), event.stmt.span)
 
 
 def describe(event: Event, thread: int | None) -> str:

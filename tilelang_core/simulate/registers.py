@@ -11,9 +11,9 @@ from tilelang_core import ir
 from tilelang_core.errors import SimulationError
 from tilelang_core.simulate import host_memory, numerics
 from tilelang_core.simulate.lanes import Lanes
-from tilelang_core.simulate.memories import Kind, Pointer
+from tilelang_core.simulate.memories import Pointer
 from tilelang_core.simulate.numerics import Value
-from tilelang_core.simulate.races import Event, both_lines, describe
+from tilelang_core.simulate.races import Event, Kind, both_lines, describe
 
 if TYPE_CHECKING:
     from tilelang_core.simulate.machine import Core
@@ -76,7 +76,7 @@ class Registers:
             return _rows(pointer.threads), slice(first, first + size)
         return pointer.threads[:, None], pointer.require_within(0, extent, size)[:, None] + np.arange(size)
 
-    def read(self, pointer: Pointer, size: int, kind: Kind) -> Value:
+    def read(self, pointer: Pointer, size: int, kind: Kind, agent: int | None) -> Value:
         place = self._place(pointer, size)
         if pointer.buffer.storage in self._touched:
             self._use(pointer.buffer, pointer.threads, place, kind)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -58,9 +59,9 @@ class Semantics:
 class TensorMap:
     """What a launch encodes in a descriptor."""
 
-    name: str
+    buffer: ir.Buffer
     elements: Value
-    """The tensor's own memory, with its shape and strides."""
+    """The tensor's own memory, with its shape and strides. `Instruction.rows` gives checked access to it."""
     recipe: Mapping[str, Any]
 
 
@@ -101,6 +102,13 @@ class Instruction:
         if buffer is None:
             self.fail(f"out-of-bounds access: no buffer is at byte {addresses.flat[0]} of {memory} memory")
         return Pointer(self._core, buffer, threads, addresses[:, 0]).spread(addresses)
+
+    def rows(self, tensor: TensorMap, thread: int, box: tuple[slice, ...]) -> Pointer:
+        """One thread's bulk pointer to each row of a box within a tensor."""
+        part = tensor.elements[box]
+        rows = np.indices(part.shape[:-1]).reshape(part.ndim - 1, math.prod(part.shape[:-1]))
+        addresses = part.ctypes.data + np.array(part.strides[:-1], np.int64) @ rows[:, : part.size]
+        return Pointer(self._core, tensor.buffer, np.full(len(addresses), thread), addresses, bulk=True)
 
 
 def copy_or_zero(size: int, instruction: Instruction, dst: Pointer, src: Pointer, valid: Value) -> None:

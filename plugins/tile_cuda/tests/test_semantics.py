@@ -156,10 +156,7 @@ def hopper_gemm(m=100, k=200, box_width=64, b_stride=1024):
     consume += [ir.Commit("wgmma"), ir.Wait("wgmma", 1), ir.Signal(free, when=STEP > 0, slot=(STEP + 1) % 2)]
     finish, row = [ir.Wait("wgmma", 0)], WARP % 4 * 16 + LANE % 16
     for box, j in np.ndindex(2, 4):
-        first = box * 32 + j * 8
-        finish += [
-            call("convert_pair_float16", at(packed, i), acc[first + i], acc[first + i + 1]) for i in (0, 2, 4, 6)
-        ]
+        finish += [ir.Store(packed, (ir.Const(i),), ir.cast(acc[box * 32 + j * 8 + i], ir.FLOAT16)) for i in range(8)]
         place = half * 8192 + box * 4096 + row * 64 + ((j * 2 + LANE // 16) ^ row % 8) * 8
         finish.append(call("stmatrix_x4", at(staged, place), at(packed)))
     stores = [

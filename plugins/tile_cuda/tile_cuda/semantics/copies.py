@@ -40,7 +40,7 @@ def _check_map(instruction: Instruction, tensor: TensorMap) -> None:
     }
     for rule, holds in rules.items():
         if not holds:
-            instruction.fail(f"the descriptor of {tensor.name}, with box {box}, must have {rule}")
+            instruction.fail(f"the descriptor of {tensor.buffer.name}, with box {box}, must have {rule}")
     instruction.state[tensor] = True
 
 
@@ -49,9 +49,9 @@ def _box(instruction: Instruction, tile: Pointer, tensor: TensorMap, corner: lis
     _check_map(instruction, tensor)
     box, elements = tensor.recipe["box"], tensor.elements
     if not int(instruction.fields[0]) == len(corner) == elements.ndim:
-        instruction.fail(f"{tensor.name} has {elements.ndim} dimensions")
+        instruction.fail(f"{tensor.buffer.name} has {elements.ndim} dimensions")
     if corner[-1] * elements.itemsize % 16:
-        instruction.fail(f"misaligned access to {tensor.name}: a box must start at a multiple of 16 bytes")
+        instruction.fail(f"misaligned access to {tensor.buffer.name}: a box must start at a multiple of 16 bytes")
     tile.require_aligned(128)
     pieces = tile.addresses[:, None] + np.arange(0, math.prod(box) * elements.itemsize, 16)
     in_box, in_tensor = [], []
@@ -72,17 +72,19 @@ def _tma_load(instruction: Instruction, dst: Pointer, tensor: TensorMap, channel
     for lane, corner in _corners(coordinates):
         pieces, in_box, in_tensor = _box(instruction, dst.where([lane]), tensor, corner)
         box = np.zeros(tensor.recipe["box"], tensor.elements.dtype)
-        box[in_box] = tensor.elements[in_tensor]
-        pieces.write(box, reports_to=channel.where([lane]))
+        rows, slot = instruction.rows(tensor, dst.threads[lane], in_tensor), channel.where([lane])
+        inside = box[in_box]
+        inside[...] = rows.read(inside.shape[-1], ir.as_dtype(box.dtype.name), reports_to=slot).reshape(inside.shape)
+        pieces.write(box, reports_to=slot)
 
 
 def _tma_store(instruction: Instruction, src: Pointer, tensor: TensorMap, *coordinates: Any) -> None:
     for lane, corner in _corners(coordinates):
         if min(corner) < 0:
-            instruction.fail(f"out-of-bounds access to {tensor.name}: a stored box cannot start at {corner}")
+            instruction.fail(f"out-of-bounds access to {tensor.buffer.name}: a stored box cannot start at {corner}")
         pieces, in_box, in_tensor = _box(instruction, src.where([lane]), tensor, corner)
         box = pieces.read(16, ir.UINT8).view(tensor.elements.dtype).reshape(tensor.recipe["box"])
-        tensor.elements[in_tensor] = box[in_box]
+        instruction.rows(tensor, src.threads[lane], in_tensor).write(box[in_box])
 
 
 MEANINGS: dict[str, Any] = {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilelang_core import ir
-from tilelang_core.simulate.semantics import Instruction, Pointer, convert, multiply_add
+from tilelang_core.simulate.semantics import Instruction, Pointer, multiply_add
 
 WARP = 32
 TYPES = {
@@ -123,12 +123,7 @@ def _move_matrices(instruction: Instruction, dst: Pointer, src: Pointer) -> None
     instruction.converge(WARP)
 
 
-def _convert_pair(instruction: Instruction, dst: Pointer, low: Any, high: Any) -> None:
-    dst.write(convert(np.stack([low, high], axis=1), ir.as_dtype(instruction.fields[0])))
-
-
 MEANINGS: dict[str, Any] = {
     r"mma_m(\d+)n8k(\d+)_([^_]+)_([^_]+)_([^_]+)": _mma,
     r"(ld|st)matrix_x([124])(_trans)?": _move_matrices,
-    r"convert_pair_(\w+)": _convert_pair,
 }
