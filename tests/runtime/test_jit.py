@@ -51,7 +51,7 @@ def test_a_factory_runs_once_for_each_set_of_arguments():
     assert list(map(repr, TRACED)) == ["1", "1.0", "True", "0.0", "-0.0"]
     assert kernels[0] is kernels[5] is factory.compile(1)
     assert copy.deepcopy(kernels)[0] is kernels[0]
-    assert factory.__name__ == "constant"
+    assert (factory.__name__, factory.out_idx, list(factory.signature.parameters)) == ("constant", 0, ["value"])
 
 
 @pytest.mark.parametrize(
@@ -180,3 +180,11 @@ def test_published_names_are_reached_as_attributes(path):
     for name in path.split("."):
         found = getattr(found, name)
     assert callable(found) or isinstance(found, types.ModuleType)
+
+
+@pytest.mark.parametrize(("forced", "version"), [("reference", (8, 6)), ("sim:sm_120", (12, 0))])
+def test_a_program_that_asks_for_the_compute_version_runs_without_a_card(forced, version, monkeypatch):
+    monkeypatch.setenv("TILELANG_FORCE_TARGET", forced)
+    monkeypatch.setenv("TILE_TARGET_ARCH", "sm_86")
+    nvcc, target = tilelang.contrib.nvcc, tilelang.utils.target.determine_target(return_object=True)
+    assert nvcc.parse_compute_version(nvcc.get_target_compute_version(target)) == version

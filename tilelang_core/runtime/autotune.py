@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -27,7 +26,7 @@ class Tuned:
             raise ArgumentError("@tilelang.autotune goes directly above @tilelang.jit")
         functools.update_wrapper(self, impl, updated=())
         self._impl, self._settings = impl, settings
-        self._signature = inspect.signature(impl.func)
+        self.signature, self.out_idx = impl.signature, impl.out_idx
         self._configs = configs if callable(configs) else self._checked(configs)
         self._not_in_key = {unspecialised} if isinstance(unspecialised, str) else set(unspecialised)
         self._results: dict[Hashable, AutotuneResult | None] = {}
@@ -52,7 +51,7 @@ class Tuned:
         return self.compile(*args, **kwargs).get_kernel_source()
 
     def _checked(self, configs: Iterable[Mapping[str, Any]]) -> list[Config]:
-        listed, parameters = [dict(config) for config in configs], self._signature.parameters
+        listed, parameters = [dict(config) for config in configs], self.signature.parameters
         if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
             for key in {key for config in listed for key in config} - {*parameters, _PASS_CONFIGS}:
                 guess = closest(str(key), parameters)
@@ -62,7 +61,7 @@ class Tuned:
 
     def _applied(self, config: Config, kwargs: dict[str, Any]) -> tuple[JITImpl, dict[str, Any]]:
         keywords = {**kwargs, **config}
-        if _PASS_CONFIGS not in config or _PASS_CONFIGS in self._signature.parameters:
+        if _PASS_CONFIGS not in config or _PASS_CONFIGS in self.signature.parameters:
             return self._impl, keywords
         extra = keywords.pop(_PASS_CONFIGS) or {}
         return self._impls.setdefault(call_key(extra), self._impl._with_configs(extra)), keywords
@@ -70,7 +69,7 @@ class Tuned:
     def _settled(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[JITImpl, dict[str, Any], AutotuneResult | None]:
-        given = {**dict(zip(self._signature.parameters, args, strict=False)), **kwargs}
+        given = {**dict(zip(self.signature.parameters, args, strict=False)), **kwargs}
         key = self._key(given)
         if key in self._results:
             result = self._results[key]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -36,6 +37,7 @@ class JITImpl:
             )
         functools.update_wrapper(self, func)
         self.func, self._settings, self._debug_root_path = func, settings, debug_root_path
+        self.signature, self.out_idx = inspect.signature(func), settings["out_idx"]
         self._eager = EagerFunction(func)
         self._lazy: bool | None = None
         self._kernels: dict[Hashable, JITKernel] = {}
