@@ -126,6 +126,22 @@ def test_valid_loops_pass(statement):
     assert check(in_parallel(statement), None, Options()) == []
 
 
+def test_an_output_that_a_setting_leaves_unused_only_warns():
+    saving = False
+
+    @T.prim_func
+    def main(Y: T.Tensor(4), Saved: T.Tensor(4), Forgotten: T.Tensor(4)):
+        with T.Kernel(1):
+            T.clear(Y)
+            if saving:
+                T.clear(Saved)
+
+    with pytest.warns(tilelang.TileLangWarning, match="output Saved is never written"):
+        tilelang.compile(main, out_idx=[0, 1])
+    with pytest.raises(TileLangError, match="output Forgotten is never written"):
+        tilelang.compile(main, out_idx=[0, 2])
+
+
 def test_an_output_must_be_written():
     with pytest.raises(TileLangError, match="output X is never written"):
         tilelang.compile(program(lambda X, s, f: T.copy(X, s)), out_idx=0)()

@@ -52,6 +52,8 @@ class Program:
     """The parameters that the program itself asks to have allocated and returned, in order."""
     workspaces: tuple[Buffer, ...] = ()
     """Global buffers that last for one call."""
+    mentioned: tuple[Buffer, ...] = ()
+    """The parameters that the program's text uses, if only under a false compile-time condition."""
     pass_configs: tuple[tuple[str, object], ...] = ()
     """Options set in the program's own text. The caller's take precedence."""
     compile_flags: tuple[str, ...] = ()

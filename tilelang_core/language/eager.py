@@ -291,7 +291,7 @@ class EagerFunction:
             raise ArgumentError(f"{trace.name} has no parameter `{keyword}`.", fix=guess and f"Did you mean `{guess}`?")
         for name in passed:
             trace.params.setdefault(name, ir.Var(name, ir.HANDLE))  # declared only under a false condition
-        return finished(trace, passed, returned)
+        return finished(trace, passed, returned, self._source)
 
 
 class _Undeclared:

@@ -47,7 +47,7 @@ def prim_func(function: Callable[..., Any] | None = None) -> Any:
         annotations = source.annotations()
         values = {name: declare(name, annotations.get(name)) for name in parameters(source.tree.args)}
         by_position = [values.pop(argument.arg) for argument in source.tree.args.posonlyargs]
-        return finished(trace, list(trace.params), run_body(source, by_position, values))
+        return finished(trace, list(trace.params), run_body(source, by_position, values), source)
 
 
 def _by_value(name: str, argument: object) -> object:

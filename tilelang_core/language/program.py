@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from tilelang_core import ir
 from tilelang_core.errors import KernelError, Span
 from tilelang_core.language.buffers import Buffer
+from tilelang_core.language.source import Source
 from tilelang_core.language.trace import Trace
 
 
-def finished(trace: Trace, order: Sequence[str], returned: object) -> ir.Program:
+def finished(trace: Trace, order: Sequence[str], returned: object, source: Source | None = None) -> ir.Program:
     """`order` names the run-time parameters, and `returned` is what the body gave back."""
     outputs = _outputs(trace, returned)
     params = (*(trace.params[name] for name in order), *outputs)
@@ -29,6 +30,9 @@ def finished(trace: Trace, order: Sequence[str], returned: object) -> ir.Program
         sizes,
         outputs,
         tuple(trace.workspaces),
+        mentioned=tuple(
+            each for each in params if isinstance(each, ir.Buffer) and source and source.mentions(each.name)
+        ),
         pass_configs=tuple(trace.pass_configs.items()),
         compile_flags=tuple(trace.compile_flags),
         span=trace.span,

@@ -76,6 +76,12 @@ class _Text:
     def names(self) -> frozenset[str]:
         return frozenset(node.id for node in ast.walk(self.tree) if isinstance(node, ast.Name))
 
+    @functools.cached_property
+    def used(self) -> frozenset[str]:
+        """The names that the body reads, other than to return them."""
+        nodes = (node for stmt in self.tree.body if not isinstance(stmt, ast.Return) for node in ast.walk(stmt))
+        return frozenset(node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load))
+
     def compiled(self, free: tuple[str, ...]) -> CodeType:
         """The rewritten function, in which `free` are closure variables."""
         if free not in self._compiled:
@@ -125,6 +131,9 @@ class Source:
     @property
     def tree(self) -> ast.FunctionDef:
         return self._text.tree
+
+    def mentions(self, name: str) -> bool:
+        return name in self._text.used
 
     def _cells(self) -> dict[str, CellType]:
         cells = {name: CellType(value) for name, value in self._enclosing.items() if name in self._text.names}

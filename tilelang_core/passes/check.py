@@ -25,12 +25,7 @@ _OPTIONAL_OPERATIONS = {each for each in vars(operations).values() if isinstance
 
 def check(program: ir.Program, chip: Chip | None, options: Options) -> list[Remark]:
     """Raises for an invalid program, and returns warnings. Without a chip, only the language's own rules apply."""
-    written = ir.writes(stmt for launch in program.launches for stmt in launch.body)
-    for output in program.outputs:
-        if output not in written:
-            cause = f"The output {output.name} is never written, so it would hold garbage."
-            raise KernelError(cause, output.span or program.span, "Store the result in it, or check out_idx.")
-    warnings: list[Remark] = []
+    warnings = list(_check_outputs(program))
     for launch in program.launches:
         if chip is not None:
             _check_chip(launch, chip)
@@ -42,6 +37,19 @@ def check(program: ir.Program, chip: Chip | None, options: Options) -> list[Rema
             if isinstance(stmt, ir.Parallel) and not stmt.thread_map and not launch.thread_maps:
                 _check_locals(stmt)
     return warnings
+
+
+def _check_outputs(program: ir.Program) -> Iterator[Remark]:
+    body = [stmt for launch in program.launches for stmt in launch.body]
+    written = ir.writes(body)
+    for output in program.outputs:
+        if output in written:
+            continue
+        cause, span = f"The output {output.name} is never written, so it holds garbage.", output.span or program.span
+        # Libraries keep one signature for all settings, some of which leave an output unused.
+        if output not in program.mentioned or output in ir.reads(body) or written.isdisjoint(program.outputs):
+            raise KernelError(cause, span, "Store the result in it, or check out_idx.")
+        yield Remark("warning", cause, span)
 
 
 def _check_chip(launch: ir.Launch, chip: Chip) -> None:
