@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tilelang_core import ir
-from tilelang_core.simulate import numerics
+from tilelang_core.simulate import numerics, tile_operations
 
 NARROW_FLOATS = [dtype for dtype in ir.DTYPES.values() if dtype.is_float and dtype.bits < 32]
 
@@ -105,3 +105,18 @@ def test_special_cases():
     assert numerics.meaning("round_even", ir.FLOAT32)(values)[:3].tolist() == [0, -2, 0]
     assert numerics.meaning("max", ir.FLOAT32)(values, np.float32(1))[3] == 1
     assert numerics.meaning("popcount", ir.INT16)(np.int16([-1, 5])).tolist() == [16, 2]
+
+
+@pytest.mark.parametrize("dtype", [ir.BFLOAT16, ir.FLOAT32])
+@pytest.mark.parametrize(("op", "negative"), [("max", [0, 0, 0, 1]), ("min", [0, 1, 1, 1])])
+def test_negative_zero_is_the_smaller(dtype, op, negative):
+    pairs = array([[0.0, 0.0], [0.0, -0.0], [-0.0, 0.0], [-0.0, -0.0]], dtype)
+    tile = ir.Region.whole(ir.Buffer("tile", ir.as_exprs((4, 2)), dtype, ir.SHARED))
+    for result in (
+        numerics.meaning(op, dtype)(*pairs.T),
+        np.array([numerics.meaning(op, dtype)(*pair) for pair in pairs]),
+        tile_operations.reduce(ir.Reduce(tile, tile, 1, op), pairs, None),
+        tile_operations.reduce(ir.Reduce(tile, tile, 1, op), pairs[:, :1], pairs[:, 1]),
+        tile_operations.scan(ir.Scan(tile, tile, 1, op), pairs)[:, 1],
+    ):
+        assert np.signbit(result.astype(float)).tolist() == negative

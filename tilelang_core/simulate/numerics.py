@@ -88,6 +88,22 @@ def _round_away(value: Value) -> Value:
     return np.where(np.abs(value - whole) >= 0.5, whole + np.sign(value), whole)
 
 
+def with_signed_zeros(op: str, result: Value, values: Value, among: Callable[[Value], Value]) -> Value:
+    """`result`, a max or min of some `values`, with -0 counted below +0. `among` says if a test holds for one."""
+    if result.dtype.kind != "f" or op not in ("max", "min") or not (result == 0).any():
+        return result
+    winner = result.dtype.type(0.0 if op == "max" else -0.0)
+    found = among((values == 0) & (np.signbit(values) == np.signbit(winner)))
+    return np.where(result == 0, np.where(found, winner, -winner), result)[()]
+
+
+def _extreme(op: str, a: Value, b: Value) -> Value:
+    result = np.fmax(a, b) if op == "max" else np.fmin(a, b)
+    if result.dtype.kind != "f" or result.all():
+        return result
+    return with_signed_zeros(op, result, np.stack(np.broadcast_arrays(a, b)), lambda holds: holds.any(axis=0))
+
+
 def _power(base: Value, exponent: Value) -> Value:
     return np.power(base.astype(np.float64), exponent.astype(np.float64))
 
@@ -101,8 +117,8 @@ _BASIC: dict[str, Callable[..., Value]] = {
     "floormod": operator.mod,
     "truncdiv": _truncdiv,
     "truncmod": np.fmod,
-    "min": np.fmin,
-    "max": np.fmax,
+    "min": functools.partial(_extreme, "min"),
+    "max": functools.partial(_extreme, "max"),
     "not": np.logical_not,
     "bitnot": operator.invert,
     "bitxor": operator.xor,

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from tilelang_core import ir
-from tilelang_core.simulate.numerics import Value, convert, meaning, scalar, widen
+from tilelang_core.simulate.numerics import Value, convert, meaning, scalar, widen, with_signed_zeros
 
 _COMBINERS: dict[str, np.ufunc] = {
     "add": np.add,
@@ -32,17 +32,21 @@ def reduce(stmt: ir.Reduce, source: Value, old: Value | None) -> Value:
     if stmt.propagate_nan:
         combiner = {"max": np.maximum, "min": np.minimum}.get(stmt.op, combiner)
     start = scalar(0, dtype) if stmt.absolute and stmt.op == "max" else _identity(stmt.op, dtype)
-    result = combiner.reduce(widen(values, dtype), axis=stmt.axis, initial=widen(start, dtype))
-    if old is not None:
-        result = combiner(result, widen(old, dtype).reshape(result.shape))
-    return convert(result, dtype)
+    values = widen(values, dtype)
+    first = np.full((*values.shape[: stmt.axis], 1, *values.shape[stmt.axis + 1 :]), widen(start, dtype))
+    earlier = [] if old is None else [widen(old, dtype).reshape(first.shape)]
+    values = np.concatenate([first, *earlier, values], axis=stmt.axis)
+    result = combiner.reduce(values, axis=stmt.axis)
+    return convert(with_signed_zeros(stmt.op, result, values, lambda holds: holds.any(axis=stmt.axis)), dtype)
 
 
 def scan(stmt: ir.Scan, source: Value) -> Value:
     dtype = stmt.dst.buffer.dtype
     flipped = (stmt.axis,) if stmt.reverse else ()
     values = np.flip(widen(convert(source, dtype), dtype), flipped)
-    return convert(np.flip(_COMBINERS[stmt.op].accumulate(values, axis=stmt.axis), flipped), dtype)
+    result = _COMBINERS[stmt.op].accumulate(values, axis=stmt.axis)
+    result = with_signed_zeros(stmt.op, result, values, lambda holds: np.logical_or.accumulate(holds, axis=stmt.axis))
+    return convert(np.flip(result, flipped), dtype)
 
 
 def multiply_add(a: Value, b: Value, c: Value | None, dtype: ir.DType) -> Value:
