@@ -62,6 +62,14 @@ def test_postponed_annotations_in_an_eager_body(tmp_path):
     assert runpy.run_path(str(path))["build"](5).get_tir().params[0].dims == (5,)
 
 
+def test_lines_are_right_throughout_a_long_kernel(tmp_path):
+    path = tmp_path / "long.py"
+    opening = "import tilelang.language as T\n@T.prim_func\ndef main(Y: T.Tensor(500)):\n  with T.Kernel(1):\n"
+    path.write_text(opening + "".join(f"    Y[{i}] = 1\n" for i in range(500)))
+    body = runpy.run_path(str(path))["main"].launches[0].body
+    assert [stmt.span.line for stmt in body] == list(range(5, 505))
+
+
 def test_a_notebook_cell(monkeypatch, run):
     monkeypatch.setitem(linecache.cache, "<cell 1>", (len(KERNEL), None, KERNEL.splitlines(True), "<cell 1>"))
     exec(compile(KERNEL, "<cell 1>", "exec"), scope := {})

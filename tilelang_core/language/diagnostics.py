@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import difflib
 import functools
 import os
@@ -17,7 +18,8 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _CORE = os.path.dirname(os.path.dirname(__file__))
 _OURS = (_CORE + os.sep, os.path.join(os.path.dirname(_CORE), "tilelang") + os.sep)
-_roots: set[CodeType] = set()
+_roots: set[int] = set()
+_line_tables: dict[int, tuple[CodeType, list[tuple[int, int, int | None]]]] = {}
 
 
 class NoSuchName(KernelError, AttributeError):
@@ -38,17 +40,28 @@ class UndefinedName(KernelError, NameError):
 
 def span_root(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Marks the function that calls a kernel's body: the lines that led to it are no part of a span."""
-    _roots.add(function.__code__)
+    _roots.add(id(function.__code__))
     return function
+
+
+def _line_of(frame: FrameType) -> int:
+    """`f_lineno` scans from the function's start, which would make tracing a long one quadratic."""
+    if frame.f_lasti < 8192:
+        return frame.f_lineno
+    code = frame.f_code
+    if id(code) not in _line_tables:
+        _line_tables[id(code)] = code, list(code.co_lines())
+    table = _line_tables[id(code)][1]
+    return table[bisect.bisect(table, frame.f_lasti, key=lambda entry: entry[0]) - 1][2] or frame.f_lineno
 
 
 def here() -> Span | None:
     """The user's line that is running, with the lines of the kernel that called it."""
     lines: list[tuple[str, int]] = []
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not (lines and frame.f_code in _roots):
+    while frame is not None and not (lines and id(frame.f_code) in _roots):
         file = frame.f_code.co_filename
-        if not file.startswith(_OURS) and (line := (file, frame.f_lineno)) not in lines:
+        if not file.startswith(_OURS) and (line := (file, _line_of(frame))) not in lines:
             lines.append(line)
         frame = frame.f_back
     span = None

@@ -24,8 +24,10 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "if_then_else": scalars.if_then_else,
 }
 _CLASSES: dict[str, Callable[..., Value]] = {
-    **{"Cast": scalars.Cast, "Select": scalars.Select},
-    **{"Min": scalars.minimum, "Max": scalars.maximum},
+    "Cast": scalars.Cast,
+    "Select": scalars.Select,
+    "Min": scalars.minimum,
+    "Max": scalars.maximum,
 }
 
 
