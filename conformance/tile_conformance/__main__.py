@@ -1,0 +1,5 @@
+import sys
+
+from tile_conformance.command import main
+
+sys.exit(main())

@@ -1,0 +1,82 @@
+"""The `tile-conformance` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+from tile_conformance.settings import VARIABLE, Settings
+from tile_conformance.subject import Subject
+from tilelang_core.errors import TileLangError
+from tilelang_core.plugin.targets import FORCE_VARIABLE
+
+CASES = Path(__file__).with_name("cases")
+
+
+def _pass_config(text: str) -> tuple[str, int | str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, but got {text!r}")
+    return key, int(value) if value.isdecimal() else {"true": 1, "false": 0}.get(value.lower(), value)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a count, but got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tile-conformance",
+        description="Checks a TileLang target. Other arguments go to pytest, such as -k gemm, -m base or -n 8.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--target", required=True, help="any installed target, 'reference', or 'sim:' and a target")
+    add("--build-only", action="store_true", help="compile each case, and run none: it needs no device")
+    add("--full", action="store_true", help="add the slower cases")
+    add("--json", type=Path, metavar="FILE", help="write each case's outcome here")
+    add("--pass-config", type=_pass_config, action="append", default=[], metavar="KEY=VALUE", help="for every kernel")
+    add("--programs", type=_count, metavar="N", help="how many random programs (default 20, or 200 with --full)")
+    add("--seed", type=_count, default=0, metavar="S", help="of the random programs")
+    add("--no-shrink", action="store_true", help="report a failing random program as it was drawn")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    given, for_pytest = parser.parse_known_args(arguments)
+    if given.json and not given.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {given.json.parent}")
+    os.environ.pop(FORCE_VARIABLE, None)
+    with tempfile.TemporaryDirectory(prefix="tile-conformance-") as scratch:
+        settings = Settings(
+            target=given.target,
+            build_only=given.build_only,
+            full=given.full,
+            pass_configs=dict(given.pass_config),
+            programs=(200 if given.full else 20) if given.programs is None else given.programs,
+            seed=given.seed,
+            shrink=not given.no_shrink,
+            json_file=given.json and given.json.resolve(),
+            scratch=Path(scratch),
+        )
+        try:
+            subject = Subject(settings)
+            subject.require_device()
+        except TileLangError as error:
+            print(f"tile-conformance: {error}", file=sys.stderr)
+            return int(pytest.ExitCode.USAGE_ERROR)
+        # Workers inherit the environment. The user's own kernel cache is neither read nor filled.
+        os.environ |= {VARIABLE: settings.model_dump_json(), "TILELANG_CACHE_DIR": str(Path(scratch, "kernels"))}
+        # Machine code runs in a worker, which is replaced if a kernel crashes it.
+        isolation = ["-n", "1", "--max-worker-restart=1000"] if subject.runs_natively else []
+        fixed = ["-c", str(CASES / "pytest.ini"), f"--rootdir={CASES}", f"--confcutdir={CASES}", str(CASES)]
+        return int(pytest.main([*fixed, "-p", "tile_conformance.plugin", *isolation, *for_pytest]))
