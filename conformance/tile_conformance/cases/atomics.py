@@ -1,0 +1,113 @@
+"""Atomics land once, on exactly their elements."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+import tilelang.language as T
+from tile_conformance.kit import BASE_TYPES, MEMORIES, allocate, cases, padded, same, small
+
+TYPES = (*BASE_TYPES, "bfloat16", "float64", "int64", "uint32")
+
+
+@cases("dtype, memory", product(TYPES, MEMORIES), quick=5, base=True)
+def test_overlapping_frames_at_odd_offsets(trial, rng, dtype, memory):
+    @T.prim_func
+    def main(Frames: T.Tensor((6, 256), dtype), Start: T.Tensor((6,), "int32"), Signal: T.Tensor((3, 300), dtype)):
+        with T.Kernel(6, threads=64) as f:
+            frame = allocate(memory, (256,), dtype)
+            T.copy(Frames[f, :], frame)
+            start = Start[f]
+            for j in T.Parallel(256):
+                T.atomic_add(Signal[0, start + j], frame[j])
+            T.atomic_add(Signal[1, start], frame)
+            T.atomic_add(Signal[2, 8], frame)
+
+    frames, starts = small(rng, (6, 256), dtype, 9), [0, 1, -3, 6, 43, 101]
+    overlaid = sum(padded(frame, (-start,), (300,)) for frame, start in zip(frames, starts, strict=True))
+    got = trial.run(main, Frames=frames, Start=starts, Signal=np.zeros((3, 300)))
+    same(got["Signal"], [overlaid, overlaid, padded(frames.sum(0), (-8,), (300,))])
+
+
+@cases("dtype", TYPES, quick=3, base=True)
+def test_a_shared_histogram_is_reused(trial, rng, dtype):
+    @T.prim_func
+    def main(Keys: T.Tensor((4, 600), "int32"), Seen: T.Tensor((4, 600), dtype)):
+        with T.Kernel(1, threads=256):
+            counts = T.alloc_shared((37,), dtype)
+            for r in T.serial(4):
+                T.clear(counts)
+                for j in T.Parallel(600):
+                    T.atomic_add(counts[Keys[r, j]], 1)
+                for j in T.Parallel(600):
+                    Seen[r, j] = counts[Keys[r, j]]
+
+    keys = rng.integers(0, 37, (4, 600))
+    same(trial.run(main, Keys=keys)["Seen"], [np.bincount(row)[row] for row in keys])
+
+
+@cases("dtype", TYPES, quick=3)
+def test_maximum_and_minimum(trial, rng, dtype):
+    @T.prim_func
+    def main(X: T.Tensor((3, 5, 7), dtype), Top: T.Tensor((7,), dtype), Low: T.Tensor((7,), dtype)):
+        with T.Kernel(3, threads=96) as b:
+            low = T.alloc_shared((7,), dtype)
+            T.fill(low, 100)
+            for i, j in T.Parallel(5, 7):
+                T.atomic_max(Top[j], X[b, i, j])
+                T.atomic_min(low[j], X[b, i, j])
+            T.atomic_min(Low, low)
+
+    x = small(rng, (3, 5, 7), dtype, 20) + (0 if dtype == "uint32" else np.arange(-60, 80, 20))
+    got = trial.run(main, X=x, Top=x[0, 0], Low=x[0, 0])
+    same(got["Top"], x.max((0, 1)))
+    same(got["Low"], x.min((0, 1)))
+
+
+def test_previous_values_are_tickets(trial):
+    @T.prim_func
+    def main(Counter: T.Tensor((1,), "int32"), Tickets: T.Tensor((2, 3, 100), "int32")):
+        with T.Kernel(3, threads=64) as b:
+            for j in T.Parallel(100):
+                Tickets[0, b, j] = T.atomic_add(Counter[0], 1, return_prev=True)
+                Tickets[1, b, j] = T.atomic_add(Counter[b + 1], 1, return_prev=True)
+
+    tickets = trial.run(main, Counter=[5])["Tickets"]
+    same(np.sort(tickets[0], axis=None), np.arange(5, 305))
+    same(tickets[1], 0)
+
+
+@pytest.mark.thread_level
+@cases("dtype", ["float32", "float16", "bfloat16"], quick=2)
+def test_each_thread_adds_vectors(trial, rng, dtype):
+    @T.prim_func
+    def main(X: T.Tensor((32, 4), dtype), Y: T.Tensor((8,), dtype), Flag: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=32):
+            tx = T.get_thread_binding()
+            T.atomic_addx4(Y[0], X[tx, 0])
+            T.atomic_addx2(Y[4], X[tx, 2])
+            T.atomic_add(Y[7], 1, memory_order="acq_rel")
+            if tx == 0:
+                T.atomic_store(Flag[1], T.atomic_load(Flag[0], "acquire") + 1, "release")
+
+    x = small(rng, (32, 4))
+    got = trial.run(main, X=x, Y=np.zeros(8), Flag=[41, 0])
+    same(got["Y"], [*x.sum(0), *x.sum(0)[2:], 0, 32])
+    same(got["Flag"], [41, 42])
+
+
+@cases("dtype", ["float32", "float16"], quick=1, base=True)
+def test_split_k(trial, rng, dtype):
+    @T.prim_func
+    def main(A: T.Tensor((70, 96), "float16"), B: T.Tensor((96, 35), "float16"), C: T.Tensor((70, 35), dtype)):
+        with T.Kernel(2, 3, threads=128) as (p, k):
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 40), "float16")
+            c = T.alloc_fragment((64, 40), "float32")
+            T.copy(A[p * 64, k * 32], a)
+            T.copy(B[k * 32, 0], b)
+            T.gemm(a, b, c, clear_accum=True)
+            T.atomic_add(C[p * 64, 0], c)
+
+    a, b = small(rng, (70, 96)), small(rng, (96, 35))
+    same(trial.run(main, A=a, B=b, C=np.ones((70, 35)))["C"], a @ b + 1)

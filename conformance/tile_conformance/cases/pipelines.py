@@ -1,0 +1,141 @@
+"""T.Pipelined is the serial loop, and shared memory needs no barrier from the user."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+import tilelang.language as T
+from tile_conformance.kit import cases, same, small
+
+pytestmark = pytest.mark.base
+TRIPS = [1, 0, 5, 2, 0, 3]
+
+
+@cases("stages, trips", [(3, "loaded"), *product((2, 4, 1), ("loaded", 0, 1, 2))], quick=4)
+def test_short_trip_counts(trial, rng, stages, trips):
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, 160), "float16"),
+        B: T.Tensor((160, 64), "float16"),
+        Trips: T.Tensor((6,), "int32"),
+        C: T.Tensor((6, 64, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            for job in T.serial(6):
+                T.clear(c)
+                for k in T.Pipelined(Trips[job] if trips == "loaded" else trips, num_stages=stages):
+                    T.copy(A[0, k * 32], a)
+                    T.copy(B[k * 32, 0], b)
+                    T.gemm(a, b, c)
+                T.copy(c, C[job, :, :])
+
+    a, b, counts = small(rng, (64, 160)), small(rng, (160, 64)), TRIPS if trips == "loaded" else [trips] * 6
+    same(trial.run(main, A=a, B=b, Trips=TRIPS)["C"], [a[:, : 32 * n] @ b[: 32 * n] for n in counts])
+
+
+HAZARDS = ("linked", "stored", "skipped", "stale", "patched", "continued", "broken", "kept", "refilled", "nested")
+
+
+@cases("hazard, multiplies, stages", product(HAZARDS, (True, False), (2, 3)), quick=12)
+def test_what_must_not_be_fetched_early(trial, rng, hazard, multiplies, stages):
+    """Each hazard makes an early copy wrong. With a gemm in the loop, a chip may use other engines."""
+
+    @T.prim_func
+    def main(X: T.Tensor((8, 64, 32), "float16"), Link: T.Tensor((8,), "int32"), C: T.Tensor((64, 32), "float32")):
+        with T.Kernel(1, threads=128):
+            x, w = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 32), "float16")
+            c = T.alloc_fragment((64, 32), "float32")
+            cursor = T.alloc_var("int32", 0)
+            for i, j in T.Parallel(32, 32):
+                w[i, j] = T.if_then_else(i == j, 1, 0)
+            if hazard in ("skipped", "stale"):
+                T.copy(X[7, :, :], x)
+            for k in T.Pipelined(6, num_stages=stages):
+                if hazard == "stale":
+                    for i, j in T.Parallel(64, 32):
+                        c[i, j] += 2 * x[63 - i, j]
+                if hazard == "continued" and Link[k] % 2 == 0:
+                    continue
+                if hazard != "skipped" or Link[k] % 2 == 0:
+                    T.copy(X[cursor if hazard == "linked" else k, :, :], x)
+                if hazard == "patched":
+                    T.fill(x[3:9, 8:24], k)
+                if hazard == "broken" and Link[k] == 1:
+                    break
+                if hazard == "refilled":
+                    for i, j in T.Parallel(64, 32):
+                        c[i, j] += 2 * x[63 - i, j]
+                    T.copy(X[k + 1, :, :], x)
+                for _ in T.Pipelined(2, num_stages=2) if hazard == "nested" else [0]:
+                    if multiplies:
+                        T.gemm(x, w, c)
+                    else:
+                        for i, j in T.Parallel(64, 32):
+                            c[i, j] += x[i, j]
+                if hazard == "stored":
+                    T.copy(c, X[k + 1, :, :])
+                    T.sync_threads()
+                if hazard == "linked":
+                    cursor = Link[cursor]
+            if hazard == "kept":
+                for i, j in T.Parallel(64, 32):
+                    c[i, j] += 2 * x[63 - i, j]
+            T.copy(c, C)
+
+    x, link = small(rng, (8, 64, 32), limit=9), np.array([5, 7, 6, 1, 0, 3, 4, 2])
+    expected = {
+        "linked": x[[0, 5, 3, 1, 7, 2]].sum(0),
+        "stored": 32 * x[0],
+        "skipped": x[[7, 7, 2, 2, 4, 4]].sum(0),
+        "stale": x[:6].sum(0) + 2 * x[[7, 0, 1, 2, 3, 4], ::-1].sum(0),
+        "patched": np.where(np.pad(np.ones((6, 16)), ((3, 55), (8, 8))), 15, x[:6].sum(0)),
+        "continued": x[[0, 1, 3, 5]].sum(0),
+        "broken": x[:3].sum(0),
+        "kept": x[:6].sum(0) + 2 * x[5, ::-1],
+        "refilled": x[1:7].sum(0) + 2 * x[:6, ::-1].sum(0),
+        "nested": 2 * x[:6].sum(0),
+    }
+    same(trial.run(main, X=x, Link=link)["C"], expected[hazard])
+
+
+@cases("stages", [2, 3], quick=1)
+def test_bounds_from_the_block_and_a_store_each_round(trial, rng, stages):
+    @T.prim_func
+    def main(A: T.Tensor((256, 32), "float16"), C: T.Tensor((256, 256), "float16")):
+        with T.Kernel(4, threads=128) as row:
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((64, 32), "float16")
+            c, staged = T.alloc_fragment((64, 64), "float32"), T.alloc_shared((64, 64), "float16")
+            T.copy(A[row * 64, 0], a)
+            for column in T.Pipelined(row + 1, 4, num_stages=stages):
+                T.copy(A[column * 64, 0], b)
+                T.gemm(a, b, c, transpose_B=True, clear_accum=True)
+                T.copy(c, staged)
+                T.copy(staged, C[row * 64, column * 64])
+
+    a, (i, j) = small(rng, (256, 32)), np.indices((256, 256)) // 64
+    same(trial.run(main, A=a)["C"], np.where(j > i, a @ a.T, np.nan))
+
+
+@cases("threads", [256, 96], quick=1)
+def test_shared_memory_is_exchanged_and_reused(trial, rng, threads):
+    """Each round reads what other threads wrote, and the two phases may share their bytes."""
+
+    @T.prim_func
+    def main(X: T.Tensor((3, 48, 48), "int32"), Y: T.Tensor((3, 48, 48), "int32")):
+        with T.Kernel(1, threads=threads):
+            held = T.alloc_fragment((48, 48), "int32")
+            for r in T.serial(3):
+                first, second = T.alloc_shared((48, 48), "int32"), T.alloc_shared((2304,), "int32")
+                T.copy(X[r, :, :], first)
+                for i, j in T.Parallel(48, 48):
+                    held[i, j] += first[j, i]
+                for i, j in T.Parallel(48, 48):
+                    second[i * 48 + j] = held[i, j]
+                for i, j in T.Parallel(48, 48):
+                    Y[r, i, j] = second[2303 - i * 48 - j]
+
+    x = small(rng, (3, 48, 48), limit=999)
+    same(trial.run(main, X=x)["Y"], x.cumsum(0).swapaxes(1, 2)[:, ::-1, ::-1])

@@ -1,0 +1,96 @@
+"""The chip's description agrees with itself, and its limits are enforced."""
+
+from collections import Counter
+
+import pytest
+
+import tilelang.language as T
+from tile_conformance.kit import BASE_TYPES, cases
+from tile_conformance.plugin import subject
+from tilelang_core import ir
+from tilelang_core.errors import ResourceError
+from tilelang_core.layout import SLOT, THREAD
+
+pytestmark = pytest.mark.base
+CHIPS = [subject().chip] if subject().chip else []
+WITH_LANES = [chip for chip in CHIPS if chip.lanes]
+
+
+@cases("chip", CHIPS)
+def test_declares_the_base_and_only_known_names(chip):
+    assert {*BASE_TYPES, "bool"} <= chip.dtypes <= set(ir.DTYPES)
+    assert chip.operations <= {each.name for each in vars(ir.operations).values() if isinstance(each, ir.Operation)}
+
+
+@cases("chip", CHIPS)
+def test_names_are_unique(chip):
+    for table in (chip.memories, chip.engines, chip.matrix_instructions, chip.copy_instructions):
+        assert [name for name, count in Counter(row.name for row in table).items() if count > 1] == []
+    assert len({(rule.first, rule.then) for rule in chip.sync_rules}) == len(chip.sync_rules)
+    assert not chip.producer or chip.producer.role in {engine.role for engine in chip.engines[1:]}
+
+
+@cases("chip", CHIPS)
+def test_matrix_rows(chip):
+    for row in chip.matrix_instructions:
+        assert {row.a.dtype, row.b.dtype, row.c.dtype} <= chip.dtypes, row.name
+        assert row.expand, row.name
+        assert not row.max_n or row.max_n % row.shape[1] == 0, row.name
+        if chip.lanes:
+            assert row.threads <= chip.lanes.max_threads, row.name
+            assert row.threads == 1 or row.threads % chip.lanes.width == 0, row.name
+            assert row.c.layout, f"{row.name} must leave its result in registers"
+
+
+@cases("chip", CHIPS)
+def test_copy_rows(chip):
+    for row in chip.copy_instructions:
+        assert (row.expand is None) != (row.vector is None), f"{row.name} needs either expand or vector"
+        assert bool(row.vector) == bool(row.vector_bytes), row.name
+        assert all(isinstance(row.vector(size), ir.Operation) for size in row.vector_bytes), row.name
+
+
+@cases("chip", CHIPS)
+def test_register_layouts_number_their_threads_and_slots_without_gaps(chip):
+    layouts = [(row.name, side.layout) for row in chip.matrix_instructions for side in (row.a, row.b, row.c)]
+    for name, layout in [*layouts, *((move.operation.name, move.layout) for move in chip.row_moves)]:
+        if layout:
+            assert layout.is_exact, name
+            for axis in (THREAD, SLOT):
+                steps = [1, *(digit.step * digit.extent for digit in layout.on(axis))]
+                assert [digit.step for digit in layout.on(axis)] == steps[:-1], name
+
+
+@cases("chip", WITH_LANES)
+def test_lanes_and_row_moves(chip):
+    assert chip.lanes.max_threads % chip.lanes.width == 0
+    for move in chip.row_moves:
+        assert move.layout.threads == chip.lanes.width, move.operation.name
+        assert move.layout.shape[0] <= chip.lanes.width, f"{move.operation.name} has more rows than lanes to name them"
+
+
+@cases("chip", WITH_LANES)
+def test_too_much_memory_is_refused(trial, chip):
+    count = chip.memory("shared").capacity // 4 + 1
+
+    @T.prim_func
+    def main(X: T.Tensor((count,), "int32"), Y: T.Tensor((count,), "int32")):
+        with T.Kernel(1, threads=128):
+            hoard = T.alloc_shared((count,), "int32")
+            T.copy(X, hoard)
+            for j in T.Parallel(count):
+                Y[j] = hoard[X[j]]
+
+    with pytest.raises(ResourceError, match="hoard"):
+        trial.compile(main)
+
+
+@cases("chip", WITH_LANES)
+def test_too_many_threads_are_refused(trial, chip):
+    @T.prim_func
+    def main(Y: T.Tensor((8,), "int32")):
+        with T.Kernel(1, threads=chip.lanes.max_threads + chip.lanes.width):
+            T.clear(Y)
+
+    with pytest.raises(ResourceError, match="threads"):
+        trial.compile(main)
