@@ -95,6 +95,12 @@ class Prover:
     def divides(self, factor: int, value: ir.Expr) -> bool:
         return self.divisor(value) % factor == 0
 
+    def slope(self, value: ir.Expr, var: ir.Var) -> int | None:
+        """How much `value` grows with each step of `var`, if that is constant."""
+        start, second = (ir.substitute(value, {var: ir.Const(at, var.dtype)}) for at in (0, 1))
+        slope = ir.as_int(self.simplify(second - start))
+        return slope if slope is not None and self.proves(ir.equal(value, start + var * slope)) else None
+
     def proves(self, condition: ir.Expr, given: tuple[ir.Expr, ...] = ()) -> bool:
         """Whether `condition` always holds where all of `given` do."""
         if isinstance(condition, ir.Const) or condition in given:

@@ -167,7 +167,7 @@ class ExpressionPrinter:
 
             return f"{self.type(dtype)}{{{int(numpy.array(value, dtype.numpy).view(f'u{dtype.bytes}')):#x}}}", _ATOM
         if dtype.is_float and not math.isfinite(value):
-            word = ir.Const(*struct.unpack("I", struct.pack("f", value)), ir.UINT32)
+            word = ir.Const(struct.unpack("I", struct.pack("f", value))[0], ir.UINT32)
             return self._expr(ir.cast(ir.apply("reinterpret", word, dtype=ir.FLOAT32), dtype))
         if dtype.is_float:
             text = repr(value) if dtype == ir.FLOAT64 else f"{_shortest_float32(value)}f"

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterable
 
 _KEYWORDS = """
-alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class compl concept
+alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class compl
 const const_cast consteval constexpr constinit continue co_await co_return co_yield decltype default delete do double
-dynamic_cast else enum explicit export extern false float for friend goto if inline int long main mutable namespace new
-noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast requires restrict return
+concept dynamic_cast else enum explicit export extern false float for friend goto if inline int long main mutable
+namespace new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast
+requires restrict return
 short signed sizeof static static_assert static_cast struct switch template this thread_local throw true try typedef
 typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
 assert linux unix errno stdin stdout stderr size_t ptrdiff_t NULL NAN INFINITY EOF

@@ -11,6 +11,7 @@ from typing import ClassVar
 from tilelang_core import ir
 from tilelang_core.emit import library
 from tilelang_core.emit.expressions import ExpressionPrinter, string_literal
+from tilelang_core.emit.lines import comment
 from tilelang_core.emit.names import Names
 from tilelang_core.errors import TileLangError
 
@@ -31,6 +32,7 @@ class Printer(ExpressionPrinter, abc.ABC):
     """Identifiers that the target's statements use."""
 
     kernel: ir.Kernel
+    _last_comment = ""
 
     @abc.abstractmethod
     def signature(self) -> str:
@@ -68,6 +70,8 @@ class Printer(ExpressionPrinter, abc.ABC):
         foreign = " ".join(str(call.args[0]) for call in calls if call.operation == ir.operations.EXTERN)
         spelt = [*self.functions.values(), *(call.operation.name for call in calls), *re.findall(r"\w+", foreign)]
         self.names = Names([*self.reserved, *spelt, kernel.name, "printf"])
+        self._last_comment = ""
+        yield from self._comment_for(next((stmt for stmt in statements if stmt.span), None))
         yield f"{self.signature()} {{"
         yield from _indent([*self.declarations(statements), *self.block(kernel.body)])
         yield "}"
@@ -81,7 +85,8 @@ class Printer(ExpressionPrinter, abc.ABC):
         yield from (declaration for declaration, _ in memories.values())
         for buffer, address in kernel.addresses.items():
             pointer = self.pointer_type(buffer)
-            yield f"{pointer} const {self.name(buffer)} = ({pointer})({memories[buffer.memory][1]} + {self.expr(address, 12)});"
+            start = f"{memories[buffer.memory][1]} + {self.expr(address, 12)}"
+            yield f"{pointer} const {self.name(buffer)} = ({pointer})({start});"
         for buffer in dict.fromkeys(part.storage for part in ir.parts(*statements) if isinstance(part, ir.Buffer)):
             if buffer.memory == ir.LOCAL and buffer.shape:
                 yield f"alignas(16) {self.type(buffer.dtype)} {self.name(buffer)}[{max(1, buffer.dims[0])}] = {{}};"
@@ -92,8 +97,9 @@ class Printer(ExpressionPrinter, abc.ABC):
             yield "tl_random tl_stream = {};"
 
     def block(self, block: ir.Block) -> list[str]:
-        lines = []
+        lines: list[str] = []
         for stmt in block:
+            lines += self._comment_for(stmt)
             try:
                 lines += self.statement(stmt)
             except TileLangError as error:
@@ -102,6 +108,13 @@ class Printer(ExpressionPrinter, abc.ABC):
         for var in (var for stmt in block for var in ir.bound_by(stmt)):
             self.names.release(var)
         return lines
+
+    def _comment_for(self, stmt: ir.Stmt | None) -> list[str]:
+        """Names the statement's Python line, unless the text is there already."""
+        if stmt is None or stmt.span is None or comment(stmt.span) == self._last_comment:
+            return []
+        self._last_comment = comment(stmt.span)
+        return [self._last_comment]
 
     def braced(self, heading: str, block: ir.Block) -> list[str]:
         return [f"{heading} {{", *_indent(self.block(block)), "}"]

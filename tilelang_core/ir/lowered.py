@@ -44,6 +44,9 @@ class Move(Stmt):
 class TeamBarrier(Stmt):
     """The threads that reach it wait for one another. Lowering picks the primitive."""
 
+    within_warps: bool = False
+    """Each waits only for the rest of its warp."""
+
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Commit(Stmt):
@@ -145,6 +148,7 @@ class Await(Stmt):
     channel: Channel
     slot: Expr = ZERO
     phase: Expr = ZERO
+    buffers: tuple[Buffer, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)

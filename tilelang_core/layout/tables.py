@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,13 @@ from tilelang_core import ir
 from tilelang_core.layout.algebra import THREAD, Layout
 
 Table = NDArray[Any]
-_UFUNCS = {**ir.INTEGER_OPS, "min": np.minimum, "max": np.maximum, "not": np.logical_not, "select": np.where}
+_UFUNCS: dict[str, Any] = {
+    **ir.INTEGER_OPS,
+    "min": np.minimum,
+    "max": np.maximum,
+    "not": np.logical_not,
+    "select": np.where,
+}
 del _UFUNCS["truncdiv"], _UFUNCS["truncmod"]
 
 
@@ -50,7 +57,7 @@ def coordinates(layout: Layout) -> Table:
 
 def inside(points: Sequence[Table] | Table, shape: Sequence[int]) -> Table:
     tests = [(point >= 0) & (point < extent) for point, extent in zip(points, shape, strict=True)]
-    return np.asarray(functools.reduce(np.logical_and, tests, np.True_))
+    return np.asarray(functools.reduce(operator.and_, tests, np.True_))
 
 
 def position(layout: Layout, axis: str, points: Sequence[Table] | Table) -> Table:

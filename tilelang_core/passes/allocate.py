@@ -65,14 +65,19 @@ def _lives(ctx: Context, body: ir.Block) -> dict[ir.Buffer, tuple[float, float]]
     crossed: set[tuple[ir.Buffer, ir.Stmt]] = set()
     for stmt, path in dataflow.paths(body):
         outer = dataflow.enclosing(path)
-        # Engines that run ahead, and teams that run side by side, do not keep to program order.
+        # Engines that run ahead, and teams and warps that run side by side, do not keep to program order.
         unordered = ctx.chip.engine(stmt.engine).completion == "signalled" or any(isinstance(s, ir.Team) for s in outer)
         whole = next((s for s in outer if isinstance(s, ir.Parallel | ir.Step)), None)
         for buffer in dict.fromkeys(access.region.buffer.storage for access in ir.own_accesses(stmt)):
             if not ctx.chip.memory(buffer.memory):
                 continue
             size = ir.as_int(total_bytes(ctx, buffer))
-            if unordered or not (ctx.options.reuse_memory and ctx.options.barriers) or (size or 0) <= _WORTH_REUSING:
+            if (
+                unordered
+                or buffer in ctx.per_warp
+                or not (ctx.options.reuse_memory and ctx.options.barriers)
+                or (size or 0) <= _WORTH_REUSING
+            ):
                 points[buffer] += _FOREVER
             points[buffer].append(numbers[whole or stmt])
             for depth, loop in enumerate(outer):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tilelang_core import ir
 from tilelang_core.passes import dataflow, normalise
@@ -10,52 +12,89 @@ from tilelang_core.passes.context import Context
 
 _BLOCKS_IN_FLIGHT = 128
 """Roughly how many blocks a large chip runs at once."""
+_CACHE_BYTES = 24 << 20
+"""Roughly how much of its last cache they can count on."""
+
+
+@dataclass(frozen=True)
+class _LongestFirst:
+    """Blocks take longer as they rise (or fall) along `axis`. So many lines of that axis are sorted together."""
+
+    axis: int
+    rising: bool
+    lines: int
 
 
 def map_blocks(ctx: Context, body: ir.Block) -> ir.Block:
     launch, prover = ctx.launch, ctx.prover
-    foreign = any(isinstance(stmt, ir.Call) and stmt.operation == ir.operations.EXTERN for stmt in ir.walk(body))
-    order = None if ir.ONE in launch.grid[:2] else launch.order or _order_for_reuse(ctx, body)
-    persistent = _can_persist(ctx, body)
-    too_tall = any(
-        prover.bounds(extent)[1] > limit for extent, limit in zip(launch.grid[1:], ctx.lanes.max_grid[1:], strict=True)
-    )
-    if foreign or not (order or persistent or too_tall):
+    if any(isinstance(stmt, ir.Call) and stmt.operation == ir.operations.EXTERN for stmt in ir.walk(body)):
+        return body  # the author's own code may read the hardware's indices
+    by_block = dataflow.tainted(body, launch.blocks)
+    control = (s for s in ir.walk(body) if isinstance(s, ir.For | ir.If) and dataflow.depends_on(s, by_block))
+    uneven = [stmt for stmt in control if dataflow.contains([stmt], ir.Gemm)]
+    order: ir.BlockOrder | _LongestFirst | None = _longest_first(ctx, uneven)
+    persistent = _can_persist(ctx, body) and (order is not None or not uneven)
+    if order:
+        ctx.remark("schedule", "the blocks with the longest loops start first", launch.span)
+    elif ir.ONE not in launch.grid[:2] and (order := launch.order or _order_for_reuse(ctx, body)):
+        ctx.remark("schedule", f"blocks run in panels of {order.panel} {order.along}s", launch.span)
+    limits = zip(launch.grid[1:], ctx.lanes.max_grid[1:], strict=True)
+    if not (order or persistent or any(prover.bounds(extent)[1] > limit for extent, limit in limits)):
         return body
 
     extents = [extent if prover.proves(extent >= 0) else ir.binary("max", extent, 0) for extent in launch.grid]
     count = ir.cast(ir.product(extents), ir.INT32)
     block = ctx.index("block", count)
     ctx.blocks, ctx.grid = (block, ir.Var("block_y"), ir.Var("block_z")), (count, ir.ONE, ir.ONE)
-    if order:
-        ctx.remark("schedule", f"blocks run in panels of {order.panel} {order.along}s", launch.span)
     if not persistent:
         return (*_locate(ctx, block, order), *body)
 
-    ctx.remark(
-        "schedule", "each resident block runs many of the grid's, loading the next while it finishes one", launch.span
-    )
-    ctx.grid = (ir.minimum(count, ir.RESIDENT_BLOCKS), ir.ONE, ir.ONE)
-    prover.learn_value(ctx.grid_size, 1)
-    rounds = ir.ceildiv(count - block, ctx.grid_size)
+    ctx.remark("schedule", "each resident block runs many of the grid's, loading for the next early", launch.span)
+    ctx.grid, size = (ir.minimum(count, ir.RESIDENT_BLOCKS), ir.ONE, ir.ONE), ctx.grid_size
+    prover.learn_value(size, 1)
+
+    def place(turn: ir.Expr) -> ir.Expr:
+        """Sorted work is dealt back and forth, so that no block always gets the longest."""
+        return ir.select(ir.equal(turn % 2, 0), block, size - 1 - block) if uneven else block
+
+    rounds = ir.ceildiv(count - place(count // size), size)
     turn, tile = ctx.index("turn", rounds), ctx.index("tile", count)
     private = dict.fromkeys(b.storage for b in ir.buffers_in(body) if b.memory in (ir.LOCAL, ir.FRAGMENT))
     resets = normalise.zero_where_read(ctx, body, list(private))
-    opening = (ir.Let(tile, turn * ctx.grid_size + block), *_locate(ctx, tile, order), *resets)
+    opening = (ir.Let(tile, turn * size + place(turn)), *_locate(ctx, tile, order), *resets)
     return (ir.For(turn, rounds, (*opening, *body), span=launch.span),)
 
 
 def _can_persist(ctx: Context, body: ir.Block) -> bool:
-    """It pays when a producer can run on into the next block, and all blocks take equally long."""
+    """It pays when a producer can run on into the next block. Blocks that may wait for one another cannot."""
     statements, main = list(ir.walk(body)), ctx.chip.engine("").role
-    by_block = dataflow.tainted(body, ctx.launch.blocks)
-    uneven = (s for s in statements if isinstance(s, ir.For | ir.If) and dataflow.depends_on(s, by_block))
     may_wait = (isinstance(s, ir.While) or (isinstance(s, ir.Atomic) and s.order != "relaxed") for s in statements)
-    return (
-        any(ctx.chip.engine(stmt.engine).role != main for stmt in statements)
-        and not dataflow.contains(uneven, ir.Gemm)
-        and not any(may_wait)
-    )
+    return any(ctx.chip.engine(stmt.engine).role != main for stmt in statements) and not any(may_wait)
+
+
+def _longest_first(ctx: Context, uneven: list[ir.For | ir.If]) -> _LongestFirst | None:
+    if len(uneven) != 1 or not isinstance(loop := uneven[0], ir.For) or ir.loads_in(loop.extent):
+        return None
+    axes = [axis for axis, block in enumerate(ctx.launch.blocks) if block in ir.vars_in(loop.extent)]
+    if len(axes) != 1:
+        return None
+    # Sorting changes only speed, so two samples will do, with run-time sizes taken to be large.
+    sizes = {var: ir.Const(1 << 14, var.dtype) for var in ir.vars_in(loop.extent, ctx.launch.grid)}
+    block, last = ctx.launch.blocks[axes[0]], ir.substitute(ctx.launch.grid[axes[0]] - 1, sizes)
+    first_trips, last_trips = (ir.as_int(ir.substitute(loop.extent, {**sizes, block: at})) for at in (last * 0, last))
+    if first_trips is None or last_trips is None or first_trips == last_trips:
+        return None
+    loaded = max(first_trips, last_trips) * sum(size for _, size in _loads(loop.body))
+    # A panel must also outlast several rounds of blocks, or dealing would fall in step with its rise and fall.
+    lines = max(_CACHE_BYTES // max(1, 2 * loaded), 4 * _BLOCKS_IN_FLIGHT / ((ir.as_int(last) or 0) + 1), 1)
+    return _LongestFirst(axes[0], last_trips > first_trips, 1 << math.ceil(math.log2(lines)))
+
+
+def _loads(block: ir.Block) -> Iterator[tuple[ir.Region, int]]:
+    """The tiles that are copied from global memory, and their bytes."""
+    for copy in ir.walk(block):
+        if isinstance(copy, ir.Copy) and copy.src.buffer.memory == ir.GLOBAL and ir.is_constant(copy.src.shape):
+            yield copy.src, math.prod(ir.as_ints(copy.src.shape)) * copy.src.buffer.dtype.bits // 8
 
 
 def _order_for_reuse(ctx: Context, body: ir.Block) -> ir.BlockOrder | None:
@@ -63,26 +102,40 @@ def _order_for_reuse(ctx: Context, body: ir.Block) -> ir.BlockOrder | None:
     if not dataflow.contains(body, ir.Gemm):
         return None
     loaded = [0, 0]
-    for copy in ir.walk(body):
-        if isinstance(copy, ir.Copy) and copy.src.buffer.memory == ir.GLOBAL and ir.is_constant(copy.src.shape):
-            follows = [axis for axis in range(2) if ctx.launch.blocks[axis] in ir.vars_in(copy.src)]
-            if len(follows) == 1:
-                loaded[follows[0]] += math.prod(ir.as_ints(copy.src.shape)) * copy.src.buffer.dtype.bits
-    return ir.BlockOrder(max(1, round(math.sqrt(_BLOCKS_IN_FLIGHT * loaded[0] / loaded[1])))) if all(loaded) else None
+    for tile, size in _loads(body):
+        follows = [axis for axis in range(2) if ctx.launch.blocks[axis] in ir.vars_in(tile)]
+        if len(follows) == 1:
+            loaded[follows[0]] += size
+    if not all(loaded):
+        return None
+    return ir.BlockOrder(max(1, round(math.sqrt(_BLOCKS_IN_FLIGHT * loaded[0] / loaded[1]))))
 
 
-def _locate(ctx: Context, number: ir.Expr, order: ir.BlockOrder | None) -> ir.Block:
+def _locate(ctx: Context, number: ir.Expr, order: ir.BlockOrder | _LongestFirst | None) -> ir.Block:
     """Binds the program's block indices for the block that runs as `number`."""
-    width, height, depth = (ir.cast(extent, ir.INT32) for extent in ctx.launch.grid)
-    z, within = (ir.ZERO, number) if depth is ir.ONE else (number // (width * height), number % (width * height))
+    grid = [ir.cast(extent, ir.INT32) for extent in ctx.launch.grid]
     lets: list[ir.Stmt] = []
-    if order is None:
-        x, y = within % width, within // width
-    else:
-        length, lines = (width, height) if order.along == "row" else (height, width)
-        first, thickness, at = ir.Var("panel_start"), ir.Var("panel_size"), within % (length * order.panel)
-        lets += [ir.Let(first, within // (length * order.panel) * order.panel)]
-        lets += [ir.Let(thickness, ir.minimum(ir.binary("max", lines - first, 1), order.panel))]
-        x, y = (at // thickness, first + at % thickness)[:: 1 if order.along == "row" else -1]
-    indices = zip(ctx.launch.blocks, (x, y, z), strict=True)
-    return (*lets, *(ir.Let(var, ir.cast(value, var.dtype)) for var, value in indices))
+
+    def in_panels(position: ir.Expr, length: ir.Expr, lines: ir.Expr, panel: int) -> tuple[ir.Expr, ir.Expr]:
+        """A step along the lines, and a line. A panel's lines take each step together."""
+        first, thickness, at = ir.Var("panel_start"), ir.Var("panel_size"), position % (length * panel)
+        lets.append(ir.Let(first, position // (length * panel) * panel))
+        lets.append(ir.Let(thickness, ir.minimum(ir.binary("max", lines - first, 1), panel)))
+        # Panels go back and forth, the last one forwards, so that each starts where the one before it ended.
+        backwards = ((lines - 1) // panel - position // (length * panel)) % 2 > 0
+        return ir.select(backwards, length - 1 - at // thickness, at // thickness), first + at % thickness
+
+    indices = list(reversed(ir.unflatten(number, grid[::-1])))
+    if isinstance(order, _LongestFirst):
+        length = grid.pop(order.axis)
+        step, line = in_panels(number, length, ir.product(grid), order.lines)
+        indices = list(reversed(ir.unflatten(line, grid[::-1])))
+        indices.insert(order.axis, length - 1 - step if order.rising else step)
+    elif order:
+        along, across = (0, 1) if order.along == "row" else (1, 0)
+        within = number if grid[2] is ir.ONE else number % (grid[0] * grid[1])
+        indices[along], indices[across] = in_panels(within, grid[along], grid[across], order.panel)
+    return (
+        *lets,
+        *(ir.Let(var, ir.cast(value, var.dtype)) for var, value in zip(ctx.launch.blocks, indices, strict=True)),
+    )

@@ -61,6 +61,8 @@ class Context:
     versions: dict[ir.Buffer, Version] = field(default_factory=dict)
     scratch: set[ir.Buffer] = field(default_factory=set)
     """The passes' own buffers whose contents never outlast the block of statements that uses them."""
+    per_warp: dict[ir.Buffer, Layout] = field(default_factory=dict)
+    """Buffers of which each warp touches only the rows that it holds in this layout."""
     addresses: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
     memory_use: dict[str, ir.Expr] = field(default_factory=dict)
     descriptors: list[ir.Descriptor] = field(default_factory=list)
@@ -93,6 +95,9 @@ class Context:
         """The thread's number within `team`. The remainder changes nothing, but shows the prover its range."""
         return self.launch.thread if team == self.everyone else (self.launch.thread - team.first) % team.size
 
+    def lane_mask(self, first: int, count: int) -> ir.Expr:
+        return ir.Const((1 << count) - 1 << first, ir.UINT32 if self.lanes.width <= 32 else ir.UINT64)
+
     def index(self, name: str, extent: ir.Expr | int) -> ir.Var:
         """A fresh variable that counts up to `extent`."""
         bound = ir.as_expr(extent)
@@ -113,6 +118,15 @@ class Context:
         """A loop over `extents`, to whose body one variable for each is given."""
         indices = tuple(self.index("ijkl"[min(axis, 3)], extent) for axis, extent in enumerate(extents or (1,)))
         return ir.Parallel(indices, ir.as_exprs(extents or (1,)), tuple(body(indices[: len(extents)])))
+
+    def clone(self, block: ir.Block, replacements: Mapping[Any, Any] | None = None) -> ir.Block:
+        """Like `ir.clone`, for statements whose loops have layouts."""
+        copy = ir.clone(block, replacements)
+        for old, new in zip(ir.walk(block), ir.walk(copy), strict=True):
+            if isinstance(old, ir.Parallel) and isinstance(new, ir.Parallel):
+                self.loop_layouts[new.vars] = self.loop_layouts[old.vars]
+        self.prover.learn(copy)
+        return copy
 
     def temporary(self, name: str, shape: Sequence[ir.Expr | int], dtype: ir.DType, memory: str) -> ir.Buffer:
         buffer = ir.Buffer(name, ir.as_exprs(shape), dtype, memory)

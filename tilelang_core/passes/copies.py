@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Iterator
 
 from tilelang_core import ir
 from tilelang_core.layout import Layout
 from tilelang_core.layout.spread import spread
-from tilelang_core.passes import addressing, dataflow, elementwise, lay_out
+from tilelang_core.passes import addressing, dataflow, elementwise, lay_out, stage_output
 from tilelang_core.passes.context import Context, Threads
 from tilelang_core.plugin.chip import CopyInstruction
 
@@ -24,6 +25,13 @@ def place_copies(ctx: Context, body: ir.Block) -> ir.Block:
     ):
         choices = chooser.choose_all("no pipelined loop would use a producer")
 
+    # Only a copy that one thread issues can be left to each warp. All stores from a buffer must then be such.
+    for copy, team in ctx.walk(body):
+        if isinstance(copy, ir.Copy) and copy.src.buffer in ctx.per_warp:
+            row = choices[copy][0]
+            if not (row and ctx.chip.engine(row.engine).one_thread and team == ctx.everyone and ctx.fit.producer):
+                del ctx.per_warp[copy.src.buffer]
+
     def apply(stmt: ir.Stmt, team: Threads) -> ir.Block | None:
         if not isinstance(stmt, ir.Copy):
             return None
@@ -31,6 +39,10 @@ def place_copies(ctx: Context, body: ir.Block) -> ir.Block:
         name = row.name if row else "loads and stores"
         text = f"the copy from {stmt.src.buffer.name} to {stmt.dst.buffer.name} uses {name}"
         ctx.remark("instruction", text, stmt.span, instruction=name, passed_over=passed_over)
+        if row and stmt.src.buffer in ctx.per_warp:
+            return tuple(
+                dataclasses.replace(part, instruction=row.name, engine=row.engine) for part in _by_warps(ctx, stmt)
+            )
         if row:
             return (dataclasses.replace(stmt, instruction=row.name, engine=row.engine),)
         loop = elementwise.copy_loop(ctx, stmt.src, stmt.dst)
@@ -41,6 +53,20 @@ def place_copies(ctx: Context, body: ir.Block) -> ir.Block:
         return nest
 
     return ctx.rewrite(body, apply)
+
+
+def _by_warps(ctx: Context, copy: ir.Copy) -> Iterator[ir.Copy]:
+    """Each warp sends out its own rows, and need not wait for the others."""
+    layout, width = ctx.per_warp[copy.src.buffer], ctx.lanes.width
+    rows, warps = stage_output.rows_of_warp(layout, width), layout.threads // width
+
+    def strip(region: ir.Region, first: ir.Expr) -> ir.Region:
+        extents = (ir.as_expr(rows) if axis == region.axes[0] else n for axis, n in enumerate(region.extents))
+        return ir.Region(region.buffer, region.at([first, ir.ZERO]), tuple(extents))
+
+    for start in range(0, layout.shape[0], rows * warps):
+        first = ctx.warp % warps * rows + start
+        yield dataclasses.replace(copy, src=strip(copy.src, first), dst=strip(copy.dst, first))
 
 
 def _why_no_producer(ctx: Context, body: ir.Block) -> str | None:
@@ -91,7 +117,7 @@ class _Chooser:
         return {copy: self.choose(copy, team, no_producer) for copy, team in copies}
 
     def choose(self, copy: ir.Copy, team: Threads, no_producer: str | None) -> _Choice:
-        passed_over = []
+        passed_over: list[str] = []
         for row in self.ctx.chip.copy_instructions:
             if (row.source, row.destination) == (copy.src.buffer.memory, copy.dst.buffer.memory):
                 reason = (self.is_detached(row) and (no_producer or self.why_not_ahead(copy))) or self.refusal(

@@ -42,7 +42,7 @@ def copy_loop(ctx: Context, src: ir.Region, dst: ir.Region) -> ir.Parallel:
 
 
 def on_chip_bounds(ctx: Context, region: ir.Region, at: Sequence[ir.Expr]) -> ir.Expr:
-    """Tile operations stop at the edge of any buffer. Every global access is checked later, so it needs no test here."""
+    """Tile operations stop at the edge of any buffer. Global accesses get their tests in lowering."""
     unchecked = region.buffer.memory == ir.GLOBAL or region.is_whole
     return ir.TRUE if unchecked else addressing.in_bounds(ctx, region.buffer, region.at(at))
 
@@ -151,13 +151,9 @@ def fix_extents(ctx: Context, loop: ir.Stmt) -> ir.Block | None:
     if not isinstance(loop, ir.Parallel) or ir.is_constant(loop.extents):
         return None
     limits = [_limit(ctx, loop, var, extent) for var, extent in zip(loop.vars, loop.extents, strict=True)]
-    wanted = [extent if isinstance(extent, ir.Const) else ir.Var("extent", extent.dtype) for extent in loop.extents]
-    wanted = [name if ir.loads_in(extent) else extent for name, extent in zip(wanted, loop.extents, strict=True)]
-    lets = [
-        ir.Let(name, extent)
-        for name, extent in zip(wanted, loop.extents, strict=True)
-        if isinstance(name, ir.Var) and name is not extent
-    ]
+    wanted = [ir.Var("extent", extent.dtype) if ir.loads_in(extent) else extent for extent in loop.extents]
+    named = zip(wanted, loop.extents, strict=True)
+    lets = [ir.Let(name, extent) for name, extent in named if isinstance(name, ir.Var) and name is not extent]
 
     # An extent with no useful bound is cut into tiles, which a serial loop visits.
     tile = max(1, 4 * ctx.launch.threads // math.prod(limit or 1 for limit in limits))

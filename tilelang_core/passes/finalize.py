@@ -30,7 +30,7 @@ def _combine(ctx: Context, stmt: ir.Finalize, team: Threads) -> list[ir.Stmt]:
         return ir.Store(partials, (slot,), ir.apply(stmt.op, partials[slot], value))
 
     def shuffle(slot: ir.Expr) -> list[ir.Stmt]:
-        everyone, steps = ir.Const(-1, ir.UINT32 if width <= 32 else ir.UINT64), []
+        everyone, steps = ctx.lane_mask(0, width), []
         for distance in distances:
             other = ir.Var("other", fragment.dtype)
             arguments = (partials[slot], ir.Const(distance), ir.Const(width), everyone)

@@ -23,7 +23,7 @@ def settle_homes(ctx: Context, body: ir.Block) -> ir.Block:
     for fragment, reason in reasons.items():
         ctx.remark("conversion", f"{fragment.name} is kept in shared memory: {reason}", fragment.span)
     varying = dataflow.tainted(body, [ctx.launch.thread], results=True)
-    once = {
+    once: dict[ir.Stmt, ir.Block] = {
         stmt: ir.located([ctx.parallel((), lambda _, stmt=stmt: [stmt])], stmt)  # type: ignore[misc]
         for stmt, path in dataflow.paths(body)
         if isinstance(stmt, ir.Store)

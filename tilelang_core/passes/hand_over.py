@@ -8,6 +8,7 @@ signal in program order, so no order of execution can deadlock.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 
@@ -76,9 +77,8 @@ class _Passing:
         statements = list(block)
         for position, agent in turns:
             if len(set(self.agents(block[position]))) > 1:
-                statements[position] = ir.map_blocks(
-                    block[position], lambda arm, agent=agent: self.chain(arm, agent, None)
-                )  # type: ignore[misc]
+                inside = functools.partial(self.chain, home=agent, loop=None)
+                statements[position] = ir.map_blocks(block[position], inside)
         if home:
             turns = [(turns[0][0] - 1, home), *turns, (turns[-1][0] + 1, home)]
         stretches = [
@@ -101,7 +101,7 @@ class _Passing:
             signal = ir.Signal(channel, self.resource, self.bytes_sent(sender, users), engine=sender)
             after[sent[-1]] += ir.located([signal], block[max(sent[-1], 0)])
             before[received[0]] += ir.located(
-                [ir.Await(channel, engine=receiver)], block[min(received[0], len(block) - 1)]
+                [ir.Await(channel, buffers=self.resource, engine=receiver)], block[min(received[0], len(block) - 1)]
             )
         result = [*after[-1]]
         for position, stmt in enumerate(statements):
@@ -138,5 +138,6 @@ class _Passing:
                     previous = tuple(schedule.version(ctx, buffer, -1) for buffer in self.resource)
                     late = dataclasses.replace(signal, buffers=previous, when=loop.var > 0)
                     ran = ir.TRUE if ctx.prover.bounds(loop.extent)[0] > 0 else loop.extent > 0
-                    return ir.replace_statements(loop, {signal: late}), dataclasses.replace(late, when=ran)
+                    last = dataclasses.replace(late, when=ir.TRUE)
+                    return ir.located(ir.when(ran, (ir.replace_statements(loop, {signal: late}), last)), loop)
         return (loop,)

@@ -230,9 +230,10 @@ class _Inference:
         for touch in site.touches:
             size = math.prod(touch.fragment.dims)
             is_free = touch.fragment not in self.ctx.layouts and touch.fragment not in self.sums
-            if is_free and (size > site.size or (touch.fragment in self.outside and site.size <= _SMALL)):
-                if not any(self.sites[rank].size >= size for rank in self.users[touch.fragment]) or size <= _SMALL:
-                    self.choose_for_fragment(touch.fragment)
+            # The fragment goes first if no loop sweeps all of it, or if every thread will want to read it.
+            only_in_parts = all(self.sites[rank].size < size for rank in self.users[touch.fragment])
+            if is_free and (only_in_parts or (touch.fragment in self.outside and max(size, site.size) <= _SMALL)):
+                self.choose_for_fragment(touch.fragment)
         layout = self.inherit(site)
         alike = [other.loop for other in self.related(site) if other.loop.extents == site.loop.extents]
         self.settle(site, layout or free_layout(self.ctx, site.loop, site.team, alike))

@@ -18,8 +18,11 @@ from tilelang_core.passes import (
     fit,
     fragments,
     guards,
+    hand_over,
     lay_out,
+    masks,
     normalise,
+    overlap,
     place,
     route,
     schedule,
@@ -28,12 +31,14 @@ from tilelang_core.passes import (
     teams,
 )
 from tilelang_core.passes.context import Context, Fit
-from tilelang_core.passes.lower import lower_to_threads, roles
+from tilelang_core.passes.lower import TO_THREADS, roles
 from tilelang_core.passes.result import Lowered
 from tilelang_core.plugin.chip import Chip
 from tilelang_core.plugin.options import Options
 
 Pass = Callable[[Context, ir.Block], ir.Block]
+Observer = Callable[[Pass, Context, ir.Block], None]
+"""Sees the result of each pass. Every attempt to fit a launch has a `Context` of its own."""
 
 
 def _stages(chip: Chip) -> dict[str, list[Pass]]:
@@ -53,16 +58,21 @@ def _stages(chip: Chip) -> dict[str, list[Pass]]:
         # Which copies remain for the chip's engines is known only once results have been staged.
         "layout": [
             *with_lanes(lay_out.lay_out, convert.convert_layouts, stage_output.stage_output),
-            *with_lanes(copies.place_copies, finalize.combine_copies),
+            *with_lanes(copies.place_copies, finalize.combine_copies, masks.skip_masks),
         ],
         "schedule": [schedule.schedule, *with_lanes(blocks.map_blocks)],
         # Reused bytes are hazards, so addresses come first.
-        "synchronise": [allocate.allocate, synchronise.synchronise],
-        "lower": [*with_lanes(lower_to_threads, otherwise=(roles.split_cores,))],
+        "synchronise": [
+            allocate.allocate,
+            hand_over.hand_over,
+            *with_lanes(overlap.overlap_products),
+            synchronise.synchronise,
+        ],
+        "lower": [*with_lanes(*TO_THREADS, otherwise=(roles.split_cores,))],
     }
 
 
-def lower(program: ir.Program, chip: Chip, options: Options, general: bool) -> Lowered:
+def lower(program: ir.Program, chip: Chip, options: Options, general: bool, observe: Observer | None = None) -> Lowered:
     """Unless `general`, the result holds only for calls that pass its guards."""
     ir.verify(program)
     remarks = check.check(program, chip, options)
@@ -76,28 +86,30 @@ def lower(program: ir.Program, chip: Chip, options: Options, general: bool) -> L
         def context(choices: Fit, launch: ir.Launch = launch) -> Context:
             return Context(chip, options, launch, prover, dict(assumed.aligned), compact, choices)
 
-        ctx, body = _fitted(context)
-        kernels.append(_kernel(ctx, _run(ctx, body, ["lower"]), program, number))
+        ctx, body = _fitted(context, observe)
+        kernels.append(_kernel(ctx, _run(ctx, body, ["lower"], observe), program, number))
         remarks += ctx.remarks
         workspaces += ctx.workspaces
     return Lowered(tuple(kernels), tuple(workspaces), assumed, tuple(remarks))
 
 
-def _run(ctx: Context, body: ir.Block, names: list[str]) -> ir.Block:
+def _run(ctx: Context, body: ir.Block, names: list[str], observe: Observer | None) -> ir.Block:
     stages = _stages(ctx.chip)
     for name in names:
         for step in (*stages[name], *(own for after, own in ctx.chip.passes if after == name)):
             body = step(ctx, body)
             ctx.prover.learn(body)
+            if observe:
+                observe(step, ctx, body)
     return body
 
 
-def _fitted(context: Callable[[Fit], Context]) -> tuple[Context, ir.Block]:
+def _fitted(context: Callable[[Fit], Context], observe: Observer | None) -> tuple[Context, ir.Block]:
     """Gives up one thing after another until the kernel fits its memories."""
     errors: list[ResourceError] = []
     for choices in fit.concessions(context(Fit()).launch):
         ctx = context(choices)
-        body = _run(ctx, ctx.launch.body, ["place", "layout", "schedule", "synchronise"])
+        body = _run(ctx, ctx.launch.body, ["place", "layout", "schedule", "synchronise"], observe)
         if (error := allocate.overflow(ctx)) is None:
             if errors:
                 ctx.remark("fit", f"to fit {ctx.chip.name}'s memory, {fit.describe(choices)}", ctx.launch.span)

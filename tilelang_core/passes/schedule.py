@@ -128,15 +128,13 @@ def _prefetch(ctx: Context, loop: ir.For, tiles: list[ir.Buffer]) -> ir.Block:
         return [*guarded, *map(ir.Commit, dict.fromkeys(copy.engine for copy in early.values()))]
 
     work = ir.substitute(ir.replace_statements(loop.body, dict.fromkeys(early.values(), ())), storage)
-    # Waiting before the next load lets one barrier both publish this stage and free the previous one.
-    steady = (ir.Need(tuple(storage.values())), *load(loop.var + (slots - 1), slots - 1), *work, ir.Advance(ring))
-    prologue = [stmt for ahead in range(slots - 1) for stmt in load(ir.Const(ahead, loop.var.dtype), ahead)]
-    result = (
-        *opening,
-        *prologue,
-        dataclasses.replace(loop, extent=count, body=ir.located(steady, loop)),
-        ir.Drained(ring),
-    )
+    ahead = load(loop.var + (slots - 1), slots - 1)
+    # Waiting first lets one barrier both publish this stage and free the previous one. With slots to spare the loads
+    # come last, where they fill the gaps between the work's final instructions.
+    steady = (ir.Need(tuple(storage.values())), *((*work, *ahead) if slots > 2 else (*ahead, *work)), ir.Advance(ring))
+    prologue = [stmt for first in range(slots - 1) for stmt in load(ir.Const(first, loop.var.dtype), first)]
+    pipelined = dataclasses.replace(loop, extent=count, body=ir.located(steady, loop))
+    result = (*opening, *prologue, pipelined, ir.Drained(ring))
     ctx.prover.learn(result)
     return result
 

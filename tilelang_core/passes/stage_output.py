@@ -28,6 +28,15 @@ def _coalesced_elements(layout: Layout) -> int:
     return run * lanes.extent if lanes and (lanes.dim, lanes.stride) == (1, run) else run
 
 
+def rows_of_warp(layout: Layout, width: int) -> int:
+    """If each warp holds whole rows of a tile, and holds them alone, how many lie next to one another; else 0."""
+    digits = layout.on(THREAD)
+    above = [digit for digit in digits if digit.step * digit.extent > width]
+    if not layout.is_exact or layout.copies > 1 or any(digit.dim != 0 or digit.step < width for digit in above):
+        return 0
+    return above[0].stride if len(above) == 1 and above[0].step == width and above[0].stride % 8 == 0 else 0
+
+
 def _stage(ctx: Context, loop: ir.Parallel) -> list[ir.Stmt] | None:
     layout = ctx.loop_layouts[loop.vars]
     if len(layout.shape) != 2 or 1 in layout.shape or dataflow.leaves_early(loop.body):
@@ -87,6 +96,8 @@ def _in_chunks(ctx: Context, loop: ir.Parallel, store: ir.Store, target: ir.Regi
         body = ir.replace_statements(loop.body, {store: ir.Store(staged, piece.vars, store.value)})
         moved = {old: new + shift for old, new, shift in zip(loop.vars, piece.vars, start, strict=True)}
         ctx.loop_layouts[piece.vars] = layout
+        if rows_of_warp(layout, ctx.lanes.width):
+            ctx.per_warp[staged] = layout
         result.append(dataclasses.replace(piece, body=ir.clone(body, moved)))
         result.append(ir.Copy(ir.Region.whole(staged), ir.Region(tensor, target.at(start), extents)))
     ctx.prover.learn(result)

@@ -37,19 +37,36 @@ def _merge(one: _State, other: _State) -> _State:
 
 
 def synchronise(ctx: Context, body: ir.Block) -> ir.Block:
-    body = hand_over.hand_over(ctx, body)
-    body = ir.rewrite(body, stmt=lambda stmt: _commit(ctx, stmt))
+    body = _commit(ctx, body)
     sync = _Synchroniser(ctx, body)
     body, state = sync.block(body, {}, ctx.everyone)
     unfinished = dict.fromkeys(key.engine for key, progress in state.items() if progress.age != _FINISHED)
     return (*body, *(ir.Wait(name, 0, span=ctx.launch.span) for name in unfinished if ctx.chip.engine(name).drain))
 
 
-def _commit(ctx: Context, stmt: ir.Stmt) -> ir.Block | None:
-    """Makes a group of each statement on a counted engine, apart from prefetches, which the schedule has grouped."""
-    prefetch = isinstance(stmt, ir.Copy) and stmt.dst.buffer in ctx.versions and stmt.dst.buffer.base is not None
-    is_counted = ctx.chip.engine(stmt.engine).completion == "counted"
-    return (stmt, ir.Commit(stmt.engine)) if is_counted and not prefetch else None
+def _commit(ctx: Context, block: ir.Block) -> ir.Block:
+    """Makes a group of each statement on a counted engine. A copy joins the next group, if nothing needs it sooner."""
+    following: list[ir.Stmt] = []
+    for stmt in reversed(block):
+        joins = isinstance(stmt, ir.Copy) and _is_grouped(ctx, stmt, following)
+        if ctx.chip.engine(stmt.engine).completion == "counted" and not joins:
+            following.append(ir.Commit(stmt.engine, span=stmt.span))
+        following.append(ir.map_blocks(stmt, lambda nested: _commit(ctx, nested)))
+    return tuple(reversed(following))
+
+
+def _is_grouped(ctx: Context, copy: ir.Copy, following: list[ir.Stmt]) -> bool:
+    if copy.dst.buffer in ctx.versions and copy.dst.buffer.base is not None:
+        return True  # the schedule has grouped its prefetches
+    beside = following[-1] if following else None
+    if isinstance(beside, ir.Copy) and beside.engine == copy.engine and beside.src.buffer is copy.src.buffer:
+        return True
+    for stmt in reversed(following if copy.src.buffer.memory == ir.GLOBAL else []):
+        if isinstance(stmt, ir.Commit) and stmt.queue == copy.engine:
+            return True
+        if copy.dst.buffer.storage in ir.touches([stmt]) or dataflow.contains([stmt], ir.Gemm | ir.Jump):
+            break
+    return False
 
 
 class _Synchroniser:
@@ -81,11 +98,43 @@ class _Synchroniser:
         return self.fences[key]
 
     def block(self, block: Iterable[ir.Stmt], state: _State, team: Threads) -> tuple[ir.Block, _State]:
+        """A signal that frees a buffer is held back until its reader has been waited for anyway, or must be."""
         result: list[ir.Stmt] = []
+        held: list[ir.Signal] = []
+
+        def release(regardless: bool) -> None:
+            nonlocal state
+            for signal in list(held):
+                statements, after = self.signal(signal, state, team)
+                if regardless or not dataflow.contains(statements, ir.Wait):
+                    result.extend(ir.located(statements, signal))
+                    held.remove(signal)
+                    state = after
+
         for stmt in block:
+            if isinstance(stmt, ir.Signal) and stmt.channel.primed:
+                held.append(stmt)
+                release(regardless=False)
+                continue
+            if held and not isinstance(stmt, ir.Commit):
+                steps, state = self.order(self.in_registers([stmt], team), state, team)
+                result += ir.located(steps, stmt)
+                release(regardless=dataflow.contains([stmt], ir.Advance | ir.Jump | ir.While | ir.Barrier))
             statements, state = self.statement(stmt, state, team)
             result += ir.located(statements, stmt)
+        release(regardless=True)
         return tuple(result), state
+
+    def in_registers(self, block: Iterable[ir.Stmt], team: Threads) -> list[Footprint]:
+        return [key for key in self.inside(block, team) if key.buffer.memory == ir.FRAGMENT]
+
+    def settle(self, body: ir.Block, entry: _State, state: _State) -> tuple[ir.Block, _State]:
+        """Ends what `body` began on registers. Where paths join, compilers copy registers, which must be at rest."""
+        begun = (key.engine for key in state if key.buffer.memory == ir.FRAGMENT and key not in entry)
+        steps = ir.located(self.waits(dict.fromkeys(begun, 0), state), body[-1]) if body else ()
+        for step in steps:
+            state = self.after(step, state)
+        return (*body, *steps), state
 
     def statement(self, stmt: ir.Stmt, state: _State, team: Threads) -> tuple[ir.Block, _State]:
         match stmt:
@@ -94,6 +143,8 @@ class _Synchroniser:
                 steps, state = self.finish(state, team)
                 whole = stmt.count is None or ir.as_int(stmt.count) == team.size
                 return (*steps, stmt), self.after(stmt, state) if whole else state
+            case ir.Advance() if hand_over.agent_of(self.ctx, stmt.engine) != hand_over.agent_of(self.ctx, ""):
+                return (stmt,), state
             case ir.Commit() | ir.Barrier() | ir.Advance() | ir.Drained() | ir.Await():
                 return (stmt,), self.after(stmt, state)
             case ir.Signal():
@@ -135,11 +186,13 @@ class _Synchroniser:
             )
         )
         own = self.footprints.of(stmt, team)
-        steps, state = self.order(self.inside([stmt], team) if splits or diverges else own, state, team)
+        first = [*own, *self.in_registers([stmt], team)] if isinstance(stmt, ir.If) else own
+        steps, state = self.order(self.inside([stmt], team) if splits or diverges else first, state, team)
         state = self.record(own, state)
         outer, self.diverged = self.diverged, self.diverged or diverges
         if isinstance(stmt, ir.If):
-            (then, one), (otherwise, other) = (self.block(arm, state, team) for arm in arms)
+            synchronised = [self.block(arm, state, team) for arm in arms]
+            (then, one), (otherwise, other) = (self.settle(arm, state, left) for arm, left in synchronised)
             result: ir.Block = (dataclasses.replace(stmt, then=then, otherwise=otherwise),)
             state = _merge(one, other)
         else:
@@ -155,8 +208,13 @@ class _Synchroniser:
             settled = [key for key in self.inside(loop.body, team) if key.buffer.storage not in self.ctx.versions]
             steps, state = self.order(settled, state, team)
             body, left = self.iterate(loop, state, team)
-        surely_runs = isinstance(loop, ir.For) and self.ctx.prover.bounds(loop.extent)[0] > 0
-        return (*steps, dataclasses.replace(loop, body=body)), left if surely_runs else _merge(state, left)
+        result: ir.Block = (dataclasses.replace(loop, body=body),)
+        if isinstance(loop, ir.For) and self.ctx.prover.bounds(loop.extent)[0] > 0:
+            return (*steps, *result), left
+        result, left = self.settle(result, state, left)
+        if len(result) > 1 and isinstance(loop, ir.For):
+            result = ir.when(loop.extent > 0, result)
+        return (*steps, *result), _merge(state, left)
 
     def iterate(self, loop: ir.For | ir.While, entry: _State, team: Threads) -> tuple[ir.Block, _State]:
         outer_jumps = self.jumps
@@ -220,7 +278,7 @@ class _Synchroniser:
         if racing and self.diverged:
             self.warn(*racing[0])
         elif racing:
-            steps.append(ir.TeamBarrier())
+            steps.append(ir.TeamBarrier(all(a.buffer is b.buffer and a.buffer in self.ctx.per_warp for a, b in racing)))
         for step in steps:
             state = self.after(step, state)
         return tuple(steps), state
@@ -228,8 +286,8 @@ class _Synchroniser:
     def warn(self, earlier: Footprint, later: Footprint) -> None:
         if earlier.stmt is not later.stmt and later.stmt and later.buffer.memory != ir.GLOBAL:
             text = (
-                f"threads may conflict over {later.buffer.name} here, and no barrier can go where only some of them run; "
-                "if they do share elements, move one of the accesses out of the condition"
+                f"threads may conflict over {later.buffer.name} here, and no barrier can go where only some of them "
+                "run; if they do share elements, move one of the accesses out of the condition"
             )
             self.ctx.remark("warning", text, later.stmt.span)
 
@@ -282,6 +340,8 @@ class _Synchroniser:
                     progress = progress._replace(age=_FINISHED)
                 case ir.Fence(name) if finished and not progress.fenced and self.fence_after(key) == name:
                     progress = progress._replace(fenced=True)
+                case ir.TeamBarrier(True) if key.buffer not in self.ctx.per_warp:
+                    pass
                 case ir.Barrier() | ir.TeamBarrier() if (
                     finished and self.chip.engine(key.engine).completion != "signalled"
                 ):

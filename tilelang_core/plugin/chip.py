@@ -74,6 +74,8 @@ class Lanes(Model):
     registers: PositiveInt = 255
     """32-bit registers that one thread can have."""
     core_registers: PositiveInt = 65536
+    core_threads: PositiveInt = 2048
+    """What the blocks on one core share. Reports estimate occupancy from these."""
     barriers: PositiveInt = 1
     """Numbered barriers. With more than one, part of a block can synchronise alone."""
     max_grid: tuple[int, int, int] = (2**31 - 1, 2**31 - 1, 2**31 - 1)
@@ -140,9 +142,9 @@ class CopyInstruction(Model):
     engine: str
     refuses: Refusal | None = None
     expand: Callable[..., Any] | None = None
-    """Given the `Context`, a `Copy` and the `Signal` that will announce it (or `None`), returns its statements."""
+    """Given the `Context`, a `Copy` and the `Signal` that will announce it, if any: its statements."""
     vector: Callable[[int], ir.Operation] | None = None
-    """In place of `expand`, for a size in bytes: the operation `(dst, src, valid)` that copies so many, or zeros where not `valid`."""
+    """In place of `expand`: the operation `(dst, src, valid)` that copies so many bytes, or zeros if not `valid`."""
     vector_bytes: tuple[int, ...] = ()
 
 
@@ -164,7 +166,7 @@ class Producer(Model):
 
     role: str
     plan: Callable[..., Any]
-    """Given the `Context` and the body, returns the number of threads to add, their opening statements and the others'."""
+    """Given the `Context` and the body: the number of threads to add, their opening statements and the others'."""
 
 
 class Chip(Model):

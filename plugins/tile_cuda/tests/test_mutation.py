@@ -102,10 +102,6 @@ def test_results(kernel, sizes, arch):
     assert not findings.bank_conflicts
 
 
-# The next commit closes this group too, and no wait tells the two apart.
-REDUNDANT = {(attention, "sm_80"): ["commit('cp_async') at T.copy(Q[head, block * tile, 0], q)"]}
-
-
 # Enough steps to go round every ring, and enough tiles for a resident block to run several.
 @ARCHITECTURES
 @pytest.mark.parametrize(("kernel", "sizes"), [(gemm, (192, 128, 448, 64)), (attention, (1, 320, 64, 64))])
@@ -113,4 +109,4 @@ def test_every_synchronisation_is_needed(kernel, sizes, arch):
     mutants = list(mutation.mutate(*simulation(kernel(*sizes)[0], arch), operations=["wgmma_fence"]))
     assert len(mutants) >= 4
     survivors = [f"{mutant.deleted} at {mutant.deleted.span.text}" for mutant in mutants if mutant.error is None]
-    assert survivors == REDUNDANT.get((kernel, arch), [])
+    assert not survivors

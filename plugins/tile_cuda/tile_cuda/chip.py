@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 
-from tile_cuda import copies, mma, producer, tiles, wgmma
+from tile_cuda import copies, mma, producer, tiles, turns, wgmma
 from tilelang_core import ir
 from tilelang_core.plugin import Banks, Chip, Engine, Lanes, Memory, Options, Producer, Signals, SyncRule
 
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 """The most that one block can have."""
+_CORE_THREADS = {70: 2048, 75: 1024, 80: 2048, 86: 1536, 87: 1536, 89: 1536, 90: 2048, 100: 2048, 120: 1536}
 
 _ENGINES = (
     Engine(name="threads"),
@@ -47,7 +48,7 @@ def _describe(arch: str) -> Chip:
     )
     return Chip(
         name=arch,
-        lanes=Lanes(width=32, barriers=16, max_grid=(2**31 - 1, 65535, 65535)),
+        lanes=Lanes(width=32, core_threads=_CORE_THREADS[capability], barriers=16, max_grid=(2**31 - 1, 65535, 65535)),
         memories=(shared,),
         engines=_ENGINES,
         matrix_instructions=(*(wgmma.instructions() if hopper else ()), *mma.instructions(capability)),
@@ -58,5 +59,9 @@ def _describe(arch: str) -> Chip:
         producer=Producer(role="producer", plan=producer.plan) if hopper else None,
         tile_layout=tiles.swizzled,
         operations=frozenset(value.name for value in vars(ir.operations).values() if isinstance(value, ir.Operation)),
-        passes=(("lower", producer.prefetch_descriptors),),
+        passes=(
+            ("synchronise", turns.take_turns),
+            ("lower", wgmma.share_fences),
+            ("lower", producer.prefetch_descriptors),
+        ),
     )

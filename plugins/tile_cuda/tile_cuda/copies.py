@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tile_cuda import ptx, tiles
 from tilelang_core import ir
@@ -68,7 +68,7 @@ def _refuse_tma(ctx: Context, copy: ir.Copy) -> str | None:
     (region, tile), prover = _sides(copy), ctx.prover
     tensor, per_16_bytes = region.buffer, 128 // region.buffer.dtype.bits
     is_store = region is copy.dst
-    obstacles = {
+    obstacles: dict[str, Callable[[], object]] = {
         "TL_DISABLE_TMA_LOWER is set": lambda: ctx.options.plugin.get("tl.disable_tma_lower"),
         "it moves whole buffers only": lambda: (
             not tile.is_whole or (tile.buffer.base is not None and tile.buffer not in ctx.versions)

@@ -26,7 +26,8 @@ MBARRIERS = "\n".join(
             f"{_MBARRIER}, int phase",
             [
                 ptx.asm(
-                    "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}",
+                    "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
+                    "@!done bra again;}",
                     (),
                     [_AT, '"r"(phase)'],
                 )
@@ -111,7 +112,10 @@ def conversions(dtype: ir.DType, capability: int) -> str:
         widen, narrow = ["return __uint_as_float(unsigned(value.bits) << 16);"], "cvt.rn.bf16.f32 %0, %1;"
     elif dtype in (ir.FLOAT8_E4M3, ir.FLOAT8_E5M2) and capability >= 89:
         pair = "e4m3x2" if dtype == ir.FLOAT8_E4M3 else "e5m2x2"
-        text = f"{{.reg .b32 two; .reg .b16 low, high; cvt.rn.f16x2.{pair} two, %1; mov.b32 {{low, high}}, two; cvt.f32.f16 %0, low;}}"
+        text = (
+            f"{{.reg .b32 two; .reg .b16 low, high; cvt.rn.f16x2.{pair} two, %1; "
+            "mov.b32 {low, high}, two; cvt.f32.f16 %0, low;}"
+        )
         widen = ["float wide;", f'asm("{text}"', '    : "=f"(wide) : "h"((unsigned short)value.bits));', "return wide;"]
         narrow = f"cvt.rn.satfinite.{pair}.f32 %0, 0f00000000, %1;"
     else:

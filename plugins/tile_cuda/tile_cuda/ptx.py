@@ -23,10 +23,11 @@ def registers(constraint: str, array: str, count: int) -> list[str]:
 def asm(text: str, outputs: Iterable[str] = (), inputs: Iterable[str] = (), memory: bool = True) -> str:
     """An `asm volatile` statement. With `memory`, other accesses stay on their side of it."""
     pieces = [f'"{piece}"' for piece in textwrap.wrap(text, 110, drop_whitespace=False) or [""]]
-    sections = [", ".join(outputs), ", ".join(inputs), '"memory"' * memory]
-    if len(pieces) == 1 and len(line := f"asm volatile({pieces[0]} : {' : '.join(sections)});") < 116:
-        return line.replace(" :  :  : ", " ::: ").replace(" :  : ", " :: ").replace(" : )", ")")
-    lists = (textwrap.fill(f": {section}", 112, subsequent_indent="  ") for section in sections if section or memory)
+    sections = [", ".join(outputs), ", ".join(inputs), *['"memory"'] * memory]
+    line = f"asm volatile({pieces[0]} {''.join(f': {section} ' if section else ':' for section in sections).strip()});"
+    if len(pieces) == 1 and len(line) < 116:
+        return line
+    lists = (textwrap.fill(f": {section}", 112, subsequent_indent="  ") for section in sections)
     return "asm volatile(\n" + textwrap.indent("\n".join([*pieces, *lists]), "    ") + ");"
 
 

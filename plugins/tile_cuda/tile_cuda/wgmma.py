@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from tile_cuda import mma, ptx, tiles
 from tilelang_core import ir
-from tilelang_core.layout import SLOT, THREAD, Layout
+from tilelang_core.layout import ADDRESS, SLOT, THREAD, Layout
 from tilelang_core.lowering import Context, MatrixTile, Tiling
 from tilelang_core.plugin import MatrixInstruction, MatrixOperand
 
@@ -16,9 +16,9 @@ ENGINE = "wgmma"
 _FENCE = ptx.operation("wgmma_fence", "", ptx.asm("wgmma.fence.sync.aligned;"))
 _DESCRIPTOR = ptx.operation(
     "matrix_descriptor",
-    "const void* start, unsigned leading_bytes, unsigned stride_bytes, int swizzle_bytes",
+    "const void* tile, unsigned leading_bytes, unsigned stride_bytes, int swizzle_bytes, unsigned sixteens",
     "unsigned long long mode = swizzle_bytes == 128 ? 1 : swizzle_bytes == 64 ? 2 : 3;",
-    "unsigned low = (tl_shared(start) & 0x3FFFF) >> 4 | leading_bytes >> 4 << 16;",
+    "unsigned low = ((tl_shared(tile) & 0x3FFFF) >> 4 | leading_bytes >> 4 << 16) + sixteens;",
     "return low | (unsigned long long)(stride_bytes >> 4) << 32 | mode << 62;",
     result="unsigned long long",
     pure=True,
@@ -41,6 +41,26 @@ def _prologue(ctx: Context, registers: list[ir.Address]) -> list[ir.Stmt]:
     return [*map(pin, registers), ir.Call(_FENCE)]
 
 
+def share_fences(ctx: Context, body: ir.Block) -> ir.Block:
+    """Lets one fence serve the next product too, when no thread has touched a register since."""
+    result: list[ir.Stmt] = []
+    fence: int | None = None
+    for stmt in body:
+        name = stmt.operation.name if isinstance(stmt, ir.Call) else ""
+        if fence is not None and name.startswith("pin_"):
+            result.insert(fence, stmt)
+            fence += 1
+        elif fence is None or name != _FENCE.name:
+            by_threads = [inner for inner in ir.walk([stmt]) if inner.engine != ENGINE and not ir.blocks_of(inner)]
+            if isinstance(stmt, ir.Wait) or any(
+                tile.memory == ir.LOCAL and tile.shape for tile in ir.touches(by_threads)
+            ):
+                fence = None
+            fence = len(result) if name == _FENCE.name else fence
+            result.append(ir.map_blocks(stmt, lambda nested: share_fences(ctx, nested)))
+    return tuple(result)
+
+
 @functools.cache
 def _operation(n: int, k: int, a: str, b: str, c: str, forms: str) -> ir.Operation:
     """`forms` says how A and B come: `r` in registers, else by the dimension along which memory is contiguous."""
@@ -52,6 +72,7 @@ def _operation(n: int, k: int, a: str, b: str, c: str, forms: str) -> ir.Operati
         '"l"(b)',
         '"r"(accumulate)',
     ]
+    left = "const void*" if in_registers else "unsigned long long"
     last = count + len(inputs) - 1
     flags = [] if c == ir.INT32 else ["1", "1"]
     if ir.as_dtype(a).bits == 16:
@@ -69,7 +90,7 @@ def _operation(n: int, k: int, a: str, b: str, c: str, forms: str) -> ir.Operati
     )
     return ptx.operation(
         f"wgmma_m64n{n}k{k}_{types.replace('.', '_')}_{forms}",
-        f"void* result, {'const void*' if in_registers else 'unsigned long long'} a, unsigned long long b, int accumulate",
+        f"void* result, {left} a, unsigned long long b, int accumulate",
         f"{word}* c = ({word}*)result;",
         ptx.asm(text, ptx.registers(f"+{constraint}", "c", count), inputs),
     )
@@ -81,7 +102,10 @@ def _describe(ctx: Context, name: str, part: ir.Region, k_major: bool) -> ir.Cal
     # The hardware steps to the next panel only along M or N: one instruction's K never leaves a panel.
     leading = 16 if k_major else math.prod(tile.dims[:-1]) * panel
     sizes = ir.as_exprs([leading, 8 * panel, panel])
-    return ir.Call(_DESCRIPTOR, (ir.Address(tile, part.origin, "r", 0), *sizes), ir.Var(name, ir.UINT64))
+    # Given apart, the offset costs one addition, where in the address it would go through the whole encoding.
+    offset = ctx.layouts[tile.storage].position(ADDRESS, part.origin) * tile.dtype.bytes // 16
+    start = ir.Address(tile, (ir.ZERO,) * len(part.origin), "r", 0)
+    return ir.Call(_DESCRIPTOR, (start, *sizes, ctx.prover.simplify(offset)), ir.Var(name, ir.UINT64))
 
 
 def _expand(ctx: Context, tile: MatrixTile) -> list[ir.Stmt]:

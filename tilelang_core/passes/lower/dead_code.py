@@ -45,6 +45,8 @@ def remove_dead_code(ctx: Context, body: ir.Block) -> ir.Block:
     def sweep(block: ir.Block) -> ir.Block:
         kept: list[ir.Stmt] = []
         for stmt in (ir.map_blocks(stmt, sweep) for stmt in block if stmt in needed):
+            if kept and _is_warp_barrier(kept[-1]) and _is_warp_wide(ctx, stmt):
+                kept.pop()
             last = kept[-1] if kept else None
             if isinstance(stmt, ir.If) and isinstance(last, ir.If) and _can_join(last, stmt):
                 kept[-1] = dataclasses.replace(last, then=last.then + stmt.then)
@@ -53,6 +55,19 @@ def remove_dead_code(ctx: Context, body: ir.Block) -> ir.Block:
         return tuple(kept)
 
     return sweep(body)
+
+
+def _is_warp_barrier(stmt: ir.Stmt) -> bool:
+    return isinstance(stmt, ir.Call) and stmt.operation == ir.operations.SYNC_WARP
+
+
+def _is_warp_wide(ctx: Context, stmt: ir.Stmt) -> bool:
+    """Whether a statement surely makes its warp meet before it touches memory."""
+    moves = {row.operation for row in ctx.chip.row_moves}
+    if isinstance(stmt, ir.For) and ir.as_int(stmt.extent):
+        first = next((s for s in stmt.body if any(b.memory != ir.LOCAL for b in ir.touches([s]))), None)
+        return first is not None and _is_warp_wide(ctx, first)
+    return isinstance(stmt, ir.Call) and stmt.operation in moves
 
 
 def _can_join(first: ir.If, second: ir.If) -> bool:

@@ -140,7 +140,7 @@ class _Flattener:
                     arg: self.unproven(arg, facts) for arg in args if isinstance(arg, ir.Op) and arg.dtype == ir.BOOL
                 }
                 stmt = ir.substitute(stmt, {test: ir.all_of(terms) for test, terms in tests.items()})
-            case ir.Signal():
+            case ir.Signal() | ir.Await():
                 stmt = dataclasses.replace(stmt, buffers=())
         operands = {part: self.expr(part, facts) for part in ir.parts(stmt) if isinstance(part, ir.Load | ir.Address)}
         nested = iter(ir.blocks_of(stmt))

@@ -34,7 +34,8 @@ def _copy(ctx: Context, copy: ir.Copy, team: Threads, signal: ir.Signal | None) 
     if row.expand:
         statements = tuple(row.expand(ctx, copy, signal))
         alone = ctx.chip.engine(row.engine).one_thread and team.size > 1
-        return ir.when(ir.equal(ctx.rank(team), 0) if alone else ir.TRUE, statements)
+        rank = ctx.rank(team) % ctx.lanes.width if copy.src.buffer in ctx.per_warp else ctx.rank(team)
+        return ir.when(ir.equal(rank, 0) if alone else ir.TRUE, statements)
 
     plan = copies.vector_layout(ctx, copy, row, team)
     assert plan is not None and row.vector is not None

@@ -13,7 +13,7 @@ def project(ctx: Context, block: ir.Block, role: str) -> ir.Block:
     """The statements of `role`, with the control flow around them and every named value."""
     kept: list[ir.Stmt] = []
     for stmt in block:
-        if isinstance(stmt, ir.Let | ir.Advance):
+        if isinstance(stmt, ir.Let) or (isinstance(stmt, ir.Advance) and not stmt.engine):
             kept.append(stmt)
         elif ir.blocks_of(stmt) and not isinstance(stmt, ir.Parallel | ir.Step):
             own = ir.map_blocks(stmt, lambda nested: project(ctx, nested, role))
@@ -64,6 +64,8 @@ def _concrete(ctx: Context, body: ir.Block, team: Threads) -> ir.Block:
         match stmt:
             case ir.Need() | ir.Drained():
                 return ()
+            case ir.TeamBarrier(True):
+                return (ir.Call(ir.operations.SYNC_WARP, (ctx.lane_mask(0, ctx.lanes.width),)),)
             case ir.TeamBarrier():
                 return barriers.among(team, stmt)
             case ir.Barrier(None):
@@ -71,7 +73,9 @@ def _concrete(ctx: Context, body: ir.Block, team: Threads) -> ir.Block:
             case ir.Barrier(number, None) if ctx.added_threads:
                 return (ir.Barrier(number, ir.as_expr(ctx.launch.threads)),)
             case ir.Commit(queue) | ir.Wait(queue) if ctx.chip.engine(queue).one_thread:
-                return ir.when(ir.equal(ctx.rank(team), 0), [stmt])
+                return ir.when(
+                    ir.equal(ctx.rank(team) % ctx.lanes.width if ctx.per_warp else ctx.rank(team), 0), [stmt]
+                )
         return None
 
     return turn_rings(ctx, ctx.rewrite(body, rule, team))
@@ -99,10 +103,11 @@ def turn_rings(ctx: Context, body: ir.Block) -> ir.Block:
                     if isinstance(slot, ir.Load)
                     else flip
                 )
-            case ir.Await(channel):
-                return dataclasses.replace(
-                    stmt, slot=ctx.cursors[channel.ring], phase=phases[channel.ring] ^ int(channel.primed)
-                )
+            case ir.Await(channel, _, _, (first, *_)):
+                ring, behind = channel.ring, -ctx.versions[first].ahead if first in ctx.versions else 0
+                last_lap = ir.cast(ctx.cursors[ring] < behind, ir.INT32) if behind else ir.ZERO
+                phase = phases[ring] ^ int(channel.primed) ^ last_lap
+                return dataclasses.replace(stmt, slot=slot_of(ctx, first), phase=phase)
             case ir.Signal(_, (first, *_)):
                 return dataclasses.replace(stmt, slot=slot_of(ctx, first))
         return None
@@ -136,11 +141,11 @@ class _Barriers:
             # Barrier 0 is the whole block's, and producers are past their only use of it.
             return (ir.Barrier(ir.ZERO, ir.as_expr(team.size)) if self.ctx.added_threads else ir.Barrier(),)
         if team.first // width == (sum(team) - 1) // width:
-            mask = ir.Const((1 << team.size) - 1 << team.first % width, ir.UINT32 if width <= 32 else ir.UINT64)
-            return (ir.Call(ir.operations.SYNC_WARP, (mask,)),)
+            return (ir.Call(ir.operations.SYNC_WARP, (self.ctx.lane_mask(team.first % width, team.size),)),)
         if team.first % width or team.size % width or not (team in self.numbers or self.free):
             raise UnsupportedError(
-                f"threads {team.first} to {sum(team) - 1} must wait for one another here, and {self.ctx.chip.name} has no barrier for them",
+                f"threads {team.first} to {sum(team) - 1} must wait for one another here, "
+                f"and {self.ctx.chip.name} has no barrier for them",
                 stmt.span,
                 f"select whole warps of {width} threads, or move this statement out of the condition",
             )

@@ -76,14 +76,8 @@ class _Vector:
 
     def slope(self, comparison: ir.Op) -> int | None:
         """How much the left side gains on the right from one lane to the next, if that is constant."""
-        prover, (left, right) = self.ctx.prover, comparison.args
-        if left.dtype not in (ir.INT32, ir.INT64):
-            return None
-        gap = left - right
-        slope = ir.as_int(prover.simplify(self.at(gap, 1) - self.at(gap, 0)))
-        return (
-            slope if slope is not None and prover.proves(ir.equal(gap, self.at(gap, 0) + self.lane * slope)) else None
-        )
+        left, right = comparison.args
+        return self.ctx.prover.slope(left - right, self.lane) if left.dtype in (ir.INT32, ir.INT64) else None
 
     def width(self, element: ir.Load) -> int:
         return addressing.vector_width(self.ctx, element.buffer, element.indices, self.lane, self.length)
@@ -101,7 +95,10 @@ class _Vector:
 
     def straight(self, body: ir.Block) -> ir.Block:
         written = [ir.writes([stmt]) for stmt in body]
-        inner = {*(var for stmt in ir.walk(body) for var in ir.bound_by(stmt)), *ir.writes(body)}
+        inner: set[ir.Var | ir.Buffer] = {
+            *(var for stmt in ir.walk(body) for var in ir.bound_by(stmt)),
+            *ir.writes(body),
+        }
 
         def is_known_outside(element: ir.Load) -> bool:
             return not dataflow.depends_on((element.indices, element.buffer.pointer, element.buffer.shape), inner)
@@ -182,6 +179,6 @@ def _guarded_loads(
                 yield from _guarded_loads(operand, under)
         case ir.If(condition, then, otherwise):
             yield from _guarded_loads(condition, under)
-            for arm, holds in ((then, condition), (otherwise, ir.negate(condition))):
-                for stmt in arm:
+            for block, holds in ((then, condition), (otherwise, ir.negate(condition))):
+                for stmt in block:
                     yield from _guarded_loads(stmt, (*under, holds))

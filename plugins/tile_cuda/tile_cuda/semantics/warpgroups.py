@@ -18,11 +18,13 @@ _SWIZZLES = (0, 128, 64, 32)
 _K_BYTES = 32
 
 
-def _encode(instruction: Instruction, start: Pointer, leading: Any, stride: Any, swizzle: Any) -> Any:
+def _encode(
+    instruction: Instruction, start: Pointer, leading: Any, stride: Any, swizzle: Any, sixteens: Any = 0
+) -> Any:
     start.require_aligned(16)
     if swizzle[0] not in _SWIZZLES or ((leading | stride) & ~0x3FFF0).any():
         instruction.fail("offsets must be multiples of 16 below 2**18, and the swizzle 0, 32, 64 or 128")
-    fields = (start.addresses, 0), (leading, 16), (stride, 32)
+    fields = (start.addresses + 16 * sixteens, 0), (leading, 16), (stride, 32)
     bits = sum(((field.astype(np.int64) & 0x3FFFF) >> 4) << position for field, position in fields)
     return np.asarray(bits).astype(np.uint64) | np.uint64(_SWIZZLES.index(swizzle[0]) << 62)
 
@@ -107,6 +109,8 @@ MEANINGS: dict[str, Any] = {
     "matrix_descriptor": _encode,
     r"wgmma_m64n(\d+)k(\d+)_([^_]+)_([^_]+)_([^_]+)_([rkm])([kn])": _wgmma,
     "wgmma_fence": _fence,
+    # Turns only pace the warpgroups. Nothing may rely on them for order, so they give none here.
+    r"(?:take|give)_turn": lambda instruction, *group: None,
     r"pin_\w+": lambda instruction, registers: None,
     r"setmaxnreg_(?:inc|dec)_(\d+)": _set_register_count,
 }
