@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import signal
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +30,24 @@ def _abandon(subject: Subject, case: str, cause: str) -> None:
     with note_of(subject, case).open("a", encoding="utf-8") as note:
         note.write(cause)
     os._exit(1)
+
+
+@contextlib.contextmanager
+def patience() -> Iterator[None]:
+    """Interrupts a compiler or simulator that spins. It counts processor time, so a busy machine does no harm."""
+
+    def interrupt(*_: object) -> None:
+        raise TimeoutError(f"no answer in {PATIENCE_SECONDS} s of processor time")
+
+    if not hasattr(signal, "SIGPROF") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGPROF, interrupt)
+    signal.setitimer(signal.ITIMER_PROF, PATIENCE_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import warnings
@@ -61,7 +60,7 @@ def pytest_handlecrashitem(crashitem: str, report: Any) -> None:
 @pytest.fixture
 def trial(request: pytest.FixtureRequest) -> Trial:
     is_isolated = subject().runs_natively and hasattr(request.config, "workerinput")
-    watch = functools.partial(crashes.watch, subject(), request.node.nodeid) if is_isolated else contextlib.nullcontext
+    watch = functools.partial(crashes.watch, subject(), request.node.nodeid) if is_isolated else crashes.patience
     return Trial(subject(), {mark.name for mark in request.node.iter_markers()}, watch)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 import tilelang
+from tile_conformance.crashes import patience
 from tile_conformance.subject import Subject
 from tile_conformance.tensors import Array, Guarded, View, blank
 from tilelang_core import ir
@@ -56,7 +57,7 @@ class Trial:
         self,
         subject: Subject,
         marks: Collection[str] = (),
-        watch: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
+        watch: Callable[[], AbstractContextManager[None]] = patience,
     ) -> None:
         self.subject, self.chip, self._marks, self._watch = subject, subject.chip, marks, watch
 
@@ -64,7 +65,7 @@ class Trial:
         """Ends the case as declined if the chip rightly refuses the program."""
         subject, program = self.subject, as_program(source)
         configs = {**subject.settings.pass_configs, **(pass_configs or {})}
-        with self._declining(program):
+        with self._declining(program), patience():
             compiled = tilelang.compile(program, target=subject.target, pass_configs=configs)
         return Kernel(compiled, None if subject.settings.build_only else subject.device, self._watch)
 

@@ -1,0 +1,29 @@
+"""The quick tier on each target that needs no device."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tile_conformance.results import Results
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["reference", "sim:sm_80", "sim:sm_90a", "sm_90a --build-only -k kernels.py", "sm_80 --build-only -k row_move"],
+)
+def test_quick_tier(arguments, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "tile_conformance",
+        "--json",
+        tmp_path / "out.json",
+        "--target",
+        *arguments.split(),
+    ]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    results = Results.model_validate_json((tmp_path / "out.json").read_bytes())
+    assert {case.outcome for case in results.cases if case.base} <= {"passed"}
+    assert results.counts()["passed"] > 0
