@@ -17,6 +17,6 @@ def test_examples(tmp_path):
 
 
 def test_listed_names():
-    listed = " ".join(re.findall(r"\| `(.*)` \|", MANUAL.split("## Names")[1])).split()
+    listed = " ".join(re.findall(r"\| `(.*)` \|", MANUAL.split("## Names")[1].split("## ")[0])).split()
     assert len(listed) > 100
     assert [pattern for pattern in listed if not fnmatch.filter(dir(T), pattern)] == []

@@ -109,3 +109,20 @@ def test_functions(run):
 
     want = [2.5 * 0.1, 2.5**5, 2.5**0.5, 1 / (1 + math.exp(-2.5)), 2, 2, 3, -2.5]
     assert run(main, torch.tensor([2.5], dtype=torch.float64)).tolist() == pytest.approx(want, rel=1e-14)
+
+
+def test_a_kernel_can_compile_another_while_it_is_traced(monkeypatch, run):
+    monkeypatch.setenv("TILELANG_FORCE_TARGET", "sim:sm_80")
+
+    @T.prim_func
+    def capped(Y: T.Tensor(64, "int32")):
+        with T.Kernel(2) as b:
+            for i in T.Parallel(32):
+                Y[T.max(T.min(b * 32 + i, 100), 0)] = i
+
+    @T.prim_func
+    def main(Y: T.Tensor(1, "int32")):
+        with T.Kernel(1):
+            Y[0] = int(run(capped).sum())
+
+    assert run(main).item() == 31 * 32

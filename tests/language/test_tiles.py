@@ -201,3 +201,16 @@ def test_printing_keeps_text(capfd):
 
     tilelang.compile(main)(torch.tensor([7, 8], dtype=torch.int32))
     assert capfd.readouterr().out.splitlines() == ['100%d "sure" 8', "now tile[0] = 7", "now tile[1] = 8"]
+
+
+@pytest.mark.parametrize(("add", "width"), [(T.atomic_addx2, 2), (T.atomic_addx4, 4)])
+def test_wide_atomics_give_the_old_values(run, add, width):
+    @T.prim_func
+    def main(Total: T.Tensor(8), X: T.Tensor(8), Old: T.Tensor(8)):
+        with T.Kernel(1, threads=8 // width):
+            at = T.get_thread_binding() * width
+            Old[at : at + width] = add(Total[at], X[at], return_prev=True)
+
+    total = torch.arange(8.0)
+    assert torch.equal(run(main, total, torch.ones(8)), torch.arange(8.0))
+    assert torch.equal(total, torch.arange(8.0) + 1)

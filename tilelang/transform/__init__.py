@@ -1,13 +1,22 @@
 """The keys of `pass_configs`."""
 
 import enum
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from tilelang_core.language.missing import config_key
 
 __all__ = ["PassConfigKey", "simplify_prim_func"]
 _Function = TypeVar("_Function")
 
 
-class PassConfigKey(str, enum.Enum):
+class _OpenToPlugins(enum.EnumMeta):
+    def __getattr__(cls, name: str) -> Any:
+        if not name.isupper() or name.startswith("_"):
+            raise AttributeError(name)
+        return cls.__members__.get(name) or config_key(name, cls.__members__)
+
+
+class PassConfigKey(str, enum.Enum, metaclass=_OpenToPlugins):
     """A key that a target has no use for is ignored."""
 
     # These change numbers.

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from tilelang_core import ir
-from tilelang_core.language.buffers import Buffer, Slice, Tile, element_of, region_of
+from tilelang_core.language.buffers import Buffer, Slice, Tile, element_of, region_of, store
 from tilelang_core.language.copies import matched_regions
-from tilelang_core.language.diagnostics import invalid, require_one_of, unsupported
+from tilelang_core.language.diagnostics import invalid, require_one_of
 from tilelang_core.language.loops import Hints, each_point
 from tilelang_core.language.trace import current, emit
 from tilelang_core.language.values import Scalar, Value, converted
@@ -83,24 +83,25 @@ def atomic_min(
     return _update("min", dst, value, memory_order, return_prev)
 
 
-def _add_run(dst: Tile, value: Tile, count: int, returns: bool) -> None:
-    if returns:
-        fix = "Call T.atomic_add with return_prev on each element."
-        raise unsupported("The old value of several elements would be a vector, which is not supported yet.", fix)
-    regions = region_of(dst), region_of(value)
-    for (offset,) in each_point((ir.as_expr(count),), per_thread=True):
+def _add_run(dst: Tile, value: Tile, count: int, returns: bool) -> Slice | None:
+    regions, shape = (region_of(dst), region_of(value)), (ir.as_expr(count),)
+    olds = ir.Buffer("olds", shape, regions[0].buffer.dtype, ir.LOCAL)
+    for (offset,) in each_point(shape, per_thread=True):
         target, source = (ir.Load(each.buffer, (*each.origin[:-1], each.origin[-1] + offset)) for each in regions)
-        _element("add", target, Value(source), None)
+        old = _element("add", target, Value(source), None, returns)
+        if returns:
+            store(olds, (offset,), old)
+    return Slice(ir.Region.whole(olds)) if returns else None
 
 
-def atomic_addx2(dst: Tile, value: Tile, return_prev: bool = False) -> None:
-    """Adds the two elements from `value` on to the two from `dst` on."""
-    _add_run(dst, value, 2, return_prev)
+def atomic_addx2(dst: Tile, value: Tile, return_prev: bool = False) -> Slice | None:
+    """Adds the two elements from `value` on to the two from `dst` on. `return_prev` gives a slice of the old ones."""
+    return _add_run(dst, value, 2, return_prev)
 
 
-def atomic_addx4(dst: Tile, value: Tile, return_prev: bool = False) -> None:
-    """Adds the four elements from `value` on to the four from `dst` on."""
-    _add_run(dst, value, 4, return_prev)
+def atomic_addx4(dst: Tile, value: Tile, return_prev: bool = False) -> Slice | None:
+    """Adds the four elements from `value` on to the four from `dst` on. `return_prev` gives a slice of the old ones."""
+    return _add_run(dst, value, 4, return_prev)
 
 
 def _first(tile: Tile) -> ir.Load:

@@ -77,7 +77,9 @@ def call_key(value: Any) -> tuple[Any, ...]:
 
 
 def _shape_of(tensor: Any) -> tuple[tuple[int, ...], Any, tuple[int, ...] | None]:
-    return tuple(tensor.shape), tensor.dtype, None if tensor.is_contiguous() else tuple(tensor.stride())
+    # Under torch.compile an extent can be symbolic, and `int` is what makes torch specialise on it.
+    strides = None if tensor.is_contiguous() else tuple(map(int, tensor.stride()))
+    return tuple(map(int, tensor.shape)), tensor.dtype, strides
 
 
 class _SignatureKnown(BaseException):
@@ -132,8 +134,8 @@ class _Place:
         if shape is None or len(shape) != self.rank:
             found = f"a {type(tensor).__name__}" if shape is None else f"of shape {tuple(shape)}"
             raise ArgumentError(f"`{self.parameter}` must be a tensor with {self.rank} dimensions, but is {found}.")
-        size: int = tensor.stride(self.axis) if self.is_stride else shape[self.axis]
-        return size * tensor.element_size() * 8 // self.bits if self.bits else size
+        size = int(tensor.stride(self.axis) if self.is_stride else shape[self.axis])
+        return size * int(tensor.element_size()) * 8 // self.bits if self.bits else size
 
 
 class EagerFunction:

@@ -4,22 +4,40 @@ from __future__ import annotations
 
 import functools
 import importlib
+import json
+import re
 from collections.abc import Callable
+from importlib import resources
 from typing import Any, TypeVar, cast
 
 from tilelang_core.errors import TileLangError
-from tilelang_core.language.diagnostics import closest, here, invalid
+from tilelang_core.language.diagnostics import NameNotSupported, closest, here, invalid
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def plugin_name(name: str) -> Any:
     """What a plugin offers under `name`, or `None`. Discovery is loaded only now, since most programs never ask."""
+    discovery = importlib.import_module("tilelang_core.plugin.discovery")
     try:
-        return importlib.import_module("tilelang_core.plugin.discovery").language_name(name)
+        found = discovery.language_name(name)
     except TileLangError as error:
-        error.span = error.span or here()
-        raise
+        raise NameNotSupported(error.cause, here(), error.fix) from None
+    if found is None:
+        _require_owner(name, discovery.registry())
+    return found
+
+
+def _require_owner(name: str, registry: Any) -> None:
+    """Says what to install, if `name` belongs to a known plugin that is missing."""
+    for hint in json.loads(resources.files("tilelang_core.plugin").joinpath("install_hints.json").read_bytes()):
+        kind = hint["kinds"][0]
+        if kind in registry.plugins or not re.fullmatch(hint.get("language", ""), name):
+            continue
+        failure = registry.broken.get(kind)
+        state = f"did not load: {failure}" if failure else "is not installed."
+        cause = f"`{name.rpartition('.')[2]}` comes from the plugin {hint['package']}, which {state}"
+        raise NameNotSupported(cause, here(), f"pip install {'--upgrade ' * bool(failure)}{hint['package']}")
 
 
 def extensible(operation: _F) -> _F:

@@ -20,7 +20,10 @@ def block_indices() -> tuple[ir.Var, ...]:
 
 
 class Launcher:
-    """The `with` block of one launch. A plugin's dialect of `T.Kernel` can derive from it."""
+    """The `with` block of one launch. A plugin's dialect of `T.Kernel` can derive from it.
+
+    `target` is what the program is compiled for when its caller names none.
+    """
 
     def __init__(
         self,
@@ -28,8 +31,10 @@ class Launcher:
         threads: Sequence[int] | int | None = None,
         prelude: str | None = None,
         name: str | None = None,
+        target: str | None = None,
     ) -> None:
         self.trace, self.rank = current(), len(grid)
+        self.trace.target = target or self.trace.target
         counts = threads if isinstance(threads, Sequence) else [128 if threads is None else threads]
         if not 1 <= len(grid) <= 3 or not 1 <= len(counts) <= 3:
             raise invalid("T.Kernel takes one to three grid extents and thread counts.", "Fold axes with // and %.")

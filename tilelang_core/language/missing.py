@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
-from tilelang_core.errors import TileLangError
 from tilelang_core.language.diagnostics import NameNotSupported, NoSuchName, closest, here
 from tilelang_core.language.extensions import plugin_name
 
@@ -48,11 +47,7 @@ def resolve(name: str, known: Iterable[str]) -> Any:
     """A plugin's addition to `T`, or else an error that says what to write instead."""
     if name.startswith("_") and (name.endswith("_") or not name.startswith("__")):
         raise AttributeError(f"module 'tilelang.language' has no attribute {name!r}")
-    try:
-        found = plugin_name(name)
-    except TileLangError as error:
-        raise NameNotSupported(error.cause, error.span, error.fix) from None
-    if found is not None:
+    if (found := plugin_name(name)) is not None:
         return found
     for patterns, fix in _PORTABLE_WAYS.items():
         if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
@@ -60,3 +55,11 @@ def resolve(name: str, known: Iterable[str]) -> Any:
     guess = closest(name, known)
     fix = f"Did you mean T.{guess}?" if guess else "See dir(tilelang.language) for the names that there are."
     raise NoSuchName(f"There is no T.{name}.", here(), fix)
+
+
+def config_key(name: str, known: Iterable[str]) -> Any:
+    """A plugin's addition to `PassConfigKey`, or else an error."""
+    if (found := plugin_name(f"PassConfigKey.{name}")) is not None:
+        return found
+    guess = closest(name, known)
+    raise NoSuchName(f"There is no PassConfigKey.{name}.", here(), f"Leave it out, or use {guess or 'another key'}.")

@@ -56,6 +56,7 @@ class Trace:
         self.outputs: list[ir.Buffer] = []
         self.pass_configs: dict[str, object] = {}
         self.compile_flags: list[str] = []
+        self.target: str | None = None
         self.host_conditions: list[ir.Expr] = []
         """The run-time conditions around this point, outside any kernel."""
         self.host_checks: list[ir.Stmt] = []
@@ -178,4 +179,24 @@ def current() -> Trace:
 
 
 def emit(stmt: ir.Stmt) -> None:
+    """Records a statement at the user's current line."""
     current().emit(stmt)
+
+
+@contextmanager
+def enclosed(wrap: Callable[[ir.Block], ir.Stmt]) -> Iterator[None]:
+    """Records the `with` block as the one statement that `wrap` makes of it."""
+    trace = current()
+    trace.kernel()
+    trace.open()
+    yield
+    trace.emit(wrap(trace.close()))
+
+
+def new_variable(dtype: ir.DType, count: int | None = None) -> ir.Var:
+    """A variable for a statement to bind, named by the user. With `count`, it is known to be in `range(count)`."""
+    trace = current()
+    var = trace.result(dtype)
+    if count is not None:
+        trace.facts.count(var, ir.as_expr(count))
+    return var

@@ -1,12 +1,13 @@
 """Lets kernels that say `from tvm import tirx` trace.
 
 They were written for a TVM whose expressions were the language's own, and ours are not. So once the real TVM is
-imported, by anyone, it gains the old names that it lacks, and its few scalar builders make our values while a kernel
-is being traced. At any other time it behaves as before. Nothing here imports it.
+imported, by anyone, it gains the old names that it lacks, and its few scalar builders make our values when a kernel
+that is being traced calls them. Every other call is TVM's own. Nothing here imports it.
 """
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -31,12 +32,22 @@ _CLASSES: dict[str, Callable[..., Value]] = {
 }
 
 
+def _called_by_a_kernel() -> bool:
+    """TVM and our passes get TVM's own builders even during a trace, since a kernel's body can compile another."""
+    package = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
+    return tracing() is not None and package not in ("tvm", "tvm_ffi", "tilelang_core")
+
+
 def _either(ours: Callable[..., Value], theirs: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: (ours if tracing() else theirs)(*args, **kwargs)
+    @functools.wraps(theirs)
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        return (ours if _called_by_a_kernel() else theirs)(*args, **kwargs)
+
+    return dispatch
 
 
 def _constructor(ours: Callable[..., Value], theirs: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda cls, *args, **kwargs: ours(*args, **kwargs) if args and tracing() else theirs(cls)
+    return lambda cls, *args, **kwargs: ours(*args, **kwargs) if args and _called_by_a_kernel() else theirs(cls)
 
 
 def _no_visitors(*_: object, **__: object) -> None:
@@ -44,8 +55,8 @@ def _no_visitors(*_: object, **__: object) -> None:
 
 
 def _adapt(tvm: Any) -> None:
-    tirx = getattr(tvm, "tirx", None)
-    if tirx is None:
+    tirx: Any = getattr(tvm, "tirx", None)
+    if not all(hasattr(tirx, name) for name in (*_FUNCTIONS, *_CLASSES)):
         return
     for name, function in _FUNCTIONS.items():
         setattr(tirx, name, _either(function, getattr(tirx, name)))

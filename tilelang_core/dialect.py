@@ -1,0 +1,42 @@
+"""What a plugin needs to add names to `T`. Part of the plugin API; see "Adding to the language" in the manual.
+
+The functions that a plugin offers run while a kernel is traced. They read their arguments with `region_of` and its
+like, and record IR with `emit`. They can also call the language's own operations, and store elements of a `Buffer`.
+"""
+
+from tilelang_core.language.buffers import Buffer, Slice, Tile, region_of
+from tilelang_core.language.copies import copy, fill, matched_regions
+from tilelang_core.language.diagnostics import invalid, unsupported
+from tilelang_core.language.kernel import Launcher
+from tilelang_core.language.loops import Parallel, Pipelined
+from tilelang_core.language.matrices import gemm
+from tilelang_core.language.memory import allocate, view
+from tilelang_core.language.reductions import reduce
+from tilelang_core.language.trace import emit, enclosed, new_variable
+from tilelang_core.language.values import Scalar, Value, constant, converted
+
+__all__ = [
+    "Buffer",
+    "Launcher",
+    "Parallel",
+    "Pipelined",
+    "Scalar",
+    "Slice",
+    "Tile",
+    "Value",
+    "allocate",
+    "constant",
+    "converted",
+    "copy",
+    "emit",
+    "enclosed",
+    "fill",
+    "gemm",
+    "invalid",
+    "matched_regions",
+    "new_variable",
+    "reduce",
+    "region_of",
+    "unsupported",
+    "view",
+]
