@@ -6,12 +6,14 @@ import dataclasses
 from collections import defaultdict
 
 from tilelang_core import ir
-from tilelang_core.passes import dataflow, normalise
+from tilelang_core.passes import dataflow, normalise, ownership
 from tilelang_core.passes.context import Context, Threads
 
 
 def settle_homes(ctx: Context, body: ir.Block) -> ir.Block:
-    reasons = _homeless(ctx, body)
+    irregular: dict[ir.Buffer, str] = {}
+    body = ctx.rewrite(body, lambda stmt, team: _search_for_own_points(ctx, stmt, team, irregular))
+    reasons = _homeless(ctx, body) | irregular
     if not reasons:
         return body
     shared = {fragment: dataclasses.replace(fragment, memory=ir.SHARED) for fragment in reasons}
@@ -39,6 +41,35 @@ def settle_homes(ctx: Context, body: ir.Block) -> ir.Block:
 
     body = ir.rewrite(ir.substitute(ir.replace_statements(body, once), shared | views), stmt=settle)
     return (*normalise.zero_where_read(ctx, body, list(shared.values())), *body)
+
+
+def _search_for_own_points(
+    ctx: Context, loop: ir.Stmt, team: Threads, homeless: dict[ir.Buffer, str]
+) -> ir.Block | None:
+    """Where a loop can tell which thread runs it, and the user's layout has no digits, threads try all points."""
+    if not isinstance(loop, ir.Parallel) or not (loop.thread_map or ctx.launch.thread_maps):
+        return None
+    if ctx.launch.thread not in ir.vars_in(*ir.walk(loop.body)) and all(
+        b.memory != ir.LOCAL for b in ir.touches([loop])
+    ):
+        return None
+    maps, touches = dict(ctx.launch.thread_maps), ownership.touches(loop)
+    demands = [
+        (maps[touch.fragment], touch.fragment.shape, touch.indices) for touch in touches if touch.fragment in maps
+    ]
+    for mapping, shape, point in [(loop.thread_map, loop.extents, loop.vars)] if loop.thread_map else demands[:1]:
+        if ir.is_constant(shape) and ownership.user_layout(mapping, ir.as_ints(shape), team) is None:
+            homeless.update(
+                dict.fromkeys((touch.fragment.storage for touch in touches), "a layout of the user's is irregular")
+            )
+            owner = ir.substitute(
+                mapping.thread, {mapping.replica: ir.ZERO, **dict(zip(mapping.indices, point, strict=True))}
+            )
+            nest = ir.when(ir.equal(owner, ctx.rank(team)), loop.body)
+            for var, extent in zip(reversed(loop.vars), reversed(loop.extents), strict=True):
+                nest = (ir.For(var, extent, nest),)
+            return (ir.Step(nest),)
+    return None
 
 
 def _homeless(ctx: Context, body: ir.Block) -> dict[ir.Buffer, str]:

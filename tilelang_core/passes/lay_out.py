@@ -9,17 +9,18 @@ from __future__ import annotations
 import heapq
 import math
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tilelang_core import ir
-from tilelang_core.errors import UnsupportedError
-from tilelang_core.layout import Layout
+from tilelang_core.layout import SLOT, THREAD, Layout
 from tilelang_core.layout.spread import spread
 from tilelang_core.passes import addressing, elementwise, fragments, matrix, ownership
 from tilelang_core.passes.context import Context, Threads
 
 _SMALL = 32
 """A fragment of up to this many elements is cheap for every thread to hold."""
+_MOST_UNSHARED_SLOTS = 64
 
 
 @dataclass(eq=False)
@@ -52,27 +53,11 @@ def thread_level(ctx: Context, block: ir.Block, team: Threads | None = None) -> 
     return [(stmt, threads) for stmt, threads in statements if stmt not in in_loops]
 
 
-def _user_layout(
-    ctx: Context, mapping: ir.ThreadMap, shape: tuple[int, ...], team: Threads, users: ir.Block
-) -> Layout | None:
-    layout = ownership.user_layout(mapping, shape, team)
-    observed = ctx.launch.thread in ir.vars_in(*ir.walk(users)) or any(b.memory == ir.LOCAL for b in ir.touches(users))
-    if layout is None and observed:
-        raise UnsupportedError(
-            "this loop depends on a T.Fragment layout whose thread number is not a sum of digits of the indices",
-            users[0].span,
-            "build the thread number from //, % and * alone, giving every thread the same number of elements",
-        )
-    return layout
-
-
 def _seed_by_hand(ctx: Context, body: ir.Block) -> None:
     loops = [(stmt, team) for stmt, team in ctx.walk(body) if isinstance(stmt, ir.Parallel)]
     for fragment, mapping in ctx.launch.thread_maps:
-        users = [(loop, team) for loop, team in loops if fragment in ir.touches([loop])]
-        if users and (
-            layout := _user_layout(ctx, mapping, fragment.dims, users[0][1], tuple(loop for loop, _ in users))
-        ):
+        team = next((team for loop, team in loops if fragment in ir.touches([loop])), None)
+        if team and (layout := ownership.user_layout(mapping, fragment.dims, team)):
             ctx.layouts[fragment] = layout
     for stmt, team in thread_level(ctx, body):
         if isinstance(stmt, ir.Store | ir.Accumulate | ir.While):
@@ -118,8 +103,13 @@ def _seed_gemm(ctx: Context, gemm: ir.Gemm, team: Threads) -> list[ir.Stmt]:
     return [*before, gemm, *after]
 
 
-def free_layout(ctx: Context, loop: ir.Parallel, team: Threads, alike: list[ir.Parallel] | None = None) -> Layout:
-    """A layout in which `loop`, and others of its extents that may inherit it, make wide, coalesced accesses."""
+def free_layout(
+    ctx: Context, loop: ir.Parallel, team: Threads, alike: Sequence[ir.Parallel] = (), unshared: Collection[int] = ()
+) -> Layout:
+    """A layout in which `loop`, and others of its extents that may inherit it, make wide, coalesced accesses.
+
+    A thread holds all of each dimension in `unshared`, if its registers allow.
+    """
     extents = ir.as_ints(loop.extents)
     moving = [dim for dim, extent in enumerate(extents) if extent > 1] or [0]
     uses = [
@@ -133,7 +123,7 @@ def free_layout(ctx: Context, loop: ir.Parallel, team: Threads, alike: list[ir.P
         along = [region for each, region in uses if each.vars[dim] in ir.vars_in(region.origin[-1])]
         return sum(region.buffer.memory == ir.GLOBAL for region in along), len(along), dim
 
-    fastest = max(moving, key=votes)
+    fastest = max([dim for dim in moving if dim not in unshared] or moving, key=votes)
     widths = [
         (
             addressing.vector_width(ctx, region.buffer, region.origin, each.vars[fastest], extents[fastest]),
@@ -145,7 +135,20 @@ def free_layout(ctx: Context, loop: ir.Parallel, team: Threads, alike: list[ir.P
     # A thread's run may span two accesses of the widest type; longer runs would stop neighbours coalescing.
     longest = min((2 * 8 * ctx.lanes.vector_bytes // buffer.dtype.bits for _, buffer in widths), default=1)
     vector = min(max((width for width, _ in widths), default=1), longest)
-    return spread(extents, team.size, ctx.lanes.width, vector, fastest)
+    return _spread(ctx, extents, team, unshared, vector, fastest)
+
+
+def _spread(
+    ctx: Context, shape: tuple[int, ...], team: Threads, unshared: Collection[int], vector: int = 1, fastest: int = -1
+) -> Layout:
+    rest = tuple(1 if dim in unshared else extent for dim, extent in enumerate(shape))
+    layout = spread(rest, team.size, ctx.lanes.width, vector, fastest)
+    own = [(shape[dim], dim, 1) for dim in sorted(unshared, reverse=True)]
+    # Runs along the last dimension come first, so that they can still be moved as vectors.
+    slots = [*own, *layout.spec(SLOT)] if len(shape) - 1 in unshared else [*layout.spec(SLOT), *own]
+    kept = Layout.registers(shape, layout.spec(THREAD), slots)
+    free = spread(shape, team.size, ctx.lanes.width, vector, fastest)
+    return kept if kept.is_valid and kept.slots <= max(free.slots, _MOST_UNSHARED_SLOTS) else free
 
 
 class _Inference:
@@ -157,6 +160,12 @@ class _Inference:
         for rank, site in enumerate(self.sites):
             for fragment in dict.fromkeys(touch.fragment for touch in site.touches):
                 self.users[fragment].append(rank)
+        # A dimension that some loop indexes without its own variables is best kept whole in each thread.
+        self.unshared: dict[ir.Buffer, set[int]] = defaultdict(set)
+        for site in self.sites:
+            for fragment, indices, _, _ in site.touches:
+                steady = (dim for dim, index in enumerate(indices) if not ir.vars_in(index) & set(site.loop.vars))
+                self.unshared[fragment].update(dim for dim in steady if fragment.dims[dim] > 1)
         self.sums = {touch.fragment for site in self.sites for touch in site.touches if touch.accumulates}
         self.outside = {
             region.buffer: team
@@ -171,7 +180,7 @@ class _Inference:
         ctx = self.ctx
         for site in self.sites:
             mapping, extents = site.loop.thread_map, ir.as_ints(site.loop.extents)
-            if mapping and (layout := _user_layout(ctx, mapping, extents, site.team, (site.loop,))):
+            if mapping and (layout := ownership.user_layout(mapping, extents, site.team)):
                 self.settle(site, layout)
         for site in self.sites:
             self.propagate()
@@ -227,16 +236,29 @@ class _Inference:
         return min(distinct, key=cost) if len(distinct) > 1 else next(iter(distinct), None)
 
     def choose(self, site: _Site) -> None:
+        trial = self.free_layout(site)
         for touch in site.touches:
             size = math.prod(touch.fragment.dims)
             is_free = touch.fragment not in self.ctx.layouts and touch.fragment not in self.sums
-            # The fragment goes first if no loop sweeps all of it, or if every thread will want to read it.
-            only_in_parts = all(self.sites[rank].size < size for rank in self.users[touch.fragment])
-            if is_free and (only_in_parts or (touch.fragment in self.outside and max(size, site.size) <= _SMALL)):
+            # The fragment goes first if no loop could pass a layout to it, or if every thread will want to read it.
+            only_in_parts = is_free and all(self.sites[rank].size < size for rank in self.users[touch.fragment])
+            only_in_parts = only_in_parts and not ownership.fragment_layout(
+                self.ctx, site.loop, trial, site.team, touch
+            )
+            if only_in_parts or (is_free and touch.fragment in self.outside and max(size, site.size) <= _SMALL):
                 self.choose_for_fragment(touch.fragment)
-        layout = self.inherit(site)
-        alike = [other.loop for other in self.related(site) if other.loop.extents == site.loop.extents]
-        self.settle(site, layout or free_layout(self.ctx, site.loop, site.team, alike))
+        self.settle(site, self.inherit(site) or trial)
+
+    def free_layout(self, site: _Site) -> Layout:
+        alike = [other for other in self.related(site) if other.loop.extents == site.loop.extents]
+        unshared = {
+            other.loop.vars.index(index)
+            for other in alike
+            for touch in other.touches
+            for dim in self.unshared[touch.fragment]
+            if isinstance(index := touch.indices[dim], ir.Var) and index in other.loop.vars
+        }
+        return free_layout(self.ctx, site.loop, site.team, [each.loop for each in alike], unshared)
 
     def related(self, site: _Site) -> list[_Site]:
         """The loops without a layout that fragments connect to `site`."""
@@ -252,11 +274,8 @@ class _Inference:
 
     def choose_for_fragment(self, fragment: ir.Buffer) -> None:
         users = self.users[fragment]
-        threads = (self.sites[users[0]].team if users else self.outside[fragment]).size
-        is_small = math.prod(fragment.dims) <= _SMALL
-        layout = (
-            Layout.replicated(fragment.dims, threads)
-            if is_small
-            else spread(fragment.dims, threads, self.ctx.lanes.width)
-        )
-        self.assign(fragment, layout)
+        team, shape = self.sites[users[0]].team if users else self.outside[fragment], fragment.dims
+        if math.prod(shape) <= _SMALL:
+            self.assign(fragment, Layout.replicated(shape, team.size))
+        else:
+            self.assign(fragment, _spread(self.ctx, shape, team, self.unshared[fragment]))

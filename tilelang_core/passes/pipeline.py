@@ -60,7 +60,7 @@ def _stages(chip: Chip) -> dict[str, list[Pass]]:
             *with_lanes(lay_out.lay_out, convert.convert_layouts, stage_output.stage_output),
             *with_lanes(copies.place_copies, finalize.combine_copies, masks.skip_masks),
         ],
-        "schedule": [schedule.schedule, *with_lanes(blocks.map_blocks)],
+        "schedule": [schedule.schedule, *with_lanes(blocks.map_blocks, teams.split_teams)],
         # Reused bytes are hazards, so addresses come first.
         "synchronise": [
             allocate.allocate,

@@ -158,7 +158,9 @@ class _Synchroniser:
                 body, left = self.block(stmt.body, {}, inner)
                 steps, _ = self.finish(left, inner)
                 done = {
-                    key: _Progress(_FINISHED, not self.fence_after(key), False) for key in self.inside([stmt], team)
+                    key: _Progress(_FINISHED, not self.fence_after(key), False)
+                    for key in self.inside([stmt], team)
+                    if key.buffer.memory not in (ir.FRAGMENT, ir.LOCAL)
                 }
                 return (dataclasses.replace(stmt, body=(*body, *steps)),), _merge(state, done)
             case ir.If() | ir.For() | ir.While():

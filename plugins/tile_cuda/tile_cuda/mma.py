@@ -86,7 +86,7 @@ def instructions(capability: int) -> Iterator[MatrixInstruction]:
         return
     modern = capability >= 80
     yield from (_row(16, 16 if modern else 8, ir.FLOAT16, ir.FLOAT16, c) for c in (ir.FLOAT32, ir.FLOAT16))
-    yield from (_row(*((16, 32) if modern else (8, 16)), a, b, ir.INT32) for a in INT8S for b in INT8S)
+    yield from (_row(*((16, 32) if modern else (8, 16)), dtype, dtype, ir.INT32) for dtype in INT8S)
     if modern:
         yield _row(16, 16, ir.BFLOAT16, ir.BFLOAT16, ir.FLOAT32)
         yield _row(16, 8, ir.FLOAT32, ir.FLOAT32, ir.FLOAT32)

@@ -6,6 +6,7 @@ import dataclasses
 
 from tilelang_core import ir
 from tilelang_core.errors import UnsupportedError
+from tilelang_core.passes import teams
 from tilelang_core.passes.context import Context, Threads
 
 
@@ -142,7 +143,7 @@ class _Barriers:
             return (ir.Barrier(ir.ZERO, ir.as_expr(team.size)) if self.ctx.added_threads else ir.Barrier(),)
         if team.first // width == (sum(team) - 1) // width:
             return (ir.Call(ir.operations.SYNC_WARP, (self.ctx.lane_mask(team.first % width, team.size),)),)
-        if team.first % width or team.size % width or not (team in self.numbers or self.free):
+        if not teams.has_barrier(self.ctx, team) or not (team in self.numbers or self.free):
             raise UnsupportedError(
                 f"threads {team.first} to {sum(team) - 1} must wait for one another here, "
                 f"and {self.ctx.chip.name} has no barrier for them",
