@@ -1,5 +1,8 @@
 """The Triton rival: a persistent matrix product that loads and stores through tensor descriptors."""
 
+# Triton's language is not typed Python.
+# mypy: ignore-errors
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -9,8 +12,6 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-# rows, columns, depth, stages, warps
-TILES = [(128, 256, 64, 3, 8), (128, 256, 64, 4, 8), (128, 128, 64, 4, 4), (64, 128, 64, 4, 4), (256, 128, 64, 3, 8)]
 PANEL = 16
 
 
@@ -42,14 +43,17 @@ def _matmul(
         C.store([row, column + BN // 2], right)
 
 
-def runner(
-    a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, tile: tuple[int, ...], cores: int
-) -> Callable[[], object]:
+def runner(a: torch.Tensor, b: torch.Tensor, tile: tuple[int, ...]) -> Callable[[], torch.Tensor]:
     bm, bn, bk, stages, warps = tile
+    c = a.new_full((a.shape[0], b.shape[1]), float("nan"))
+    cores = torch.cuda.get_device_properties(a.device).multi_processor_count
     boxes = ((a, [bm, bk]), (b, [bk, bn]), (c, [bm, bn // 2]))
     descriptors = [TensorDescriptor.from_tensor(tensor, box) for tensor, box in boxes]
     down, across, steps = triton.cdiv(c.shape[0], bm), triton.cdiv(c.shape[1], bn), triton.cdiv(a.shape[1], bk)
     launch = _matmul[(min(down * across, cores),)]
-    return lambda: launch(
-        *descriptors, down, across, steps, bm, bn, bk, PANEL, cores, num_stages=stages, num_warps=warps
-    )
+
+    def run() -> torch.Tensor:
+        launch(*descriptors, down, across, steps, bm, bn, bk, PANEL, cores, num_stages=stages, num_warps=warps)
+        return c
+
+    return run

@@ -1,0 +1,79 @@
+"""What a kernel costs the host: to launch, to compile, and to read back from the disk cache."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from benchmarks import timing
+from benchmarks.work import randn
+from examples.plain_kernels import add_into, gemm
+
+
+@dataclass(frozen=True)
+class Cost:
+    what: str
+    value: float
+    unit: str
+    at_most: float | None = None
+    note: str = ""
+
+
+def launch(device: str) -> list[Cost]:
+    a, b, c = torch.randn(3, 1024, device=device).unbind()
+    x, y = randn(device, (128, 64), (64, 128))
+    add, product = add_into(1024), gemm(128, 128, 64, bm=64, bn=128, threads=128)
+    add(a, b, c)
+    timing.require_close("add_into", c, a + b)
+    timing.require_close("gemm", product(x, y), x.float() @ y.float())
+    runners: dict[str, timing.Runner] = {
+        "torch.add": lambda: torch.add(a, b, out=c),
+        "add_into": lambda: add(a, b, c),
+        "torch.mm": lambda: torch.mm(x, y),
+        "gemm": lambda: product(x, y),
+    }
+    us = timing.host_us(runners, device, *((1, 1) if device == "cpu" else ()))
+
+    def cost(what: str, ours: str, theirs: str, at_most: float | None = None) -> Cost:
+        return Cost(what, us[ours] / us[theirs], f"× {theirs}", at_most, f"{us[ours]:.1f} µs against {us[theirs]:.1f}")
+
+    return [
+        cost("launch with three tensors", "add_into", "torch.add", 1.2),
+        cost("launch of a GEMM that allocates its result", "gemm", "torch.mm"),
+    ]
+
+
+def compilation(device: str) -> list[Cost]:
+    """Each figure comes from a process of its own."""
+
+    def run(folder: str, *arguments: str) -> Any:
+        environment = {**os.environ, "TILELANG_CACHE_DIR": folder}
+        environment.pop("TILELANG_DISABLE_CACHE", None)
+        command = [sys.executable, "-m", "benchmarks.compile_time", *arguments]
+        return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        attention, product, hit = (
+            run(first, "attention", "--after-imports"),
+            run(second, "--after-imports"),
+            run(second),
+        )
+    if not hit["from_cache"]:
+        raise AssertionError("a new process compiled the GEMM again")
+    return [
+        Cost(
+            "cold compile of attention, imports aside", attention["wall"], "s", 2.5, f"{attention['cpu']:.2f} s of CPU"
+        ),
+        Cost("cold compile of the GEMM, imports aside", product["wall"], "s", None, f"{product['cpu']:.2f} s of CPU"),
+        Cost("disk hit, first kernel of a process", hit["wall"] * 1e3, "ms", None, "imports TVM" * hit["tvm"]),
+    ]
+
+
+PARTS = {"launch": launch, "compile": compilation}

@@ -1,0 +1,93 @@
+"""The benchmark's own machinery, at sizes that the interpreter can take."""
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import BrokenExecutor
+
+import pytest
+
+import tilelang
+import tilelang.language as T
+from benchmarks import contest, plain, processes, report
+from benchmarks.work import Goal, tiles
+
+
+@pytest.fixture(autouse=True)
+def _on_the_interpreter(_targets_as_written, monkeypatch):
+    monkeypatch.setenv("TILELANG_FORCE_TARGET", "reference")
+
+
+@tilelang.jit(out_idx=[-1])
+def idle_after(M, N, K, rows):
+    @T.prim_func
+    def main(A: T.Tensor((M, K), "float16"), B: T.Tensor((K, N), "float16"), C: T.Tensor((M, N), "float16")):
+        with T.Kernel(1):
+            total = T.alloc_fragment((rows, N), "float32")
+            a, b = T.alloc_shared((rows, K), "float16"), T.alloc_shared((K, N), "float16")
+            T.copy(A[0, 0], a)
+            T.copy(B, b)
+            T.gemm(a, b, total, clear_accum=True)
+            T.copy(total, C[0, 0])
+
+    return main
+
+
+@pytest.mark.parametrize(
+    "work",
+    [plain.gemm_sm80(64, 64, 64), plain.gemm_float8(64, 64, 64), plain.attention(1, 1, 64, 64, True)],
+    ids=lambda work: work.name,
+)
+def test_a_row_is_measured_beside_its_rival(work):
+    result = contest.contest(dataclasses.replace(work, tiles=work.tiles[:1]), "cpu", rounds=1)
+    assert result.failures == result.absent == []
+    assert result.speed() == result.ms[result.rival] / result.ms[contest.OURS]
+
+
+def test_a_tile_that_leaves_output_unwritten_fails_alone():
+    work = dataclasses.replace(plain.gemm(32, 32, 32, False), factory=idle_after, tiles=tiles("rows", [32], [16]))
+    result = contest.contest(work, "cpu", rounds=1)
+    assert result.chosen[contest.OURS] == "32"
+    assert len(result.failures) == 1 and "wrong in 512 of 1024" in result.failures[0]
+
+
+def test_the_fastest_rival_that_is_right_sets_the_pace():
+    work = plain.gemm(32, 32, 32, False)
+
+    def problem(device):
+        a, b = (given := work.problem(device)).inputs
+        rivals = {"slow": lambda: time.sleep(0.01) or a @ b, "right": lambda: a @ b, "wrong": lambda: a, "broken": abs}
+        return dataclasses.replace(given, rivals=rivals)
+
+    result = contest.contest(dataclasses.replace(work, problem=problem, tiles=work.tiles[:1]), "cpu", rounds=1)
+    assert (result.rival, result.failures) == ("right", [])
+    assert [reason.split()[0] for reason in result.absent] == ["wrong", "broken"]
+
+
+def test_goals_are_judged_by_the_least_and_the_mean():
+    results = [contest.Result("gemm", "", 1, "", "cuBLAS", {"cuBLAS": ms, contest.OURS: 1}) for ms in (0.9, 1.6)]
+    goals = {"gemm": Goal(each=0.95, mean=1)}
+    assert list(report.summary(results, goals)) == [
+        "gemm: least 0.900, goal 0.95 MISSED; geometric mean of 2 1.200, goal 1.00 met"
+    ]
+    assert "MISSED" in next(report.summary([results[1], contest.Result("gemm", "", 1, "")], goals))
+
+
+def test_the_worker_outlives_a_crash_and_a_hang():
+    worker = processes.Worker(timeout=2)
+    with pytest.raises(BrokenExecutor):
+        worker.call(os._exit, 1)
+    with pytest.raises(TimeoutError, match="no answer in 2 s"):
+        worker.call(time.sleep, 60)
+    assert worker.call(abs, -3) == 3
+    worker.close()
+
+
+def test_the_command_writes_its_figures(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "--only", "launch", "--json", tmp_path / "figures.json"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    first, _ = json.loads((tmp_path / "figures.json").read_text())["host"]
+    assert f"launch with three tensors: {first['value']:.2f} × torch.add" in output
