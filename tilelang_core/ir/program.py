@@ -58,6 +58,8 @@ class Program:
     """Options set in the program's own text. The caller's take precedence."""
     compile_flags: tuple[str, ...] = ()
     span: Span | None = None
+    target: str | None = None
+    """What a plugin's dialect was written for. It is compiled for that, unless the caller names a target."""
 
     @property
     def buffer_map(self) -> dict[Buffer | Var, Buffer]:

@@ -36,6 +36,7 @@ def finished(trace: Trace, order: Sequence[str], returned: object, source: Sourc
         pass_configs=tuple(trace.pass_configs.items()),
         compile_flags=tuple(trace.compile_flags),
         span=trace.span,
+        target=trace.target,
     )
 
 
