@@ -10,4 +10,4 @@ def determine_target(target: TargetLike = "auto", return_object: bool = False) -
     resolved = resolve(target)
     if return_object:
         return resolved
-    return "sim:" * resolved.simulated + resolved.kind if target in (None, "auto") else target
+    return resolved.prefix + resolved.kind if target in (None, "auto") else target

@@ -27,6 +27,21 @@ template <int BYTES> TL_FUNCTION void tl_move(void* dst, const void* src) {
   *(tl_bytes<BYTES>*)dst = *(const tl_bytes<BYTES>*)src;
 }"""
 
+UPDATE = """
+// Any atomic update, as compare-and-swap on the word that holds the element.
+template <class Word, class T, class Change> TL_FUNCTION T tl_update(T* target, Change change) {
+  Word* word = (Word*)((unsigned long long)target & ~(sizeof(Word) - 1));
+  int position = ((char*)target - (char*)word) / sizeof(T);
+  union { Word word; T parts[sizeof(Word) / sizeof(T)]; } seen = {*(volatile Word*)word}, wanted;
+  for (;;) {
+    wanted = seen;
+    wanted.parts[position] = change(seen.parts[position]);
+    Word found = TL_COMPARE_AND_SWAP(word, seen.word, wanted.word);
+    if (found == seen.word) return seen.parts[position];
+    seen.word = found;
+  }
+}"""
+
 PHILOX = """
 struct tl_random { unsigned long long seed, sequence, offset; };
 TL_FUNCTION unsigned tl_random_bits(tl_random& stream) {  // Philox4x32-10
@@ -64,6 +79,26 @@ _MINIFLOATS: dict[str, tuple[int, int, int | None, str]] = {
     ir.FLOAT8_E5M2FNUZ: (2, 16, 0x80, "value.bits == 0x80"),
     ir.FLOAT4_E2M1: (1, 1, None, "false"),
 }
+
+
+def grid_barrier(
+    *, variable: str, barrier: str, fence: str, add: str, load: str, thread: str, block: str, blocks: str
+) -> str:
+    """`tl_sync_grid`, in a target's spellings. `thread` and `block` are 0 in just one of each."""
+    return f"""
+// Counts arrivals for ever: each barrier flips the top bit, so the counter needs no reset between launches.
+{variable} unsigned tl_grid_arrivals;
+TL_FUNCTION void tl_sync_grid() {{
+  {barrier};
+  if ({thread} == 0) {{
+    unsigned others = {blocks} - 1;
+    {fence};
+    unsigned before = {add}(&tl_grid_arrivals, {block} ? 1 : 0x80000000u - others);
+    while (!(({load}(&tl_grid_arrivals) ^ before) >> 31)) {{}}
+    {fence};
+  }}
+  {barrier};
+}}"""
 
 
 def conversions(dtype: ir.DType) -> str:

@@ -163,6 +163,17 @@ class Printer(ExpressionPrinter, abc.ABC):
         self.names.release(loop.var)
         return lines
 
+    def swapping_atomic(self, stmt: ir.Atomic, compare_and_swap: str) -> str:
+        """Any relaxed update, by a function `(word*, expected, wanted)` that returns the word it found."""
+        dtype = stmt.buffer.dtype
+        old, given = ir.Var("old", dtype), ir.Var("given", dtype)
+        wide = ir.FLOAT32 if dtype.is_float and dtype.bits < 32 else dtype
+        change = self.expr(ir.cast(ir.apply(stmt.op, ir.cast(old, wide), ir.cast(given, wide)), dtype))
+        self.require(library.UPDATE.replace("TL_COMPARE_AND_SWAP", compare_and_swap))
+        heading = f"[{self.name(given)} = {self.expr(stmt.value)}]({self.type(dtype)} {self.name(old)})"
+        word, target = ir.UINT64 if dtype.bits > 32 else ir.UINT32, ir.Address(stmt.buffer, stmt.indices)
+        return f"tl_update<{self.type(word)}>({self.expr(target)}, {heading} {{ return {change}; }})"
+
     def arguments(self, args: Iterable[ir.Expr | str]) -> str:
         return ", ".join(string_literal(arg) if isinstance(arg, str) else self.expr(arg) for arg in args)
 

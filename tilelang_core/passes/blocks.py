@@ -39,13 +39,20 @@ def map_blocks(ctx: Context, body: ir.Block) -> ir.Block:
     elif ir.ONE not in launch.grid[:2] and (order := launch.order or _order_for_reuse(ctx, body)):
         ctx.remark("schedule", f"blocks run in panels of {order.panel} {order.along}s", launch.span)
     limits = zip(launch.grid[1:], ctx.lanes.max_grid[1:], strict=True)
-    if not (order or persistent or any(prover.bounds(extent)[1] > limit for extent, limit in limits)):
+    # Each chiplet gets one stretch of the order, so the blocks must take equally long.
+    by_chiplet = ctx.chip.chiplets > 1 and dataflow.contains(body, ir.Gemm) and not (uneven or _may_wait(body))
+    if not (order or persistent or by_chiplet or any(prover.bounds(extent)[1] > limit for extent, limit in limits)):
         return body
 
     extents = [extent if prover.proves(extent >= 0) else ir.binary("max", extent, 0) for extent in launch.grid]
     count = ir.cast(ir.product(extents), ir.INT32)
     block = ctx.index("block", count)
     ctx.blocks, ctx.grid = (block, ir.Var("block_y"), ir.Var("block_z")), (count, ir.ONE, ir.ONE)
+    if by_chiplet and not persistent:
+        ctx.remark("schedule", f"neighbouring blocks share one of {ctx.chip.chiplets} chiplets", launch.span)
+        tile, chiplet, share = ctx.index("tile", count), block % ctx.chip.chiplets, count // ctx.chip.chiplets
+        first = chiplet * share + ir.minimum(chiplet, count % ctx.chip.chiplets)
+        return (ir.Let(tile, first + block // ctx.chip.chiplets), *_locate(ctx, tile, order), *body)
     if not persistent:
         return (*_locate(ctx, block, order), *body)
 
@@ -67,9 +74,12 @@ def map_blocks(ctx: Context, body: ir.Block) -> ir.Block:
 
 def _can_persist(ctx: Context, body: ir.Block) -> bool:
     """It pays when a producer can run on into the next block. Blocks that may wait for one another cannot."""
-    statements, main = list(ir.walk(body)), ctx.chip.engine("").role
-    may_wait = (isinstance(s, ir.While) or (isinstance(s, ir.Atomic) and s.order != "relaxed") for s in statements)
-    return any(ctx.chip.engine(stmt.engine).role != main for stmt in statements) and not any(may_wait)
+    main = ctx.chip.engine("").role
+    return any(ctx.chip.engine(stmt.engine).role != main for stmt in ir.walk(body)) and not _may_wait(body)
+
+
+def _may_wait(body: ir.Block) -> bool:
+    return any(isinstance(s, ir.While) or (isinstance(s, ir.Atomic) and s.order != "relaxed") for s in ir.walk(body))
 
 
 def _longest_first(ctx: Context, uneven: list[ir.For | ir.If]) -> _LongestFirst | None:

@@ -65,6 +65,7 @@ def _check_chip(launch: ir.Launch, chip: Chip) -> None:
         for part in ir.parts(stmt):
             if part.dtype not in chip.dtypes and part.dtype != ir.HANDLE:
                 alike = sorted(name for name in chip.dtypes if ir.as_dtype(name).kind == part.dtype.kind)
+                alike = [name for name in alike if name.startswith(part.dtype[: len("float8_e4m3")])] or alike
                 raise UnsupportedError(f"{chip.name} has no {part.dtype}.", stmt.span, f"Use {' or '.join(alike)}.")
         optional = isinstance(stmt, ir.Call) and stmt.operation in _OPTIONAL_OPERATIONS
         if isinstance(stmt, ir.Call) and optional and stmt.operation.name not in chip.operations:

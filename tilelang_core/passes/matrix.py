@@ -103,6 +103,7 @@ def is_in_place(row: MatrixInstruction, gemm: ir.Gemm, side: Side) -> bool:
 
 def tile(gemm: ir.Gemm, row: MatrixInstruction, threads: int) -> Tiling:
     """The grid of units that leaves each the least work."""
+    row = row.adapt(gemm) if row.adapt else row
     units = threads // row.threads
     by_rows = gemm.policy == "rows" or gemm.a.buffer.memory == ir.FRAGMENT or row.max_n is not None
 

@@ -9,6 +9,7 @@ from tilelang_core import ir
 from tilelang_core.errors import CompilerBug, ResourceError
 from tilelang_core.passes import (
     allocate,
+    arrange,
     blocks,
     check,
     convert,
@@ -24,6 +25,7 @@ from tilelang_core.passes import (
     normalise,
     overlap,
     place,
+    prefetch,
     route,
     schedule,
     stage_output,
@@ -58,9 +60,9 @@ def _stages(chip: Chip) -> dict[str, list[Pass]]:
         # Which copies remain for the chip's engines is known only once results have been staged.
         "layout": [
             *with_lanes(lay_out.lay_out, convert.convert_layouts, stage_output.stage_output),
-            *with_lanes(copies.place_copies, finalize.combine_copies, masks.skip_masks),
+            *with_lanes(copies.place_copies, arrange.arrange_tiles, finalize.combine_copies, masks.skip_masks),
         ],
-        "schedule": [schedule.schedule, *with_lanes(blocks.map_blocks, teams.split_teams)],
+        "schedule": [schedule.schedule, *with_lanes(prefetch.prefetch, blocks.map_blocks, teams.split_teams)],
         # Reused bytes are hazards, so addresses come first.
         "synchronise": [
             allocate.allocate,

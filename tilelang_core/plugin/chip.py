@@ -15,11 +15,31 @@ class Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
 
 
+class BankRule(Model):
+    """How loads, or stores, of `bytes` a lane are served, where that is not in turns of consecutive lanes."""
+
+    bytes: PositiveInt
+    writes: bool
+    count: PositiveInt
+    """The banks that they see."""
+    turns: tuple[int, ...]
+    """The turn of each lane of a warp, from 0."""
+
+
 class Banks(Model):
     """A warp's access is served in turns of `count * width` bytes; lanes of one turn collide within a bank."""
 
     count: PositiveInt = 32
     width: PositiveInt = 4
+    exceptions: tuple[BankRule, ...] = ()
+
+    def service(self, size: int, writes: bool, lanes: int) -> tuple[int, tuple[int, ...]]:
+        """For an access of `size` bytes a lane: the banks that it sees, and the turn of each of a warp's lanes."""
+        for rule in self.exceptions:
+            if (rule.bytes, rule.writes) == (size, writes):
+                return rule.count, rule.turns[:lanes]
+        together = max(1, self.count * self.width // max(size, self.width))
+        return self.count, tuple(lane // together for lane in range(lanes))
 
 
 class Memory(Model):
@@ -113,6 +133,8 @@ class MatrixInstruction(Model):
     truncates: bool = False
     """It multiplies with less precision than its operands have."""
     refuses: Refusal | None = None
+    adapt: Callable[..., Any] | None = None
+    """Given a `Gemm`, returns the row to use for it: this instruction, perhaps repeated or with operands reordered."""
     expand: Callable[..., Any] | None = None
     """Given the `Context` and a `MatrixTile`, returns the statements of one instruction."""
     prologue: Callable[..., Any] | None = None
@@ -187,6 +209,10 @@ class Chip(Model):
     producer: Producer | None = None
     tile_layout: Callable[[ir.Buffer], Layout | None] | None = None
     """The arrangement of a shared tile that matrix instructions read or write; `None` is row-major."""
+    free_tiles: bool = False
+    """In place of `tile_layout`: any arrangement will do, so take the one with the fewest bank conflicts."""
+    chiplets: PositiveInt = 1
+    """Parts with a cache each, to which consecutive blocks are dealt in turn."""
     dtypes: frozenset[str] = frozenset(ir.DTYPES) - {ir.FLOAT8_E4M3FNUZ, ir.FLOAT8_E5M2FNUZ}
     operations: frozenset[str] = frozenset()
     """The names of the thread-level operations in `ir.operations` that it has."""

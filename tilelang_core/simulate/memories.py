@@ -110,7 +110,8 @@ class OnChipMemory:
         core = self._core
         pointer.require_within(*self.extents[pointer.buffer.storage], size)
         if self._banks and not pointer.bulk:
-            extra = banks.conflicts(self._banks, core.warp_size, pointer.threads, pointer.addresses, size)
+            writes = kind != "reads"
+            extra = banks.conflicts(self._banks, core.warp_size, pointer.threads, pointer.addresses, size, writes)
             core.findings.count_conflicts(core.stmt.span, extra)
         return Event(core.stmt, pointer.buffer, core.engine.name, kind), self.history.cells(pointer.addresses, size)
 

@@ -18,15 +18,15 @@ if TYPE_CHECKING:
 
 
 def _members(block: Interpreter, lanes: Lanes, mask: Value) -> Value:
-    """Which lanes of its warp each lane's mask names. A full 32-bit mask names the whole warp, however wide."""
-    mask = lanes.each(mask).astype(np.uint64)[:, None]
-    named = (mask >> np.arange(block.warp_size, dtype=np.uint64)) & np.uint64(1) != 0
-    return named | (mask == np.uint64(0xFFFFFFFF))
+    """Which lanes of its warp each lane's mask names. In a wider warp, a 32-bit mask covers the lane's own 32."""
+    first = lanes.threads % block.warp_size // 32 * 32 * (mask.itemsize < 8)
+    wide = (lanes.each(mask).astype(np.uint64) << first.astype(np.uint64))[:, None]
+    return (wide >> np.arange(block.warp_size, dtype=np.uint64)) & np.uint64(1) != 0
 
 
 def _meet(block: Interpreter, lanes: Lanes, mask: Value) -> Value:
     """The position among `lanes` of each lane's partners in its warp, or -1. All that it names must be here."""
-    key = None if mask.ndim else ("partners", int(mask))
+    key = None if mask.ndim else ("partners", int(mask), mask.itemsize)
     partners = lanes.memo.get(key)
     if partners is None:
         size = block.warp_size
@@ -46,6 +46,8 @@ def _meet(block: Interpreter, lanes: Lanes, mask: Value) -> Value:
 def _shuffle(
     block: Interpreter, call: ir.Call, lanes: Lanes, value: Value, by: Value, width: Value, mask: Value
 ) -> Value:
+    if mask.itemsize < 8 and width.max() > 32:
+        mask = mask.astype(np.uint64) * np.uint64(0x1_0000_0001)
     partners = _meet(block, lanes, mask)
     if not value.ndim:
         return value

@@ -36,21 +36,6 @@ MBARRIERS = "\n".join(
     ]
 )
 
-UPDATE = """
-// Any atomic update, as compare-and-swap on the word that holds the element.
-template <class Word, class T, class Change> TL_FUNCTION T tl_update(T* target, Change change) {
-  Word* word = (Word*)((unsigned long long)target & ~(sizeof(Word) - 1));
-  int position = ((char*)target - (char*)word) / sizeof(T);
-  union { Word word; T parts[sizeof(Word) / sizeof(T)]; } seen = {*(volatile Word*)word}, wanted;
-  for (;;) {
-    wanted = seen;
-    wanted.parts[position] = change(seen.parts[position]);
-    Word found = atomicCAS(word, seen.word, wanted.word);
-    if (found == seen.word) return seen.parts[position];
-    seen.word = found;
-  }
-}"""
-
 ORDERED = """
 template <bool RELEASE, bool ACQUIRE, class Access> TL_FUNCTION auto tl_ordered(Access access) {
   if (RELEASE) __threadfence();
@@ -59,20 +44,16 @@ template <bool RELEASE, bool ACQUIRE, class Access> TL_FUNCTION auto tl_ordered(
   return result;
 }"""
 
-SYNC_GRID = """
-// Counts arrivals for ever: each barrier flips the top bit, so the counter needs no reset between launches.
-__device__ unsigned tl_grid_arrivals;
-TL_FUNCTION void tl_sync_grid() {
-  __syncthreads();
-  if (threadIdx.x + threadIdx.y + threadIdx.z == 0) {
-    unsigned others = gridDim.x * gridDim.y * gridDim.z - 1;
-    __threadfence();
-    unsigned before = atomicAdd(&tl_grid_arrivals, blockIdx.x + blockIdx.y + blockIdx.z ? 1 : 0x80000000u - others);
-    while (!((*(volatile unsigned*)&tl_grid_arrivals ^ before) >> 31)) {}
-    __threadfence();
-  }
-  __syncthreads();
-}"""
+SYNC_GRID = portable.grid_barrier(
+    variable="__device__",
+    barrier="__syncthreads()",
+    fence="__threadfence()",
+    add="atomicAdd",
+    load="*(volatile unsigned*)",
+    thread="threadIdx.x + threadIdx.y + threadIdx.z",
+    block="blockIdx.x + blockIdx.y + blockIdx.z",
+    blocks="gridDim.x * gridDim.y * gridDim.z",
+)
 
 FOREIGN_HEADERS = """
 #include <cuda_bf16.h>

@@ -169,12 +169,7 @@ class _CudaPrinter(Printer):
             self.type(dtype)
             self.require(library.half_add(dtype))
             return f"tl_atomic_add({target}, {value})"
-        old, given = ir.Var("old", dtype), ir.Var("given", dtype)
-        wide = ir.FLOAT32 if dtype.is_float and dtype.bits < 32 else dtype
-        change = self.expr(ir.cast(ir.apply(op, ir.cast(old, wide), ir.cast(given, wide)), dtype))
-        self.require(library.UPDATE)
-        function = f"[{self.name(given)} = {value}]({self.type(dtype)} {self.name(old)}) {{ return {change}; }}"
-        return f"tl_update<{self.type(_WORDS[max(32, dtype.bits)])}>({target}, {function})"
+        return self.swapping_atomic(stmt, "atomicCAS")
 
     def thread_operation(self, call: ir.Call) -> str:
         operation, args = call.operation, call.args

@@ -178,13 +178,13 @@ class _Flattener:
         ctx, dst, src, count = self.ctx, move.dst, move.src, move.dst.count or 1
 
         def shifted(address: ir.Address, by: ir.Expr | int) -> tuple[ir.Expr, ...]:
-            axis = _vector_axis(address.buffer)
+            axis = _vector_axis(ctx, address.buffer)
             return (*address.indices[:axis], address.indices[axis] + by, *address.indices[axis + 1 :])
 
         def is_whole(address: ir.Address) -> bool:
             checked = address.buffer.memory == ir.GLOBAL
             return not checked or addressing.is_whole_or_absent(
-                ctx, address.buffer, address.indices, _vector_axis(address.buffer), count
+                ctx, address.buffer, address.indices, _vector_axis(ctx, address.buffer), count
             )
 
         def inside(address: ir.Address) -> ir.Expr:
@@ -209,7 +209,9 @@ class _Flattener:
         return flat
 
 
-def _vector_axis(buffer: ir.Buffer) -> int:
+def _vector_axis(ctx: Context, buffer: ir.Buffer) -> int:
     """The dimension along which neighbours are adjacent."""
+    if layout := addressing.arrangement(ctx, buffer):
+        return max(range(len(buffer.shape)), key=lambda axis: layout.run("address", axis))
     adjacent = (axis for axis, step in enumerate(buffer.steps) if step is ir.ONE)
     return max(adjacent, key=lambda axis: ir.as_int(buffer.shape[axis]) or math.inf, default=len(buffer.shape) - 1)
