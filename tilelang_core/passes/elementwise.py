@@ -13,6 +13,10 @@ from tilelang_core.passes.context import Context, Threads
 
 
 def to_loops(ctx: Context, body: ir.Block) -> ir.Block:
+    return ir.rewrite(expand_tiles(ctx, body), stmt=lambda stmt: fix_extents(ctx, stmt))
+
+
+def expand_tiles(ctx: Context, body: ir.Block) -> ir.Block:
     """Leaves gemms, `Finalize`, and the copies between memories, for which the chip may have engines."""
 
     def expand(stmt: ir.Stmt, team: Threads) -> list[ir.Stmt] | None:
@@ -30,7 +34,7 @@ def to_loops(ctx: Context, body: ir.Block) -> ir.Block:
                 return _scan(ctx, stmt, team)
         return None
 
-    return ir.rewrite(ctx.rewrite(body, expand), stmt=lambda stmt: fix_extents(ctx, stmt))
+    return ctx.rewrite(body, expand)
 
 
 def copy_loop(ctx: Context, src: ir.Region, dst: ir.Region) -> ir.Parallel:

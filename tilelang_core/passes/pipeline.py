@@ -28,6 +28,7 @@ from tilelang_core.passes import (
     prefetch,
     route,
     schedule,
+    sequential,
     stage_output,
     synchronise,
     teams,
@@ -96,7 +97,7 @@ def lower(program: ir.Program, chip: Chip, options: Options, general: bool, obse
 
 
 def _run(ctx: Context, body: ir.Block, names: list[str], observe: Observer | None) -> ir.Block:
-    stages = _stages(ctx.chip)
+    stages = sequential.STAGES if ctx.chip.lanes and ctx.chip.lanes.sequential else _stages(ctx.chip)
     for name in names:
         for step in (*stages[name], *(own for after, own in ctx.chip.passes if after == name)):
             body = step(ctx, body)

@@ -89,6 +89,8 @@ class Lanes(Model):
     """The threads of a chip that has them."""
 
     width: PositiveInt
+    sequential: bool = False
+    """A block is one hardware thread, which does the work of the program's threads in turn."""
     max_threads: PositiveInt = 1024
     vector_bytes: PositiveInt = 16
     registers: PositiveInt = 255
