@@ -52,7 +52,9 @@ def patience() -> Iterator[None]:
 
 @contextlib.contextmanager
 def watch(subject: Subject, case: str) -> Iterator[None]:
-    timer = threading.Timer(PATIENCE_SECONDS, _abandon, (subject, case, f"no answer in {PATIENCE_SECONDS} s"))
+    # A kernel on the host's processor shares it with whatever else runs.
+    seconds = PATIENCE_SECONDS * (4 if subject.device == "cpu" else 1)
+    timer = threading.Timer(seconds, _abandon, (subject, case, f"no answer in {seconds} s"))
     timer.start()
     try:
         yield

@@ -19,8 +19,8 @@ class Subject:
         self.settings = settings
         self.target = targets.parse(settings.target)
         self.device = targets.device_type_of(self.target)
-        self.is_interpreted = self.target == targets.REFERENCE or self.target.simulated
-        self.runs_natively = not self.is_interpreted and not settings.build_only
+        self.is_modelled = self.target == targets.REFERENCE or self.target.simulated
+        self.runs_natively = (self.target.hosted or not self.is_modelled) and not settings.build_only
         self.chip: Chip | None = None
         """`reference` has none, and declines nothing."""
         if self.target != targets.REFERENCE:
@@ -31,12 +31,14 @@ class Subject:
     @property
     def evidence(self) -> str:
         """What a pass on this target shows."""
-        if self.is_interpreted:
+        if self.target.hosted and self.runs_natively:
+            return "emitted text on our host model"
+        if self.is_modelled:
             return "lowering only" if self.settings.build_only else "our host model only"
         return "vendor's compiler" if self.settings.build_only else "hardware"
 
     def require_device(self) -> None:
-        if self.runs_natively and not targets.plugin_of(self.target).ask("tilelang_detect"):
+        if self.runs_natively and not self.is_modelled and not targets.plugin_of(self.target).ask("tilelang_detect"):
             fix = f"add --build-only, or use --target sim:{self.target}"
             raise TargetError(f"this machine has no device for {self.target}", fix=fix)
 

@@ -239,3 +239,19 @@ def test_the_builder(trial, rng):
 
     a, b = small(rng, (100, 96)), small(rng, (96, 128))
     same(trial.run(p, A=a, B=b, C=np.zeros((100, 128)))["C"], a @ b)
+
+
+@pytest.mark.base
+def test_an_index_past_32_bits_does_not_wrap_into_the_tensor(trial):
+    @T.prim_func
+    def main(X: T.Tensor((4, 16), "int32"), Y: T.Tensor((4, 16), "int32"), far: T.int32):
+        with T.Kernel(1, threads=64):
+            x = T.alloc_shared((4, 16), "int32")
+            T.copy(X[far, 0], x)
+            for i, j in T.Parallel(4, 16):
+                Y[i, j] = x[i, j] + X[far + i, j] + 1
+            T.copy(x, Y[far, 0])
+
+    kernel = trial.compile(main)
+    for far in (2**28, 2**26, -(2**28)):
+        same(kernel(X=np.full((4, 16), 5), far=far)["Y"], 1)

@@ -209,3 +209,16 @@ def test_near_twins_are_not_confused(trial, dtype):
         got = evaluate(trial, {"scale": lambda x, y, factor=factor: x * T.dtype(dtype)(factor)}, x, x, dtype)["scale"]
         same(got, x * factor)
         same(np.signbit(got), np.signbit(factor))
+
+
+def test_reinterpreting_and_exponents(trial, rng):
+    functions = {
+        "next": lambda x, y: T.reinterpret(T.reinterpret(x, "int32") + 1, "float32"),
+        "exponent": lambda x, y: T.reinterpret(T.cast(T.reinterpret(x, "uint32") >> 23, "uint8"), "float8_e8m0fnu"),
+        "select": lambda x, y: T.Select(T.And(x > 1, T.Not(x > 50)), x, T.max_value("float32")),
+    }
+    x = rounded(rng.uniform(0.01, 100, 64), "float32")
+    got = evaluate(trial, functions, x, x, "float32")
+    same(got["next"], np.nextafter(x.astype("f"), np.float32(np.inf)))
+    same(got["exponent"], 2 ** np.floor(np.log2(x)))
+    same(got["select"], np.where((x > 1) & (x <= 50), x, np.finfo("f").max))

@@ -222,3 +222,34 @@ def test_assertions_that_hold_and_a_silent_print(trial):
             Y[T.get_thread_binding()] = n
 
     same(trial.run(main, n=4)["Y"], 4)
+
+
+def test_every_kind_of_loop(trial):
+    @T.prim_func
+    def main(Y: T.Tensor((40,), "int32"), step: T.int32):
+        with T.Kernel(1, threads=40):
+            for t in T.thread_binding(40, thread="threadIdx.x"):
+                total = T.alloc_var("int32")
+                for i, j in T.grid(2, 3):
+                    total = total * 2 + i * j
+                for k in T.unroll(7, 0, -3):
+                    total += k * t
+                for k in T.serial(t, 30, step):
+                    fresh = T.alloc_var("int32", k)
+                    fresh += 1
+                    total += fresh
+                Y[t] = total
+
+    same(trial.run(main, step=7)["Y"], [4 + 12 * t + sum(k + 1 for k in range(t, 30, 7)) for t in range(40)])
+
+
+def test_a_loop_layout_says_which_thread(trial):
+    @T.prim_func
+    def main(Y: T.Tensor((4, 64), "int32")):
+        with T.Kernel(1, threads=128):
+            layout = T.Fragment((4, 64), forward_fn=lambda i, j: (j // 2 * 4 + i, j % 2))
+            for i, j in T.Parallel(4, 64, loop_layout=layout):
+                Y[i, j] = T.get_thread_binding()
+
+    i, j = np.indices((4, 64))
+    same(trial.run(main)["Y"], j // 2 * 4 + i)
