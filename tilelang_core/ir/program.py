@@ -34,6 +34,8 @@ class Launch:
     safe_values: tuple[tuple[Buffer, Expr], ...] = ()
     prelude: str = ""
     min_blocks_per_core: int = 1
+    dialect: str = ""
+    """The backend whose own form of `T.Kernel` this is, and which alone can compile it."""
     span: Span | None = None
 
     @property

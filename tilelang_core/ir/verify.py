@@ -86,6 +86,6 @@ def _problem(stmt: Stmt, scope: set[Var], in_parallel: bool, lowered: bool) -> s
             return "the value has the wrong type"
         case If() | While() if stmt.condition.dtype != BOOL:
             return "the condition is not a bool"
-        case Copy() if stmt.src.shape != stmt.dst.shape:
+        case Copy() if stmt.src.shape != stmt.dst.shape and not getattr(stmt, "transpose", False):
             return "the regions differ in shape"
     return None

@@ -19,7 +19,9 @@ _FOREVER = (0, math.inf)
 def slot_bytes(ctx: Context, buffer: ir.Buffer) -> ir.Expr:
     """The size of one version of a buffer, padded so that the next is aligned too."""
     layout, alignment = ctx.layouts.get(buffer), ctx.alignment(buffer)
-    elements = ir.as_expr(layout.size("address")) if layout else buffer.size
+    memory = ctx.chip.memory(buffer.memory)
+    shape = memory.padded(buffer) if memory else buffer.shape
+    elements = ir.as_expr(layout.size("address")) if layout else ir.product(shape)
     return ir.ceildiv(ir.ceildiv(elements * buffer.dtype.bits, 8), alignment) * alignment
 
 
@@ -58,6 +60,19 @@ def append(ctx: Context, buffer: ir.Buffer) -> None:
     ctx.memory_use[buffer.memory] = ctx.addresses[buffer] + total_bytes(ctx, buffer)
 
 
+def sharing_bytes(ctx: Context) -> list[list[ir.Buffer]]:
+    """The groups of buffers that overlap, directly or by way of one another. All sizes must be constant."""
+    groups: list[list[ir.Buffer]] = []
+    for memory in ctx.chip.memories:
+        starts = {b: ir.as_ints([at])[0] for b, at in ctx.addresses.items() if b.memory == memory.name}
+        end = 0
+        for buffer in sorted(starts, key=starts.__getitem__):
+            groups += [[]] if starts[buffer] >= end else []
+            groups[-1].append(buffer)
+            end = max(end, starts[buffer] + ir.as_ints([total_bytes(ctx, buffer)])[0])
+    return [group for group in groups if len(group) > 1]
+
+
 def _lives(ctx: Context, body: ir.Block) -> dict[ir.Buffer, tuple[float, float]]:
     """The first and last statement, counted in program order, at which each buffer matters."""
     numbers = {stmt: number for number, stmt in enumerate(ir.walk(body))}
@@ -73,7 +88,7 @@ def _lives(ctx: Context, body: ir.Block) -> dict[ir.Buffer, tuple[float, float]]
                 continue
             size = ir.as_int(total_bytes(ctx, buffer))
             if (
-                unordered
+                (unordered if ctx.chip.lanes else buffer in ctx.pinned)
                 or buffer in ctx.per_warp
                 or not (ctx.options.reuse_memory and ctx.options.barriers)
                 or (size or 0) <= _WORTH_REUSING

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tilelang_core import ir
 from tilelang_core.errors import CompilerBug, Span
 from tilelang_core.layout import Layout
-from tilelang_core.plugin.chip import Chip, Lanes
+from tilelang_core.plugin.chip import Chip, Cores, Lanes
 from tilelang_core.plugin.options import Options
 from tilelang_core.prover import Prover
 from tilelang_core.report import Remark, Topic
@@ -63,6 +63,8 @@ class Context:
     """The passes' own buffers whose contents never outlast the block of statements that uses them."""
     per_warp: dict[ir.Buffer, Layout] = field(default_factory=dict)
     """Buffers of which each warp touches only the rows that it holds in this layout."""
+    pinned: set[ir.Buffer] = field(default_factory=set)
+    """Buffers that share their bytes with no other."""
     addresses: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
     memory_use: dict[str, ir.Expr] = field(default_factory=dict)
     descriptors: list[ir.Descriptor] = field(default_factory=list)
@@ -86,6 +88,12 @@ class Context:
         if self.chip.lanes is None:
             raise CompilerBug(f"a pass for threads ran on {self.chip.name}, which has none")
         return self.chip.lanes
+
+    @property
+    def cores(self) -> Cores:
+        if self.chip.cores is None:
+            raise CompilerBug(f"a pass for chips without lanes ran on {self.chip.name}")
+        return self.chip.cores
 
     @property
     def everyone(self) -> Threads:

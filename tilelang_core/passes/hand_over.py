@@ -37,13 +37,16 @@ def _resources(ctx: Context, body: ir.Block) -> list[Resource]:
         for buffer in dict.fromkeys(access.region.buffer.storage for access in ir.own_accesses(stmt)):
             users[buffer].append((stmt, path))
     written = ir.writes(body)
+    sharing = [] if ctx.chip.lanes else allocate.sharing_bytes(ctx)
+    agents = [{agent_of(ctx, stmt.engine) for buffer in group for stmt, _ in users.pop(buffer)} for group in sharing]
     groups: dict[object, list[ir.Buffer]] = defaultdict(list)
     for buffer, ((first, path), *later) in users.items():
         if buffer in written and any(agent_of(ctx, stmt.engine) != agent_of(ctx, first.engine) for stmt, _ in later):
             ring = ctx.versions[buffer].ring if buffer in ctx.versions else None
             journey = (first.engine, id(path[-1][0]), ring, *(stmt for stmt, _ in later))
             groups[journey if isinstance(first, ir.Copy) else buffer].append(buffer)
-    return [tuple(group) for group in groups.values()]
+    reused = (group for group, found in zip(sharing, agents, strict=True) if len(found) > 1)
+    return [tuple(group) for group in (*groups.values(), *reused)]
 
 
 class _Passing:

@@ -20,13 +20,13 @@ from tilelang_core.passes import (
     fragments,
     guards,
     hand_over,
+    laneless,
     lay_out,
     masks,
     normalise,
     overlap,
     place,
     prefetch,
-    route,
     schedule,
     sequential,
     stage_output,
@@ -34,7 +34,7 @@ from tilelang_core.passes import (
     teams,
 )
 from tilelang_core.passes.context import Context, Fit
-from tilelang_core.passes.lower import TO_THREADS, roles
+from tilelang_core.passes.lower import TO_THREADS
 from tilelang_core.passes.result import Lowered
 from tilelang_core.plugin.chip import Chip
 from tilelang_core.plugin.options import Options
@@ -56,22 +56,24 @@ def _stages(chip: Chip) -> dict[str, list[Pass]]:
             fit.economise,
             *with_lanes(teams.find_teams, fragments.settle_homes),
             place.place_gemms,
-            *with_lanes(elementwise.to_loops, otherwise=(route.route,)),
+            *with_lanes(elementwise.to_loops, otherwise=laneless.PLACE),
         ],
         # Which copies remain for the chip's engines is known only once results have been staged.
         "layout": [
             *with_lanes(lay_out.lay_out, convert.convert_layouts, stage_output.stage_output),
             *with_lanes(copies.place_copies, arrange.arrange_tiles, finalize.combine_copies, masks.skip_masks),
         ],
-        "schedule": [schedule.schedule, *with_lanes(prefetch.prefetch, blocks.map_blocks, teams.split_teams)],
+        "schedule": [
+            schedule.schedule,
+            *with_lanes(prefetch.prefetch, blocks.map_blocks, teams.split_teams, otherwise=(laneless.guard_edges,)),
+        ],
         # Reused bytes are hazards, so addresses come first.
         "synchronise": [
-            allocate.allocate,
-            hand_over.hand_over,
+            *with_lanes(allocate.allocate, hand_over.hand_over, otherwise=(laneless.pack, laneless.hand_over)),
             *with_lanes(overlap.overlap_products),
             synchronise.synchronise,
         ],
-        "lower": [*with_lanes(*TO_THREADS, otherwise=(roles.split_cores,))],
+        "lower": [*with_lanes(*TO_THREADS, otherwise=laneless.LOWER)],
     }
 
 

@@ -52,6 +52,7 @@ def _refilled(ctx: Context, loop: ir.For) -> list[ir.Buffer]:
         if isinstance(first, ir.Copy)
         and _completion(ctx, first) != "immediate"
         and (buffer.memory != ir.GLOBAL or buffer in ctx.workspaces)
+        and first.src.buffer not in ctx.workspaces  # which has one slot
         and dataflow.overwrites(first, buffer)
         and all(isinstance(outer, ir.If) for outer in dataflow.enclosing(path))
         and all(len(other) >= len(path) and other[len(path) - 1][0] is path[-1][0] for _, other in later)

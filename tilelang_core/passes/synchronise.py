@@ -86,7 +86,7 @@ class _Synchroniser:
     def fence_after(self, access: Footprint) -> str | None:
         """The fence that some other use of the same bytes would need after this access."""
         key = (access.buffer.storage, access.engine)
-        if not access.writes or not self.chip.memory(access.buffer.memory):
+        if self.chip.lanes and not (access.writes and self.chip.memory(access.buffer.memory)):
             return None
         if key not in self.fences:
             rules = (
@@ -267,7 +267,7 @@ class _Synchroniser:
                 private = earlier.buffer.memory in (ir.FRAGMENT, ir.LOCAL)
                 if progress.age != _FINISHED and not (private and rule and rule.in_order):
                     waits[earlier.engine] = min(progress.age, waits.get(earlier.engine, progress.age))
-                fence = rule.fence if rule and earlier.writes and not private else None
+                fence = rule.fence if rule and (earlier.writes or not self.chip.lanes) and not private else None
                 if fence and not progress.fenced:
                     fences[fence] = holder
                 if self.chip.lanes and holder == main and not (private or agent) and (fence or not progress.published):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from tilelang_core import ir
+from tilelang_core.ir import pipes
 from tilelang_core.layout import Layout
 
 
@@ -49,6 +50,20 @@ class Memory(Model):
     capacity: PositiveInt
     alignment: PositiveInt = 16
     banks: Banks | None = None
+    row_bytes: PositiveInt = 1
+    """Without lanes: each row of a tile is padded to a multiple of this."""
+    square: PositiveInt = 1
+    """Without lanes: above 1, tiles are held in square blocks whose side is at least this, and at least a row."""
+
+    def grain(self, dtype: ir.DType) -> int:
+        """The number of elements to a multiple of which a row is padded."""
+        return max(self.square, self.row_bytes // dtype.bytes)
+
+    def padded(self, buffer: ir.Buffer) -> tuple[ir.Expr, ...]:
+        """The shape that a tile takes up. One with strides of its own is not padded."""
+        rank, grain = len(buffer.shape), self.grain(buffer.dtype)
+        axes = () if buffer.strides else (rank - 2, rank - 1) if self.square > 1 else (pipes.column_axis(buffer),)
+        return tuple(ir.ceildiv(n, grain) * grain if axis in axes else n for axis, n in enumerate(buffer.shape))
 
 
 class Engine(Model):
@@ -71,7 +86,10 @@ class SyncRule(Model):
     first: str
     then: str
     fence: str | None = None
-    """A fence that `first` must pass after writing an addressed memory, before any barrier or signal."""
+    """A fence that `first` must pass after writing an addressed memory, before any barrier or signal.
+
+    Without lanes, a rule is from a pipe to itself, and its fence goes between any two accesses that conflict.
+    """
     in_order: bool = False
     """The hardware keeps the two in order on a thread's registers, so nothing need be waited for."""
 
@@ -101,6 +119,38 @@ class Lanes(Model):
     barriers: PositiveInt = 1
     """Numbered barriers. With more than one, part of a block can synchronise alone."""
     max_grid: tuple[int, int, int] = (2**31 - 1, 2**31 - 1, 2**31 - 1)
+
+
+class VectorInstruction(Model):
+    """A row of the vector table: what one `ir.pipes.Apply` can do. `dtype` is that of its last operand."""
+
+    name: str
+    op: str
+    dtype: str
+    form: pipes.Form = "tiles"
+    result: str | None = None
+    """Where it differs from `dtype`."""
+
+
+class Cores(Model):
+    """The cores of a chip without lanes. Each role is a kind of core, and its first engine is its scalar unit."""
+
+    engine: str
+    """The pipe of elementwise work. It has the role of the chip's first engine."""
+    count: PositiveInt = 1
+    """How many cores of that role a block has, each with its own memory. It has one of every other role."""
+    instructions: tuple[VectorInstruction, ...] = ()
+    events: tuple[int, ...]
+    """The one-bit events that the compiler may use between any two pipes of a core, out of `event_count`."""
+    event_count: PositiveInt
+    counters: tuple[int, ...]
+    """The flags that the compiler may use between cores, out of `counter_count`. Each counts to `counter_limit`."""
+    counter_count: PositiveInt
+    counter_limit: PositiveInt
+
+    def instruction(self, op: str, dtype: str, form: pipes.Form, result: str | None = None) -> VectorInstruction | None:
+        rows = (row for row in self.instructions if row.op == op and (row.dtype, row.form) == (dtype, form))
+        return next((row for row in rows if (row.result or dtype) == (result or dtype)), None)
 
 
 Refusal = Callable[..., str | None]
@@ -201,6 +251,7 @@ class Chip(Model):
     memories: tuple[Memory, ...]
     engines: tuple[Engine, ...] = Field(min_length=1)
     """The first one runs control flow and `T.Parallel` loops."""
+    cores: Cores | None = None
     elementwise_memory: str | None = None
     """Without lanes: the memory in which `T.Parallel` loops and reductions work."""
     matrix_instructions: tuple[MatrixInstruction, ...] = ()
@@ -235,11 +286,12 @@ class Chip(Model):
             uses.append((row.name, row.engine, engines))
             uses += [(row.name, name, memories) for operand in (row.a, row.b, row.c) for name in operand.memories]
         uses += [("the chip", name, memories) for name in (self.elementwise_memory, self.signals.memory) if name]
+        uses += [("the cores", self.cores.engine, engines)] if self.cores else []
         for user, name, known in uses:
             if name not in known:
                 raise ValueError(f"{user} names {name!r}, which {self.name} does not declare: {sorted(known - {''})}")
-        if self.lanes is None and self.elementwise_memory is None:
-            raise ValueError("a chip without lanes needs an elementwise_memory")
+        if self.lanes is None and (self.elementwise_memory is None or self.cores is None):
+            raise ValueError("a chip without lanes needs cores and an elementwise_memory")
         if self.lanes is not None and ir.SHARED not in memories:
             raise ValueError("a chip with lanes needs a memory named 'shared'")
         return self

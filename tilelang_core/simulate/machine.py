@@ -14,7 +14,7 @@ import numpy as np
 from tilelang_core import ir
 from tilelang_core.passes.result import Lowered
 from tilelang_core.plugin.chip import Chip, Engine
-from tilelang_core.simulate import numerics
+from tilelang_core.simulate import laneless, numerics
 from tilelang_core.simulate.channels import Channels
 from tilelang_core.simulate.findings import Findings
 from tilelang_core.simulate.global_memory import GlobalMemory
@@ -32,6 +32,8 @@ from tilelang_core.simulate.semantics import Instruction, Semantics
 
 def run(lowered: Lowered, chip: Chip, semantics: Semantics | None, arguments: Arguments) -> Findings:
     """Runs the kernels on the arrays in `arguments`, in place."""
+    if chip.lanes is None:
+        return laneless.run(lowered, chip, arguments)
     findings = Findings()
     for kernel in lowered.kernels:
         _run_launch(Launch(kernel, chip, semantics or Semantics(), arguments), findings)

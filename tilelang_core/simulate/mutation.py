@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from tilelang_core import ir
 from tilelang_core.errors import SimulationError
+from tilelang_core.ir import pipes
 from tilelang_core.passes.result import Lowered
 from tilelang_core.plugin.chip import Chip
 from tilelang_core.simulate import machine
 from tilelang_core.simulate.host_memory import Arguments
 from tilelang_core.simulate.semantics import Semantics
 
-_SYNCHRONISING = (ir.Barrier, ir.Commit, ir.Wait, ir.Fence, ir.Open, ir.Signal, ir.Await)
+_SYNCHRONISING = (ir.Barrier, ir.Commit, ir.Wait, ir.Fence, ir.Open, ir.Signal, ir.Await, pipes.Flag)
 
 
 class Mutant(NamedTuple):

@@ -51,13 +51,6 @@ def split_roles(ctx: Context, body: ir.Block) -> ir.Block:
     return tuple(dataclasses.replace(stmt, span=ctx.launch.span) for stmt in (*opening, split))
 
 
-def split_cores(ctx: Context, body: ir.Block) -> ir.Block:
-    """Without lanes, each role is a kind of core, and its program keeps its tile operations."""
-    ctx.thread = ctx.launch.thread
-    names = dict.fromkeys(engine.role for engine in ctx.chip.engines)
-    return tuple(ir.Team(0, 1, turn_rings(ctx, ir.clone(project(ctx, body, role))), role) for role in names)
-
-
 def _concrete(ctx: Context, body: ir.Block, team: Threads) -> ir.Block:
     barriers = _Barriers(ctx, body)
 
