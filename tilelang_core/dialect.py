@@ -6,14 +6,14 @@ like, and record IR with `emit`. They can also call the language's own operation
 
 from tilelang_core.language.buffers import Buffer, Slice, Tile, region_of
 from tilelang_core.language.copies import copy, fill, matched_regions
-from tilelang_core.language.diagnostics import invalid, unsupported
+from tilelang_core.language.diagnostics import hide_frames, invalid, unsupported
 from tilelang_core.language.kernel import Launcher
 from tilelang_core.language.loops import Parallel, Pipelined
 from tilelang_core.language.matrices import gemm
 from tilelang_core.language.memory import allocate, view
 from tilelang_core.language.reductions import reduce
-from tilelang_core.language.trace import emit, enclosed, new_variable
-from tilelang_core.language.values import Scalar, Value, constant, converted
+from tilelang_core.language.trace import current, emit, enclosed, new_variable
+from tilelang_core.language.values import Scalar, Value, constant, converted, index, truth
 
 __all__ = [
     "Buffer",
@@ -28,15 +28,19 @@ __all__ = [
     "constant",
     "converted",
     "copy",
+    "current",
     "emit",
     "enclosed",
     "fill",
     "gemm",
+    "hide_frames",
+    "index",
     "invalid",
     "matched_regions",
     "new_variable",
     "reduce",
     "region_of",
+    "truth",
     "unsupported",
     "view",
 ]

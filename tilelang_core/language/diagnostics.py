@@ -17,7 +17,7 @@ from tilelang_core.errors import KernelError, Span, TileLangError, TileLangWarni
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _CORE = os.path.dirname(os.path.dirname(__file__))
-_OURS = (_CORE + os.sep, os.path.join(os.path.dirname(_CORE), "tilelang") + os.sep)
+_OURS: tuple[str, ...] = (_CORE + os.sep, os.path.join(os.path.dirname(_CORE), "tilelang") + os.sep)
 _roots: set[int] = set()
 _line_tables: dict[int, tuple[CodeType, list[tuple[int, int, int | None]]]] = {}
 
@@ -36,6 +36,12 @@ class WrongType(KernelError, TypeError):
 
 class UndefinedName(KernelError, NameError):
     """A Python `NameError` in a kernel's body."""
+
+
+def hide_frames(folder: str) -> None:
+    """Keeps the lines of a plugin's files out of spans and tracebacks, which show only the user's."""
+    global _OURS
+    _OURS = (*_OURS, folder + os.sep)
 
 
 def span_root(function: Callable[_P, _R]) -> Callable[_P, _R]:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 from tilelang_core.errors import TileLangError
 from tilelang_core.language.diagnostics import NameNotSupported, closest, here, invalid
+from tilelang_core.language.trace import tracing
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -41,12 +42,18 @@ def _require_owner(name: str, registry: Any) -> None:
 
 
 def extensible(operation: _F) -> _F:
-    """Hands a call with a keyword that `operation` lacks to the plugin that offers `"operation.keyword"`."""
+    """Hands a call with a keyword that `operation` lacks to the plugin that offers `"operation.keyword"`.
+
+    Inside a plugin's own form of `T.Kernel`, every call goes to its `"operation.<target>"`, if it offers that.
+    """
     code = operation.__code__
     known = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
 
     @functools.wraps(operation)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
+        launch = trace.launch if (trace := tracing()) else None
+        if launch and launch.dialect and (own := plugin_name(f"{operation.__name__}.{launch.dialect}")):
+            return own(*args, **kwargs)
         if known.issuperset(kwargs):
             return operation(*args, **kwargs)
         extra = [keyword for keyword in kwargs if keyword not in known]

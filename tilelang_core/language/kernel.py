@@ -49,6 +49,7 @@ class Launcher:
             raise unsupported(cause, "Pass the value as a scalar parameter, or test it inside the kernel.")
         thread = self.trace.result(ir.INT32, "thread")
         self.launch = OpenLaunch(sizes, block_indices(), (x, y, z), thread, name, here(), [prelude] if prelude else [])
+        self.launch.dialect = target or ""
 
     def __enter__(self) -> Any:
         trace, launch = self.trace, self.launch
@@ -90,6 +91,7 @@ class Launcher:
             safe_values=tuple(launch.safe_values.items()),
             prelude="\n".join(dict.fromkeys(launch.prelude)),
             min_blocks_per_core=launch.min_blocks_per_core,
+            dialect=launch.dialect,
             span=launch.span,
         )
         trace.launches.append(finished)
@@ -113,6 +115,7 @@ def Kernel(
     return Launcher(blocks, 1 if is_cpu and threads is None else threads, prelude, name)
 
 
+@extensible
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
     """Runs the blocks in panels of `panel_size` grid rows (or columns), so that neighbours share cached data."""
     require_one_of(order, ("row", "column", "col"), "order")

@@ -37,6 +37,7 @@ class OpenLaunch:
     thread_indices: tuple[ir.Expr, ...] = ()
     order: ir.BlockOrder | None = None
     min_blocks_per_core: int = 1
+    dialect: str = ""
     thread_maps: dict[ir.Buffer, ir.ThreadMap] = field(default_factory=dict)
     layouts: dict[ir.Buffer, Any] = field(default_factory=dict)
     safe_values: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
