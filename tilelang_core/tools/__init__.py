@@ -1,0 +1,1 @@
+"""The command line, and the reports that show the inside of a kernel."""

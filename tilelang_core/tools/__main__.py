@@ -1,0 +1,3 @@
+from tilelang_core.tools.command import main
+
+main()
