@@ -126,3 +126,20 @@ def test_a_kernel_can_compile_another_while_it_is_traced(monkeypatch, run):
             Y[0] = int(run(capped).sum())
 
     assert run(main).item() == 31 * 32
+
+
+def test_narrow_arithmetic_keeps_its_bits_until_it_is_named(run):
+    @T.prim_func
+    def main(U: T.Tensor(2, "uint8"), S: T.Tensor(1, "int8"), Y: T.Tensor(7, "int32")):
+        with T.Kernel(1, threads=1):
+            named = U[0] << 4
+            Y[0] = named
+            Y[1] = T.cast(U[0] << 20, "uint32") | T.cast(U[1], "uint32")
+            Y[2] = U[0] << 8 | U[1]
+            Y[3] = (U[1] - U[0]).astype("float32")
+            Y[4] = S[0] * S[0] + 1
+            Y[5] = T.cast(U[0] << 4, "uint8")
+            Y[6] = (S[0] << 4) >> 4
+
+    inputs = torch.tensor([0xAB, 1], dtype=torch.uint8), torch.tensor([0x4E], dtype=torch.int8)
+    assert run(main, *inputs).tolist() == [0xB0, 0xAB00001, 0xAB01, 1 - 0xAB, 0x4E**2 + 1, 0xB0, -2]

@@ -15,6 +15,8 @@ from tilelang_core.language.trace import tracing
 
 Scalar: TypeAlias = "Value | int | float"
 _BITWISE = ("bitand", "bitor", "bitxor", "shl", "shr")
+_WRAPPING = ("add", "sub", "mul", "shl", "bitand", "bitor", "bitxor")
+"""The low bits of these do not depend on the width that they are computed in."""
 _FLOAT_OPS = {op: ir.INTEGER_OPS[op] for op in ("add", "sub", "mul", "min", "max", *ir.COMPARISONS)}
 _FLOAT_OPS["div"] = operator.truediv
 _DEEPEST_EXPRESSION = 64
@@ -34,11 +36,13 @@ def _operator(op: str, swapped: bool = False) -> Callable[[Value, Scalar], Value
 class Value:
     """A scalar that the kernel computes: an element, an index, a dynamic size, or an expression of them."""
 
-    __slots__ = ("depth", "element", "expr")
+    __slots__ = ("depth", "element", "expr", "wide")
     __array_ufunc__ = None  # a NumPy scalar on the left defers to us
 
     def __init__(self, expr: ir.Expr, element: ir.Load | None = None, depth: int = 0) -> None:
         self.expr, self.depth = expr, depth
+        self.wide = expr
+        """The value before it wraps. As in C, arithmetic on 8- and 16-bit integers keeps 32 bits until it is named."""
         self.element = expr if isinstance(expr, ir.Load) else element
         """Where it was read. As an operand of a copy or an atomic, it stands for that place."""
 
@@ -174,6 +178,8 @@ def converted(value: object, dtype: ir.DType) -> ir.Expr:
     if isinstance(value, float) and (dtype.is_float or math.isfinite(value)):
         return ir.Const(value, dtype)
     expr = expression(value)
+    if isinstance(value, Value) and (dtype.is_float or dtype.bits > expr.dtype.bits):
+        expr = value.wide
     if isinstance(expr, ir.Const) and math.isfinite(expr.value) and dtype.lowest <= expr.value <= dtype.largest:
         return ir.Const(expr.value, dtype)
     return ir.cast(expr, dtype)
@@ -186,7 +192,7 @@ def index(value: object) -> ir.Expr:
         raise invalid(f"An index or size must be an integer, but `{value}` is {expr.dtype}.", "Use `//` or T.cast.")
     if isinstance(expr, ir.Const):
         return ir.as_expr(int(expr.value))
-    return ir.cast(expr, ir.INT64 if expr.dtype.bits > 32 else ir.INT32)
+    return converted(value, ir.INT64 if expr.dtype.bits > 32 else ir.INT32)
 
 
 def constant(value: object, what: str) -> int:
@@ -260,7 +266,10 @@ def operate(op: str, a: object, b: object) -> Value:
     result, depth = ir.apply(op, left, right), max(getattr(a, "depth", 0), getattr(b, "depth", 0)) + 1
     if depth > _DEEPEST_EXPRESSION and (trace := tracing()):
         return Value(trace.let(result))
-    return Value(result, depth=depth)
+    value = Value(result, depth=depth)
+    if op in _WRAPPING and dtype.is_integer and dtype != ir.BOOL and dtype.bits < 32:
+        value.wide = ir.apply(op, converted(a, ir.INT32), converted(b, ir.INT32))
+    return value
 
 
 def power(x: Scalar, y: Scalar) -> Value:
