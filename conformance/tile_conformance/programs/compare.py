@@ -114,12 +114,12 @@ class Search:
 
     def _fails(self, source: str) -> bool:
         if source not in self._verdicts:
-            if self._deadline and (time.monotonic() > self._deadline or len(source) > len(self._smallest)):
+            if self._deadline and (time.process_time() > self._deadline or len(source) > len(self._smallest)):
                 return False
             self._announce(as_script(source, self._trial.subject.settings))
             self._verdicts[source] = self._verdict(source)
             if self._deadline is None and self._verdicts[source]:
-                self._deadline = time.monotonic() + SHRINKING_SECONDS
+                self._deadline = time.process_time() + SHRINKING_SECONDS
             self.passed += self._deadline is None
         error = self._verdicts[source]
         return error is not None and type(error) is type(self._verdicts.get(self._smallest, error))

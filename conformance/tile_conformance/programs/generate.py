@@ -51,15 +51,15 @@ def _store_unread(draft: Draft, dice: Dice, memories: Sequence[str] = ("shared",
 def _block(draft: Draft, steps: list[bytes], depth: int) -> None:
     while steps:
         ops = Operands(draft, Dice(steps[0]))
-        kind = ops.dice.pick([*statements.KINDS, *[_loop, _loop, _loop, _loop, _branch, _split]])
-        if kind in (_loop, _branch, _split):
-            length = 1 + ops.dice.pick([1, 2, 3, 4]) * (depth < _DEEPEST)
-            if length > 1 and steps[1:]:
-                kind(ops, steps[1:length], depth + 1)
-            steps = steps[length:]
-        else:
+        kind = ops.dice.pick([*statements.KINDS, *[None] * 6])
+        if kind:
             kind(ops)
             steps = steps[1:]
+            continue
+        end = 1 + ops.dice.pick([1, 2, 3, 4]) * (depth < _DEEPEST)
+        nested, steps = steps[1:end], steps[end:]
+        if nested:
+            ops.dice.pick([_loop, _loop, _loop, _loop, _branch, _split])(ops, nested, depth + 1)
 
 
 @contextlib.contextmanager
