@@ -32,7 +32,7 @@ X = torch.ones(3, 4)
         ((X, X, 1.0), r"takes 4 arguments \(X, Y, factor, shift\), but got 3"),
         ((X, None, 1.0, 0), "Y is None, but the kernel uses it"),
         ((None, X, 1.0, 0), "X is None, but the kernel uses it"),
-        ((X.numpy(), X, 1.0, 0), "X must be a torch tensor, but is of type ndarray"),
+        ((X.tolist(), X, 1.0, 0), "X must be a torch tensor, but is of type list"),
         ((X, [1], 1.0, 0), "Y must be a torch tensor, but is of type list"),
         ((X, X.half(), 1.0, 0), "Y must be torch.float32, but is torch.float16"),
         ((torch.tensor(1.0), X, 1.0, 0), r"X must have 2 dimensions, but has shape \(\)"),

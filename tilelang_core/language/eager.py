@@ -54,7 +54,16 @@ def _is_launch(node: ast.AST) -> bool:
 
 
 def _is_tensor(value: object) -> bool:
-    return hasattr(value, "data_ptr")
+    return hasattr(value, "data_ptr") or _is_array(value)
+
+
+def _is_array(value: object) -> bool:
+    """NumPy's scalars have strides too, but unlike its arrays they cannot be changed."""
+    return hasattr(value, "strides") and hasattr(value, "__array_interface__") and hasattr(value, "__setitem__")
+
+
+def _strides_of(tensor: Any) -> tuple[int, ...]:
+    return tuple(step // tensor.itemsize for step in tensor.strides) if _is_array(tensor) else tensor.stride()
 
 
 def call_key(value: Any) -> tuple[Any, ...]:
@@ -77,6 +86,8 @@ def call_key(value: Any) -> tuple[Any, ...]:
 
 
 def _shape_of(tensor: Any) -> tuple[tuple[int, ...], Any, tuple[int, ...] | None]:
+    if _is_array(tensor):
+        return tensor.shape, tensor.dtype.name, None if tensor.flags.c_contiguous else _strides_of(tensor)
     # Under torch.compile an extent can be symbolic, and `int` is what makes torch specialise on it.
     strides = None if tensor.is_contiguous() else tuple(map(int, tensor.stride()))
     return tuple(map(int, tensor.shape)), tensor.dtype, strides
@@ -134,8 +145,8 @@ class _Place:
         if shape is None or len(shape) != self.rank:
             found = f"a {type(tensor).__name__}" if shape is None else f"of shape {tuple(shape)}"
             raise ArgumentError(f"`{self.parameter}` must be a tensor with {self.rank} dimensions, but is {found}.")
-        size = int(tensor.stride(self.axis) if self.is_stride else shape[self.axis])
-        return size * int(tensor.element_size()) * 8 // self.bits if self.bits else size
+        size = int((_strides_of(tensor) if self.is_stride else shape)[self.axis])
+        return size * int(tensor.itemsize) * 8 // self.bits if self.bits else size
 
 
 class EagerFunction:
