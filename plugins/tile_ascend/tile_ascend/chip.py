@@ -1,0 +1,155 @@
+"""What the shared passes need to know of A2 and A3, whose cores are the same: one Cube and two Vector cores a block."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+from tilelang_core import ir
+from tilelang_core.ir import pipes
+from tilelang_core.lowering import Context
+from tilelang_core.plugin import (
+    Chip,
+    CopyInstruction,
+    Cores,
+    Engine,
+    MatrixInstruction,
+    MatrixOperand,
+    Memory,
+    SyncRule,
+    VectorInstruction,
+)
+
+VECTOR, CUBE = "vector", "cube"
+PIPES = {VECTOR: ("S", "MTE2", "V", "MTE3"), CUBE: ("S", "MTE2", "MTE1", "M", "FIX")}
+"""The engine `cube.MTE2` is the pipe MTE2 of the Cube core."""
+
+
+class _Accumulators(Memory):
+    def grain(self, dtype: ir.DType) -> int:
+        """That of the operands: int32 holds products of bytes."""
+        return 32 if dtype == ir.INT32 else 16
+
+
+_MEMORIES = (
+    # PTO keeps the top 8 KiB of the 192 for itself.
+    Memory(name="UB", capacity=184 * 1024, alignment=32, row_bytes=32),
+    Memory(name="L1", capacity=524032, alignment=512, row_bytes=32, square=16),
+    Memory(name="L0A", capacity=64 * 1024, alignment=512, row_bytes=32, square=16),
+    Memory(name="L0B", capacity=64 * 1024, alignment=512, row_bytes=32, square=16),
+    _Accumulators(name="L0C", capacity=128 * 1024, alignment=1024, row_bytes=32, square=16),
+)
+_PRODUCTS = {"float16": "float32", "bfloat16": "float32", "float32": "float32", "int8": "int32"}
+_NARROWED = {"float32": ("float32", "float16", "bfloat16"), "int32": ("int32",)}
+_ADDED = ("float32", "float16", "bfloat16", "int32", "int16", "int8")
+
+_FLOATS = ("float16", "float32")
+_NUMBERS = (*_FLOATS, "int16", "int32")
+_MOVED = (*_NUMBERS, "bfloat16", "uint16", "uint32")
+_CONVERSIONS = {
+    "float32": ("float16", "bfloat16", "int32"),
+    "float16": ("float32", "int8", "uint8"),
+    **dict.fromkeys(("bfloat16", "int16", "int32"), ("float32",)),
+    **dict.fromkeys(("int8", "uint8"), ("float16",)),
+}
+ROUNDINGS = {"floor": "FLOOR", "ceil": "CEIL", "trunc": "TRUNC", "round_even": "RINT", "round_away": "ROUND"}
+
+
+def _vector_instructions() -> Iterator[VectorInstruction]:
+    def rows(name: str, op: str, dtypes: tuple[str, ...], form: pipes.Form = "tiles") -> Iterator[VectorInstruction]:
+        return (VectorInstruction(name=name, op=op, dtype=dtype, form=form) for dtype in dtypes)
+
+    for op in ("add", "sub", "mul", "div", "max", "min"):
+        name = op.upper()
+        yield from rows(f"T{name}", op, _FLOATS if op == "div" else _NUMBERS)
+        yield from rows(f"T{name}S", op, () if op in ("sub", "div") else _NUMBERS, "scalar")
+        yield from rows(f"TROWEXPAND{name}", op, _FLOATS, "rows")
+        yield from rows(f"TCOLEXPAND{name}", op, _FLOATS, "columns")
+    # The hardware's reciprocal and reciprocal square root are coarse, so both are divisions.
+    for op in ("exp", "log", "sqrt", "abs"):
+        yield from rows(f"T{op.upper()}", op, _FLOATS)
+    for op, name in (("add", "SUM"), ("max", "MAX"), ("min", "MIN")):
+        yield from rows(f"TROW{name}", f"reduce_{op}", ("float32",), "rows")
+        yield from rows(f"TCOL{name}", f"reduce_{op}", ("float32",), "columns")
+    for test in ("lt", "le", "eq", "ne", "gt", "ge"):
+        yield from rows("TCMP", f"select_{test}", _FLOATS)
+        yield from rows("TCMPS", f"select_{test}", _FLOATS, "scalar")
+    yield from rows("TMOV", "copy", (*_MOVED, "int8", "uint8"))
+    yield from rows("TEXPANDS", "copy", _MOVED, "scalar")
+    yield from rows("TCOLEXPAND", "copy", _MOVED, "columns")
+    yield from rows("TROWEXPANDADD", "copy", _NUMBERS, "rows")
+    for op in ROUNDINGS:
+        yield from rows("TCVT", op, ("float32",))
+    for source, results in _CONVERSIONS.items():
+        yield from (VectorInstruction(name="TCVT", op="cast", dtype=source, result=result) for result in results)
+
+
+def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
+    src, dst = copy.src.buffer, copy.dst.buffer
+    if dst.dtype not in (_NARROWED.get(src.dtype, ()) if src.memory == "L0C" else (src.dtype,)):
+        return f"it does not convert {src.dtype} to {dst.dtype}"
+    if src.memory == "L1" and copy.dst.extents[-2:] != dst.shape[-2:]:
+        return "it fills whole matrices"
+    if isinstance(copy, pipes.Transfer):
+        if (copy.transpose and src.memory != "L1") or (copy.relu and src.memory != "L0C"):
+            return "only L1 to L0 transposes, and only L0C to a tensor applies ReLU"
+        if copy.add and dst.dtype not in _ADDED:
+            return f"it does not add {dst.dtype}"
+    return None
+
+
+@functools.cache
+def describe(arch: str) -> Chip:
+    engines = tuple(
+        Engine(name=f"{core}.{pipe}", role=core, completion="immediate" if pipe == "S" else "signalled")
+        for core in PIPES
+        for pipe in PIPES[core]
+    )
+    paths = (
+        ("TLOAD", ir.GLOBAL, "L1", "cube.MTE2"),
+        ("TEXTRACT", "L1", "L0A", "cube.MTE1"),
+        ("TEXTRACT", "L1", "L0B", "cube.MTE1"),
+        ("TSTORE", "L0C", ir.GLOBAL, "cube.FIX"),
+        ("TLOAD", ir.GLOBAL, "UB", "vector.MTE2"),
+        ("TSTORE", "UB", ir.GLOBAL, "vector.MTE3"),
+    )
+    return Chip(
+        name=arch,
+        lanes=None,
+        memories=_MEMORIES,
+        engines=engines,
+        elementwise_memory="UB",
+        cores=Cores(
+            engine="vector.V",
+            count=2,
+            instructions=tuple(_vector_instructions()),
+            # PTO uses event 0 inside some instructions, and 6 and 7 are reserved.
+            events=(1, 2, 3, 4, 5),
+            event_count=8,
+            # The barrier of all cores takes 11 to 14.
+            counters=tuple(range(11)),
+            counter_count=16,
+            counter_limit=15,
+        ),
+        matrix_instructions=tuple(
+            MatrixInstruction(
+                name=f"mmad.{dtype}",
+                shape=(16, 16, 32 // ir.as_dtype(dtype).bytes),
+                a=MatrixOperand(dtype=dtype, memories=("L0A",)),
+                b=MatrixOperand(dtype=dtype, memories=("L0B",)),
+                c=MatrixOperand(dtype=total, memories=("L0C",)),
+                engine="cube.M",
+                overwrites=True,
+            )
+            for dtype, total in _PRODUCTS.items()
+        ),
+        copy_instructions=tuple(
+            CopyInstruction(name=name, source=source, destination=destination, engine=engine, refuses=_refusal)
+            for name, source, destination, engine in paths
+        ),
+        # A pipe is not ordered even against itself.
+        sync_rules=tuple(
+            SyncRule(first=e.name, then=e.name, fence=e.name) for e in engines if e.completion != "immediate"
+        ),
+        dtypes=frozenset({*_MOVED, "int8", "uint8", "int64", "uint64", "bool"}),
+    )

@@ -1,0 +1,153 @@
+"""Prints kernels as PTO-ISA C++, each with a C function that launches it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import resources
+from typing import ClassVar, NoReturn
+
+from tile_ascend import instructions
+from tile_ascend.chip import CUBE, VECTOR
+from tilelang_core import ir
+from tilelang_core.emit import Printer, library
+from tilelang_core.errors import CompilerBug
+from tilelang_core.ir import pipes
+
+_GUARDS = {CUBE: "__DAV_C220_CUBE__", VECTOR: "__DAV_C220_VEC__"}
+_MODES = {"grid": 0, "kin": 1, "other": 2}
+_PRELUDE, _MATH = (resources.files(__package__).joinpath(name).read_text() for name in ("prelude.h", "scalar_math.h"))
+_RESERVED = """half bfloat16_t float16_t Tile Shape Stride DYNAMIC CmpMode RoundMode AtomicType ReluPreMode event_t pto
+set_flag wait_flag pipe_barrier wait_flag_dev ffts_cross_core_sync get_block_idx get_subblockid block_idx block_num"""
+
+
+def _pipe(engine: str) -> str:
+    return f"PIPE_{engine.partition('.')[2]}"
+
+
+class PtoPrinter(Printer):
+    function_prefix = "AICORE static inline"
+    reserved = frozenset({*_RESERVED.split(), *instructions.NAMES})
+    functions: ClassVar = {(op, "float32"): f"tl_f_{op}" for op in re.findall(r"TL_FUNCTION \w+ tl_f_(\w+)", _MATH)}
+
+    def source(self, kernels: Sequence[ir.Kernel]) -> str:
+        return f"{_PRELUDE}\n{super().source(kernels)}"
+
+    def function(self, kernel: ir.Kernel) -> Iterator[str]:
+        yield from super().function(kernel)
+        values = [f"*({self._parameter_type(each)}*)arguments[{at}]" for at, each in enumerate(kernel.arguments)]
+        yield f'\nextern "C" int {kernel.name}_launch(int x, int y, int z, void* stream, void** arguments) {{'
+        yield "  uint64_t ffts = 0;\n  uint32_t length = 0;"
+        yield "  if (int status = rtGetC2cCtrlAddr(&ffts, &length)) return status;"
+        yield f"  {kernel.name}<<<x * y * z, nullptr, stream>>>({', '.join([*values, 'x', 'y', 'ffts'])});"
+        yield "  return 0;\n}"
+
+    def _parameter_type(self, argument: object) -> str:
+        return self.type(argument.dtype) if isinstance(argument, ir.Var) else "uint8_t*"
+
+    def signature(self) -> str:
+        given = (each for each in self.kernel.arguments if not isinstance(each, ir.Descriptor))
+        own = [
+            f"{'__gm__ ' * isinstance(each, ir.Buffer)}{self._parameter_type(each)} {self.name(each)}" for each in given
+        ]
+        parameters = ", ".join([*own, "int tl_width", "int tl_height", "uint64_t tl_ffts"])
+        return f'extern "C" __global__ AICORE void {self.kernel.name}({parameters})'
+
+    def builtins(self) -> dict[ir.Var, str]:
+        x, y, z = self.kernel.blocks
+        block = "(int)get_block_idx()"
+        flat = all(extent is ir.ONE for extent in self.kernel.grid[1:])
+        return {
+            x: block if flat else f"{block} % tl_width",
+            y: f"{block} / tl_width % tl_height",
+            z: f"{block} / tl_width / tl_height",
+        }
+
+    def declarations(self, statements: list[ir.Stmt]) -> Iterator[str]:
+        used = ir.vars_in(*statements)
+        yield "set_ffts_base_addr(tl_ffts);"
+        yield from (f"const int {self.name(var)} = {text};" for var, text in self.builtins().items() if var in used)
+        for buffer, address in self.kernel.addresses.items():
+            yield f"constexpr int {self.name(buffer)} = {self.expr(address)};  // in {buffer.memory}"
+        for buffer in dict.fromkeys(part.storage for part in ir.buffers_in(statements) if part.memory == ir.LOCAL):
+            size = f"[{ir.as_int(buffer.size)}]" if buffer.shape else ""
+            yield f"{self.type(buffer.dtype)} {self.name(buffer)}{size} = {{}};"
+
+    def offset(self, buffer: ir.Buffer, indices: Sequence[ir.Expr]) -> ir.Expr:
+        """In elements. Tensors may have more than 32 bits' worth."""
+        wide = ir.INT64 if buffer.memory == ir.GLOBAL else ir.INT32
+        steps = buffer.strides or [
+            ir.product(ir.cast(size, wide) for size in buffer.shape[axis + 1 :]) for axis in range(len(indices))
+        ]
+        return ir.total(ir.cast(index, wide) * ir.cast(step, wide) for index, step in zip(indices, steps, strict=True))
+
+    def element(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> str:
+        name, position = self.name(buffer.storage), self.expr(self.offset(buffer, indices))
+        if buffer.memory == ir.LOCAL:
+            return (
+                f"(({self.type(buffer.dtype)}*)&{name})[{position}]"
+                if buffer.base
+                else name + f"[{position}]" * bool(indices)
+            )
+        stored = self.types.get(buffer.dtype, "unsigned short")
+        return (
+            f"((__gm__ {stored}*){name})[{position}]"
+            if buffer.memory == ir.GLOBAL
+            else f"TL_UB({stored}, {name})[{position}]"
+        )
+
+    def _is_bits(self, buffer: ir.Buffer) -> bool:
+        """A narrow float is a struct, which cannot be copied from one address space to another."""
+        return buffer.dtype not in self.types and buffer.memory != ir.LOCAL
+
+    def _expr(self, value: ir.Expr) -> tuple[str, int]:
+        text, level = super()._expr(value)
+        if isinstance(value, ir.Op) and text.startswith("tl_f_"):
+            self.require(library.BITS_AS, _MATH)
+        is_bits = isinstance(value, ir.Load) and self._is_bits(value.buffer)
+        return f"{self.type(value.dtype)}{{{text}}}" if is_bits else text, level
+
+    def statement(self, stmt: ir.Stmt) -> Iterable[str]:
+        match stmt:
+            case ir.Team():
+                return self._core(stmt)
+            case ir.Store(buffer, indices, value) if self._is_bits(buffer):
+                return [f"{self.element(buffer, indices)} = ({self.expr(value)}).bits;"]
+            case ir.Copy() | ir.Gemm() | pipes.Apply() | pipes.Pad():
+                return ["{", *(f"  {line}" for line in instructions.Writer(self).write(stmt)), "}"]
+        return super().statement(stmt)
+
+    def _core(self, team: ir.Team) -> list[str]:
+        opening = ["set_mask_norm();", "set_vector_mask(-1, -1);"] if team.role == VECTOR else []
+        if self.kernel.thread in ir.vars_in(*ir.walk(team.body)):
+            opening.append(f"const int {self.name(self.kernel.thread)} = get_subblockid();")
+        lines = [*opening, *self.block(team.body), "pipe_barrier(PIPE_ALL);"]
+        return [
+            f"#if defined({_GUARDS[team.role]})",
+            "{",
+            *(f"  {line}" for line in lines),
+            "}",
+            f"#endif  // {team.role}",
+        ]
+
+    def synchronisation(self, stmt: ir.Stmt) -> Iterable[str]:
+        own = _pipe(stmt.engine)
+        match stmt:
+            case ir.Fence():
+                return [f"pipe_barrier({own});"]
+            case pipes.Drain():
+                return ["pipe_barrier(PIPE_ALL);"]
+            case pipes.SetEvent(receiver, number):
+                return [f"set_flag({own}, {_pipe(receiver)}, (event_t)({self.expr(number)}));"]
+            case pipes.WaitEvent(sender, number):
+                return [f"wait_flag({_pipe(sender)}, {own}, (event_t)({self.expr(number)}));"]
+            case pipes.Post(number, to):
+                return [f"ffts_cross_core_sync({own}, 1 + 16 * {_MODES[to]} + 256 * {self.expr(number, 13)});"]
+            case pipes.Take(number):
+                return [f"wait_flag_dev({self.expr(number)});"]
+        self._needs_lanes(stmt)
+
+    def _needs_lanes(self, thing: object) -> NoReturn:
+        raise CompilerBug(f"`{thing}` reached the printer of a chip without lanes")
+
+    memory = atomic = thread_operation = _needs_lanes  # type: ignore[assignment]

@@ -1,0 +1,18 @@
+"""The passes that only a chip without lanes needs. Rings, addresses and signals come from the shared ones."""
+
+from tilelang_core.passes.laneless import cores, flags, prepare, products, route, rows, vectorise
+from tilelang_core.passes.laneless.edges import guard_edges
+from tilelang_core.passes.laneless.ordering import hand_over, pack
+from tilelang_core.passes.lower import scalars
+
+PLACE = (
+    prepare.prepare,
+    route.route,
+    products.stage_operands,
+    vectorise.to_loops,
+    rows.share_rows,
+    vectorise.vectorise,
+)
+LOWER = (flags.number_flags, cores.split_cores, scalars.legalise)
+
+__all__ = ["LOWER", "PLACE", "guard_edges", "hand_over", "pack"]

@@ -1,0 +1,93 @@
+"""Splits the program into one for each kind of core, and makes padding and the slots of rings explicit."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from tilelang_core import ir
+from tilelang_core.errors import UnsupportedError
+from tilelang_core.ir import pipes
+from tilelang_core.passes import allocate
+from tilelang_core.passes.context import Context
+from tilelang_core.passes.laneless import prepare, tiles
+from tilelang_core.passes.lower import roles
+
+
+def split_cores(ctx: Context, body: ir.Block) -> ir.Block:
+    body, main = _concrete(ctx, body), ctx.chip.engine("").role
+    alone = not prepare.author_shares_rows(ctx) and ctx.thread not in ir.vars_in(*ir.walk(body))
+    teams = []
+    for role in dict.fromkeys(engine.role for engine in ctx.chip.engines):
+        own = _program(ctx, body, role)
+        if role != main:
+            own = ir.substitute(own, {ctx.thread: ir.ZERO})
+            _require_no_workbench(ctx, own, role)
+        elif own and alone and ctx.cores.count > 1:
+            own = (ir.If(ir.equal(ctx.thread, 0), own, _program(ctx, body, role, only=pipes.Post | pipes.Take)),)
+        if own:
+            teams.append(ir.Team(0, ctx.cores.count if role == main else 1, own, role, span=ctx.launch.span))
+    return tuple(teams)
+
+
+def _require_no_workbench(ctx: Context, body: ir.Block, role: str) -> None:
+    for stmt in ir.walk(body):
+        if any(load.buffer.memory == tiles.workbench(ctx) for load in ir.loads_in(stmt)):
+            cause = f"the work of the {role} core depends on this value, which only the other cores can read"
+            raise UnsupportedError(cause, stmt.span, "read it from a tensor that the kernel does not write")
+
+
+def _program(ctx: Context, body: ir.Block, role: str, only: Any = ir.Stmt) -> ir.Block:
+    """The statements of `role`, with the control flow and the values that they need."""
+    needed: set[object] = set()
+
+    def keeps(stmt: ir.Stmt) -> bool:
+        ours = ctx.chip.engine(stmt.engine).role == role
+        if isinstance(stmt, ir.Let):
+            return stmt.var in needed
+        if isinstance(stmt, ir.Store) and stmt.buffer.memory == ir.LOCAL:
+            return stmt.buffer.storage in needed and (ours or not stmt.engine)
+        return ours and isinstance(stmt, only)
+
+    def project(block: ir.Block) -> ir.Block:
+        own = (ir.map_blocks(stmt, project) for stmt in block if ir.blocks_of(stmt) or keeps(stmt))
+        return tuple(stmt for stmt in own if not ir.blocks_of(stmt) or any(ir.blocks_of(stmt)))
+
+    while True:
+        program = project(body)
+        used = {part.storage if isinstance(part, ir.Buffer) else part for part in ir.parts(*ir.walk(program))}
+        if used <= needed:
+            return ir.clone(program)
+        needed |= used
+
+
+def _concrete(ctx: Context, body: ir.Block) -> ir.Block:
+    views: dict[ir.Buffer, ir.Buffer] = {}
+    for buffer in (buffer for buffer in ir.buffers_in(body) if ctx.chip.memory(buffer.memory)):
+        padded = tiles.padded(ctx, buffer)
+        shape, strides = padded.shape, padded.steps
+        if buffer in ctx.versions:
+            slots = ir.as_expr(ctx.versions[buffer].ring.slots)
+            shape, strides = (slots, *shape), (allocate.slot_bytes(ctx, buffer) // buffer.dtype.bytes, *strides)
+        views[buffer] = dataclasses.replace(buffer, shape=shape, strides=strides, base=buffer.storage)
+
+    def slot(buffer: ir.Buffer) -> tuple[ir.Expr, ...]:
+        return (roles.slot_of(ctx, buffer),) if buffer in ctx.versions else ()
+
+    def region(part: Any) -> Any:
+        if not isinstance(part, ir.Region) or part.buffer not in views:
+            return part
+        lead = slot(part.buffer)
+        return ir.Region(views[part.buffer], (*lead, *part.origin), (*[ir.ONE] * len(lead), *part.extents))
+
+    def load(value: ir.Expr) -> ir.Expr | None:
+        if isinstance(value, ir.Load) and value.buffer in views:
+            return views[value.buffer][(*slot(value.buffer), *value.indices)]
+        return None
+
+    def statement(stmt: ir.Stmt) -> ir.Stmt | None:
+        if isinstance(stmt, ir.Store) and stmt.buffer in views:
+            return dataclasses.replace(stmt, buffer=views[stmt.buffer], indices=(*slot(stmt.buffer), *stmt.indices))
+        return None if ir.blocks_of(stmt) else pipes.map_operands(stmt, region)
+
+    return ir.rewrite(body, expr=load, stmt=statement)

@@ -1,0 +1,246 @@
+"""Gives every tile a home, and ships it along the graph of memories to the statements that need it elsewhere.
+
+A tile that is only loaded and multiplied lives on the way to the matrix unit. One that only gemms write lives where
+they accumulate. Every other lives on the workbench, the memory of elementwise work. Between memories that no copy
+joins, values go through a workspace.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+
+from tilelang_core import ir
+from tilelang_core.errors import UnsupportedError
+from tilelang_core.ir import pipes
+from tilelang_core.passes import matrix, normalise
+from tilelang_core.passes.context import Context
+from tilelang_core.passes.laneless import tiles
+from tilelang_core.plugin.chip import MatrixInstruction
+
+
+def route(ctx: Context, body: ir.Block) -> ir.Block:
+    router = _Router(ctx)
+    homes = router.homes(body)
+    fragments = [b for b, home in homes.items() if (b.memory, home.memory, b.base) == (ir.FRAGMENT, router.bench, None)]
+    body = (*normalise.zero_where_read(ctx, body, fragments), *body)
+    return router.block(ir.substitute(body, homes))
+
+
+def _begins(ctx: Context, block: ir.Block, buffer: ir.Buffer) -> bool:
+    """Whether a gemm overwrites the accumulator before anything reads it."""
+    first, *later = (stmt for stmt in block if buffer in ir.touches([stmt]))
+    arms = (arm for arm in ir.blocks_of(first) if buffer in ir.touches(arm))
+    return _defines(ctx, first, buffer) or bool(
+        not later and ir.blocks_of(first) and all(_begins(ctx, arm, buffer) for arm in arms)
+    )
+
+
+def _defines(ctx: Context, stmt: ir.Stmt, buffer: ir.Buffer) -> bool:
+    if isinstance(stmt, ir.For) and ctx.prover.bounds(stmt.extent)[0] >= 1:
+        first = next(inner for inner in stmt.body if buffer in ir.touches([inner]))
+        return _defines(ctx, ir.substitute(first, {stmt.var: ir.Const(0, stmt.var.dtype)}), buffer)
+    return isinstance(stmt, ir.Gemm) and stmt.c.buffer is buffer and stmt.clear is ir.TRUE
+
+
+def _is_fixed_in(stmt: ir.Stmt, region: ir.Region) -> bool:
+    return not ir.vars_in(region) & {var for inner in ir.walk([stmt]) for var in ir.bound_by(inner)}
+
+
+class _Router:
+    def __init__(self, ctx: Context) -> None:
+        self.ctx, self.chip, self.bench = ctx, ctx.chip, tiles.workbench(ctx)
+        self.reachable = (ir.GLOBAL, self.bench)
+        """The memories between which elementwise work can move anything."""
+
+    def row(self, gemm: ir.Gemm) -> MatrixInstruction:
+        return next(row for row in self.chip.matrix_instructions if row.name == gemm.instruction)
+
+    def entrance(self, memory: str) -> str:
+        """The memory in which a load on its way to `memory` lands."""
+        sources = [row.source for row in self.chip.copy_instructions if row.destination == memory]
+        return memory if ir.GLOBAL in sources or not sources else self.entrance(sources[0])
+
+    def homes(self, body: ir.Block) -> dict[ir.Buffer, ir.Buffer]:
+        users: dict[ir.Buffer, list[tuple[ir.Stmt, ir.Access]]] = defaultdict(list)
+        for stmt in ir.walk(body):
+            for access in ir.own_accesses(stmt):
+                users[access.region.buffer.storage].append((stmt, access))
+        buffers = [buffer for buffer in ir.buffers_in(body) if buffer.memory not in (ir.GLOBAL, ir.LOCAL)]
+        viewed = {buffer.base for buffer in buffers}
+        homes: dict[ir.Buffer, ir.Buffer] = {}
+        for buffer in dict.fromkeys((*(buffer.storage for buffer in buffers), *buffers)):
+            memory = self.bench if buffer.memory in (ir.SHARED, ir.FRAGMENT) else buffer.memory
+            if not ir.is_constant(buffer.shape):
+                raise UnsupportedError(f"{buffer.name} has a run-time size", buffer.span, "give it a constant shape")
+            if buffer.storage in viewed:  # all views must agree on where each byte is, so none is padded
+                base = buffer.base and homes[buffer.base]
+                homes[buffer] = dataclasses.replace(buffer, memory=memory, strides=buffer.steps, base=base)
+            elif memory != buffer.memory:
+                homes[buffer] = self.home(body, buffer, users[buffer])
+        return homes
+
+    def home(self, body: ir.Block, buffer: ir.Buffer, users: list[tuple[ir.Stmt, ir.Access]]) -> ir.Buffer:
+        writers = [stmt for stmt, access in users if access.writes]
+        gemms = [stmt for stmt in writers if isinstance(stmt, ir.Gemm) and stmt.c.is_whole]
+        if gemms and gemms == writers and (self.ctx.launch.dialect or _begins(self.ctx, body, buffer)):
+            c = self.row(gemms[0]).c
+            return dataclasses.replace(buffer, memory=c.memories[0], dtype=ir.as_dtype(c.dtype))
+        wanted = {self.wanted(stmt, access.region) for stmt, access in users if not access.writes}
+        if len(wanted) == 1 and (memory := wanted.pop()) != self.bench:
+            home = dataclasses.replace(buffer, memory=memory)
+            loads = ir.substitute(tuple(writers), {buffer: home})
+            if all(isinstance(load, ir.Copy) and tiles.direct(self.ctx, load) for load in loads):
+                return home
+        return dataclasses.replace(buffer, memory=self.bench)
+
+    def wanted(self, reader: ir.Stmt, region: ir.Region) -> str:
+        """Where a statement would like the tile that it reads to have been loaded."""
+        if isinstance(reader, ir.Gemm) and region in (reader.a, reader.b):
+            operand = self.row(reader).a if region == reader.a else self.row(reader).b
+            memory = self.entrance(operand.memories[0])
+            if region.buffer.dtype == operand.dtype and tiles.is_whole_grains(self.ctx, region, memory):
+                return memory
+        if isinstance(reader, ir.Copy) and self.chip.memory(reader.dst.buffer.memory):
+            return self.entrance(reader.dst.buffer.memory)
+        return self.bench
+
+    def ship(self, copy: ir.Copy) -> list[ir.Stmt]:
+        src, dst = copy.src.buffer, copy.dst.buffer
+        plain = not isinstance(copy, pipes.Transfer)
+        if plain and src.memory in self.reachable and dst.memory in self.reachable:
+            return [copy]
+        if placed := tiles.direct(self.ctx, copy):
+            return [placed]
+        leaves = src.memory in (
+            ir.GLOBAL,
+            *(r.source for r in self.chip.copy_instructions if r.destination == ir.GLOBAL),
+        )
+        shipped = any(buffer in self.ctx.workspaces for buffer in (src, dst))
+        if shipped or not (plain and leaves and ir.is_constant(copy.src.shape)):
+            cause = f"{self.chip.name} cannot copy {copy.src} in {src.memory} to {copy.dst} in {dst.memory}"
+            fix = "copy whole matrices, or parts that start and end on the memory's grain, along a path that it has"
+            raise UnsupportedError(cause, copy.span, fix)
+        if dst.memory != ir.GLOBAL and (entrance := self.entrance(dst.memory)) != dst.memory:
+            between = ir.Region.whole(ir.Buffer(f"{dst.name}_{entrance}", copy.dst.extents[-2:], dst.dtype, entrance))
+        else:
+            between = self.workspace(src.name, copy.src.shape, (dst if src.memory in self.reachable else src).dtype)
+        halves = ir.Copy(copy.src, between, span=copy.span), ir.Copy(between, copy.dst, span=copy.span)
+        return [stmt for half in halves for stmt in self.ship(half)]
+
+    def workspace(self, name: str, shape: tuple[ir.Expr, ...], dtype: ir.DType) -> ir.Region:
+        """This block's part of a new global buffer."""
+        launch = self.ctx.launch
+        count = ir.product(ir.binary("max", extent, 0) for extent in launch.grid)
+        self.ctx.workspaces.append(ir.Buffer(f"{name}_workspace", (count, *shape), dtype, ir.GLOBAL))
+        counted = [
+            (block, extent) for block, extent in zip(launch.blocks, launch.grid, strict=True) if extent != ir.ONE
+        ]
+        block = ir.flatten([block for block, _ in counted], [extent for _, extent in counted])
+        return ir.Region(self.ctx.workspaces[-1], (block, *[ir.ZERO] * len(shape)), (ir.ONE, *shape))
+
+    def block(self, block: ir.Block) -> ir.Block:
+        result: list[ir.Stmt] = []
+        twins: dict[ir.Buffer, ir.Buffer] = {}
+        for original in block:
+            before: list[ir.Stmt] = []
+            stmt, after = self.accumulate(original, before)
+            stmt = self.fetch_results(self.fetch_operands(stmt, before), before, twins)
+            if isinstance(stmt, ir.Copy):
+                own = self.ship(stmt)
+            else:
+                own = [stmt if isinstance(stmt, ir.Parallel) else ir.map_blocks(stmt, self.block)]
+            result += ir.located((*before, *own, *after), original)
+            twins = {buffer: twin for buffer, twin in twins.items() if buffer not in ir.writes([stmt])}
+        return tuple(result)
+
+    def fetch_operands(self, stmt: ir.Stmt, before: list[ir.Stmt]) -> ir.Stmt:
+        """Brings gemms their operands, ahead of the outermost loop that leaves those alone."""
+        written = set() if isinstance(stmt, ir.Gemm) else ir.writes([stmt])
+        for gemm in (inner for inner in ir.walk([stmt]) if isinstance(inner, ir.Gemm) and not isinstance(stmt, ir.If)):
+            moved = gemm
+            for side in matrix.SIDES[:2]:
+                region, operand = matrix.region(gemm, side), matrix.operand(self.row(gemm), side)
+                buffer, entrance = region.buffer, self.entrance(operand.memories[0])
+                arrived = buffer.memory in (entrance, *operand.memories)
+                if not arrived and buffer.storage not in written and _is_fixed_in(stmt, region):
+                    held = ir.Buffer(
+                        f"{buffer.name}_{entrance}", region.extents[-2:], ir.as_dtype(operand.dtype), entrance
+                    )
+                    before += ir.located(self.ship(ir.Copy(region, ir.Region.whole(held), span=gemm.span)), gemm)
+                    moved = matrix.with_region(moved, side, ir.Region.whole(held))
+            stmt = ir.replace_statements(stmt, {gemm: moved})
+        return stmt
+
+    def fetch_results(self, stmt: ir.Stmt, before: list[ir.Stmt], twins: dict[ir.Buffer, ir.Buffer]) -> ir.Stmt:
+        """Brings elementwise work the accumulators that it reads."""
+        written, is_control = ir.writes([stmt]), bool(ir.blocks_of(stmt)) and not isinstance(stmt, ir.Parallel)
+
+        def fetch(user: ir.Stmt) -> ir.Stmt | None:
+            if isinstance(user, ir.Copy | ir.Gemm) or (ir.blocks_of(user) and not ir.loads_in(user)):
+                return None
+            far = [
+                b for b in ir.parts(user) if isinstance(b, ir.Buffer) and b.memory not in (*self.reachable, ir.LOCAL)
+            ]
+            if not is_control and (stuck := next((buffer for buffer in far if buffer in written), None)):
+                cause = f"{stuck.name} is in {stuck.memory}, which elementwise work cannot write"
+                raise UnsupportedError(cause, user.span, "allocate it with T.alloc_shared or T.alloc_fragment")
+            for buffer in (buffer for buffer in far if buffer not in written and buffer not in twins):
+                twins[buffer] = dataclasses.replace(buffer, memory=self.bench)
+                before.extend(
+                    self.ship(ir.Copy(ir.Region.whole(buffer), ir.Region.whole(twins[buffer]), span=user.span))
+                )
+            return ir.substitute(user, {buffer: twins[buffer] for buffer in far if buffer not in written})
+
+        return ir.rewrite(stmt, stmt=fetch)
+
+    def accumulate(self, stmt: ir.Stmt, before: list[ir.Stmt]) -> tuple[ir.Stmt, list[ir.Stmt]]:
+        """Nothing leads back to the accumulators' memory, so gemms into other tiles start afresh, and are added."""
+        after: list[ir.Stmt] = []
+        gemms = [s for s in ir.walk([stmt]) if isinstance(s, ir.Gemm) and s.c.buffer.memory == self.bench]
+        for c in dict.fromkeys(gemm.c for gemm in gemms if not isinstance(stmt, ir.If)):
+            run, storage = [gemm for gemm in gemms if gemm.c == c], c.buffer.storage
+            others = ir.replace_statements((stmt,), {gemm: ir.Need((gemm.a.buffer, gemm.b.buffer)) for gemm in run})
+            alone = storage not in ir.touches(others) and _is_fixed_in(stmt, c)
+            defines = alone and _defines(self.ctx, stmt, c.buffer)
+            if not (stmt in run or defines or (alone and all(gemm.clear is ir.FALSE for gemm in run))):
+                continue
+            operand = self.row(run[0]).c
+            name = f"{c.buffer.name}_product"
+            fresh = ir.Region.whole(ir.Buffer(name, c.extents[-2:], ir.as_dtype(operand.dtype), operand.memories[0]))
+            changed: dict[ir.Stmt, ir.Stmt | ir.Block]
+            if defines:
+                changed = {gemm: dataclasses.replace(gemm, c=fresh) for gemm in run}
+                after += self.ship(ir.Copy(fresh, c, span=stmt.span))
+            elif isinstance(stmt, ir.Gemm):
+                changed = {stmt: dataclasses.replace(stmt, c=fresh, clear=ir.TRUE)}
+                after += self.add(fresh, c, stmt)
+            else:
+                empty, first = (
+                    ir.Buffer(f"{name}_empty", (), ir.BOOL, ir.LOCAL),
+                    {g: ir.Var("first", ir.BOOL) for g in run},
+                )
+                before.append(ir.Store(empty, (), ir.TRUE))
+                changed = {
+                    gemm: (
+                        ir.Let(var, empty[()]),
+                        dataclasses.replace(gemm, c=fresh, clear=var),
+                        ir.Store(empty, (), ir.FALSE),
+                    )
+                    for gemm, var in first.items()
+                }
+                after += ir.when(ir.negate(empty[()]), self.add(fresh, c, run[0]))
+            stmt = ir.replace_statements(stmt, changed)
+        return stmt, after
+
+    def add(self, product: ir.Region, c: ir.Region, gemm: ir.Gemm) -> list[ir.Stmt]:
+        text = f"{c.buffer.name} is also changed elementwise, so this product is made afresh and added to it"
+        self.ctx.remark("conversion", text, gemm.span)
+        held = ir.Region.whole(dataclasses.replace(product.buffer, memory=self.bench))
+
+        def element(at: tuple[ir.Var, ...]) -> list[ir.Stmt]:
+            new = held.buffer[held.at(at)]
+            total = ir.select(gemm.clear, new, ir.cast(c.buffer[c.at(at)], new.dtype) + new)
+            return [ir.Store(c.buffer, c.at(at), ir.cast(total, c.buffer.dtype))]
+
+        return [*self.ship(ir.Copy(product, held, span=gemm.span)), self.ctx.parallel(c.shape, element)]

@@ -1,0 +1,5 @@
+"""The simulator of chips without lanes: cores whose pipes run side by side, ordered only by flags."""
+
+from tilelang_core.simulate.laneless.core import PipeFindings, run
+
+__all__ = ["PipeFindings", "run"]
