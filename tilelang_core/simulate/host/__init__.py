@@ -1,0 +1,8 @@
+"""Runs a target's emitted C++ on this machine, with a fibre for each lane. Part of the plugin API.
+
+It checks the printer and its helper functions, which the simulator never sees. `lanes.h` is what a prelude builds on.
+"""
+
+from tilelang_core.simulate.host.runner import Host, HostedKernels, find_compiler
+
+__all__ = ["Host", "HostedKernels", "find_compiler"]
