@@ -1,0 +1,63 @@
+"""Launches through the stand-in runtime, in a process of its own: hip-python never lets go of a library."""
+
+import ctypes
+import json
+import os
+from types import SimpleNamespace
+
+import torch
+from tile_hip.launch import load
+
+import tilelang
+from examples.plain_kernels import gemm
+from tilelang_core.errors import TargetError
+from tilelang_core.plugin import Argument, Binary, EntryPoint
+from tilelang_core.plugin.discovery import registry
+
+library = ctypes.CDLL(os.path.join(os.environ["ROCM_PATH"], "lib", "libamdhip64.so"))
+argument_bytes = (ctypes.c_int * 16).in_dll(library, "argument_bytes")
+
+
+def function(*arguments, arch="gfx942", device=0, cooperative=False):
+    arguments = [Argument(kind=kind, dtype=dtype) for kind, dtype in arguments]
+    entry_point = EntryPoint(name="main", threads=(64, 2, 3), arguments=arguments, cooperative=cooperative)
+    return load(Binary(code=b"\x7fELF", toolchain="test"), [entry_point], arch, device)[0]
+
+
+def say(value):
+    print(json.dumps(value), flush=True)
+
+
+def say_error(action):
+    try:
+        action()
+    except TargetError as error:
+        say(str(error))
+
+
+torch.version.hip = None
+say_error(function)
+torch.version.hip = "6.3"
+torch.cuda.is_available = lambda: True
+torch.cuda.get_device_properties = lambda index=None: SimpleNamespace(gcnArchName="gfx942:sramecc+:xnack-")
+torch.cuda.current_stream = lambda index: SimpleNamespace(cuda_stream=2**40 + index)
+
+argument_bytes[:5] = [8, 4, 2, 8, 1]
+scalars = (("scalar", dtype) for dtype in ("int32", "float16", "float64", "bool"))
+function(("tensor", "int8"), *scalars).launch(5, 6, 7, 40_000, 2**47, -3, 1.5, 0.1, True)
+
+argument_bytes[:2] = [8, 0]
+function(("scalar", "int64"), device=1, cooperative=True).launch(1, 1, 1, 0, 42)
+
+plugin = registry().plugins["hip"]
+plugin.backend = plugin.backend.model_copy(update={"device_type": "cpu"})
+tensors = [torch.empty(shape, dtype=torch.float16) for shape in ((500, 128), (128, 200), (500, 200))]
+argument_bytes[:4] = [8, 8, 8, 0]
+tilelang.compile(gemm.get_tir(500, 200, 128, bm=64, bn=64, stages=2), target="hip")(*tensors)
+say([tensor.data_ptr() for tensor in tensors])
+
+say_error(lambda: function(arch="gfx90a"))
+ctypes.c_int.in_dll(library, "next_status").value = 720
+say_error(lambda: function(cooperative=True).launch(900, 1, 1, 0))
+ctypes.c_int.in_dll(library, "cards").value = 0
+say_error(function)

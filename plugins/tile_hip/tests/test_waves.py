@@ -1,0 +1,131 @@
+"""Thread-level code written for 32 lanes, and the mathematics that stands in for AMD's library."""
+
+import pytest
+import torch
+
+import tilelang
+import tilelang.language as T
+from tilelang_core.errors import SimulationError, UnsupportedError
+
+
+@T.prim_func
+def warp_code(X: T.Tensor((128,), "int32"), Y: T.Tensor((9, 128), "int32")):
+    with T.Kernel(1, threads=128):
+        t = T.get_thread_binding()
+        x = X[t]
+        Y[0, t] = T.warp_reduce_sum(x)
+        Y[1, t] = T.shfl_sync(x, 5)
+        Y[2, t] = T.shfl_up(x, 3, 16)
+        Y[3, t] = T.cast(T.shfl_down(T.cast(x, "int64") << 32, 7) >> 32, "int32")
+        Y[4, t] = T.any_sync(t == 40)
+        Y[5, t] = T.all_sync(t != 70)
+        Y[6, t] = 0
+        if t % 32 < 8:
+            Y[6, t] = T.any_sync(t == 99, 0xFF)
+        Y[7, t] = 0
+        if t >= 96:
+            Y[7, t] = T.warp_reduce_max(x)
+        Y[8, t] = T.shfl_xor(x, 16)
+
+
+def teams(split):
+    @T.prim_func
+    def main(X: T.Tensor((2, 512), "float32"), Y: T.Tensor((2,), "float32")):
+        with T.Kernel(1, threads=256):
+            if T.get_thread_binding() < split:
+                row, total = T.alloc_fragment((512,), "float32"), T.alloc_fragment((1,), "float32")
+                for step in T.serial(2):
+                    T.copy(X[step, :], row)
+                    T.reduce_sum(row, total, dim=0)
+                    T.copy(total, Y[step : step + 1])
+
+    return main
+
+
+@pytest.mark.parametrize("target", ["sim:gfx942", "host:gfx942", "host:gfx1100"])
+def test_code_for_32_lanes_keeps_its_meaning(target, clang):
+    x = torch.randperm(128, dtype=torch.int32)
+    got, want = (tilelang.compile(warp_code, -1, target=each)(x) for each in (target, "reference"))
+    assert torch.equal(got, want)
+    assert got[4].tolist() == [0] * 32 + [1] * 32 + [0] * 64
+
+
+@pytest.mark.parametrize("split", [32, 128])
+def test_part_of_a_block_can_synchronise(split, clang):
+    x = torch.randint(9, (2, 512)).float()
+    kernel = tilelang.compile(teams(split), -1, target="host:gfx942")
+    assert torch.equal(kernel(x), x.sum(1))
+    assert ("tl_partial_barrier" in kernel.get_kernel_source()) == (split == 128)
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx1201"])
+def test_thread_level_helpers_build(arch, clang):
+    assert all(tilelang.compile(each, target=arch).binary.startswith(b"\x7fELF") for each in (warp_code, teams(128)))
+
+
+def test_a_barrier_for_half_a_wave_is_refused():
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            if T.get_thread_binding() < 32:
+                T.sync_threads()
+            else:
+                T.sync_threads()
+
+    with pytest.raises(UnsupportedError, match="only part of a wave reaches this barrier"):
+        tilelang.compile(main, target="gfx942")
+
+
+def test_a_shuffle_wider_than_the_wave_is_refused():
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            X[T.get_thread_binding()] = T.shfl_xor(T.get_thread_binding(), 32, 64)
+
+    assert torch.equal(tilelang.compile(main, 0, target="sim:gfx942")(), torch.arange(64, dtype=torch.int32) ^ 32)
+    with pytest.raises(UnsupportedError, match="has 32 lanes"):
+        tilelang.compile(main, target="gfx1100")
+
+
+def test_blocks_meet_and_a_failed_assertion_is_an_error(clang):
+    @T.prim_func
+    def main(X: T.Tensor((3,), "int32"), Y: T.Tensor((3,), "int32")):
+        with T.Kernel(3, threads=1) as block:
+            T.device_assert(X[block] >= 0, "negative")
+            X[block] = X[block] + 1
+            T.sync_grid()
+            Y[block] = X[2 - block]
+
+    kernel = tilelang.compile(main, -1, target="host:gfx942")
+    assert kernel(torch.tensor([1, 2, 3], dtype=torch.int32)).tolist() == [4, 3, 2]
+    with pytest.raises(SimulationError, match="assertion failed"):
+        kernel(torch.tensor([1, -2, 3], dtype=torch.int32))
+    assert tilelang.compile(main, target="gfx942").binary.startswith(b"\x7fELF")
+
+
+def test_series_are_within_a_few_units_in_the_last_place(clang):
+    names = ["exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "tanh", "sin", "cos", "erf", "rsqrt"]
+    sizes = torch.cat([torch.logspace(-300, 12, 400, dtype=torch.float64), torch.linspace(0, 8, 800).double()])
+    x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan, 1, -1])])
+    count = len(x)
+
+    def apply_each(X, Y, i):
+        for row, name in enumerate(names):
+            Y[row, i] = getattr(T, name)(X[i])
+
+    @T.prim_func
+    def main(X: T.Tensor((count,), "float64"), Y: T.Tensor((len(names) + 2, count), "float64")):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(count):
+                apply_each(X, Y, i)
+                Y[len(names), i] = T.pow(X[i], T.float64(-3))
+                Y[len(names) + 1, i] = T.pow(X[i], T.float64(0.7))
+
+    *got, cubes, roots = tilelang.compile(main, -1, target="host:gfx942")(x)
+    for name, values in zip(names, got, strict=True):
+        want = 10**x if name == "exp10" else getattr(torch, name)(x)
+        torch.testing.assert_close(values, want, rtol=2e-15, atol=1e-320, equal_nan=True, msg=f"{name}: {{}}".format)
+    torch.testing.assert_close(
+        torch.stack([cubes, roots]), torch.stack([x**-3, x**0.7]), rtol=3e-13, atol=0, equal_nan=True
+    )
+    assert tilelang.compile(main, target="gfx90a").binary.startswith(b"\x7fELF")

@@ -1,0 +1,52 @@
+"""What the shared passes need to know of each AMD architecture."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from tile_hip import matrices, waves
+from tile_hip.architectures import ARCHITECTURES, FNUZ, OCP
+from tilelang_core import ir
+from tilelang_core.plugin import BankRule, Banks, Chip, Engine, Lanes, Memory
+
+
+def _reads(size: int, banks: int, turn_of_each_four: Iterable[int]) -> BankRule:
+    """The turns are given for lanes 0 to 31, four at a time. The other half of the wave follows in the same way."""
+    half = [turn for turn in turn_of_each_four for _ in range(4)]
+    return BankRule(bytes=size, writes=False, count=banks, turns=(*half, *(turn + max(half) + 1 for turn in half)))
+
+
+# For 32 banks the groups are those that Composable Kernel documents; for gfx950, those that HipKittens measured.
+_CDNA_BANKS = Banks(exceptions=(_reads(16, 32, (0, 1, 2, 3, 1, 0, 3, 2)),))
+_BANKS = {
+    "gfx90a": _CDNA_BANKS,
+    "gfx942": _CDNA_BANKS,
+    "gfx950": Banks(exceptions=(_reads(16, 64, (0, 1, 1, 0, 1, 0, 0, 1)), _reads(8, 64, [0] * 8))),
+}
+
+
+@functools.cache
+def describe(arch: str, use_mfma: bool, mfma_size: int) -> Chip:
+    wave, lds_kib, _, float8s, chiplets = ARCHITECTURES[arch]
+    # One instruction reads either encoding of float8 as its own, so the other would give wrong products.
+    foreign = {*FNUZ, *OCP} - {*float8s} if float8s else set()
+    registers, core_registers = (512, 4 * 512 * 64) if wave == 64 else (256, 4 * 1536 * 32)
+    return Chip(
+        name=arch,
+        lanes=Lanes(
+            width=wave,
+            registers=registers,
+            core_registers=core_registers,
+            barriers=waves.BARRIERS,
+            max_grid=(2**31 - 1, 65535, 65535),
+        ),
+        memories=(Memory(name=ir.SHARED, capacity=lds_kib * 1024, banks=_BANKS.get(arch, Banks())),),
+        engines=(Engine(name="threads"),),
+        matrix_instructions=tuple(matrices.instructions(arch, use_mfma, mfma_size)),
+        free_tiles=True,
+        chiplets=chiplets,
+        dtypes=frozenset(ir.DTYPES) - foreign,
+        operations=frozenset(value.name for value in vars(ir.operations).values() if isinstance(value, ir.Operation)),
+        passes=(("place", waves.fit_to_waves), ("lower", waves.check_barrier_space)),
+    )

@@ -1,0 +1,70 @@
+// AMD's built-in functions, on the host's fibres. It is for checking emitted text, and never reaches a card.
+
+#define __global__
+#define __device__
+#define __shared__
+#define amdgpu_flat_work_group_size(...)
+#define tl_memory tl_host_shared
+
+#define __builtin_amdgcn_workitem_id_x() tl_host::here().thread[0]
+#define __builtin_amdgcn_workitem_id_y() tl_host::here().thread[1]
+#define __builtin_amdgcn_workitem_id_z() tl_host::here().thread[2]
+#define __builtin_amdgcn_workgroup_id_x() tl_host::here().block[0]
+#define __builtin_amdgcn_workgroup_id_y() tl_host::here().block[1]
+#define __builtin_amdgcn_workgroup_id_z() tl_host::here().block[2]
+#define __builtin_amdgcn_workgroup_size_x() tl_host::here().threads[0]
+#define __builtin_amdgcn_workgroup_size_y() tl_host::here().threads[1]
+#define __builtin_amdgcn_workgroup_size_z() tl_host::here().threads[2]
+#define __builtin_amdgcn_grid_size_x() (tl_host::here().blocks[0] * tl_host::here().threads[0])
+#define __builtin_amdgcn_grid_size_y() (tl_host::here().blocks[1] * tl_host::here().threads[1])
+#define __builtin_amdgcn_grid_size_z() (tl_host::here().blocks[2] * tl_host::here().threads[2])
+#define __builtin_amdgcn_mbcnt_lo(all, base) (base + (tl_host::here().lane < 32 ? tl_host::here().lane : 32))
+#define __builtin_amdgcn_mbcnt_hi(all, base) (base + (tl_host::here().lane < 32 ? 0 : tl_host::here().lane - 32))
+
+#define __builtin_amdgcn_fence(...) (void)0
+#define __builtin_amdgcn_s_barrier() tl_host::barrier()
+#define __builtin_amdgcn_s_sleep(time) tl_host::pause()
+#define __builtin_amdgcn_wave_barrier() tl_host::together(&tl_host_shared, nullptr, 0)
+#define __builtin_amdgcn_ds_bpermute(address, value) tl_host::shuffle<int>(value, unsigned(address) / 4 % 64, 0)
+#define __builtin_amdgcn_ballot_w32(holds) unsigned(tl_host::ballot(holds))
+#define __builtin_amdgcn_ballot_w64(holds) tl_host::ballot(holds)
+#define __builtin_amdgcn_readfirstlane(value) tl_host::shuffle<int>(value, __builtin_ctzll(tl_host::ballot(true)), 0)
+#define __builtin_trap() tl_host::fail("an assertion failed")
+
+// A thread may be spinning on the result of any atomic.
+#define __hip_atomic_load(target, order, scope) (tl_host::pause(), *(target))
+#define __hip_atomic_store(target, value, order, scope) (void)(*(target) = (value))
+#define __hip_atomic_fetch_add(target, value, order, scope) (tl_host::pause(), __atomic_fetch_add(target, value, 0))
+#define __hip_atomic_fetch_max(target, value, order, scope) (tl_host::pause(), __atomic_fetch_max(target, value, 0))
+#define __hip_atomic_fetch_min(target, value, order, scope) (tl_host::pause(), __atomic_fetch_min(target, value, 0))
+#define __hip_atomic_fetch_and(target, value, order, scope) (tl_host::pause(), __atomic_fetch_and(target, value, 0))
+#define __hip_atomic_fetch_or(target, value, order, scope) (tl_host::pause(), __atomic_fetch_or(target, value, 0))
+#define __hip_atomic_fetch_xor(target, value, order, scope) (tl_host::pause(), __atomic_fetch_xor(target, value, 0))
+#define __hip_atomic_compare_exchange_strong(target, expected, wanted, ...) \
+  __atomic_compare_exchange_n(target, expected, wanted, false, 0, 0)
+
+// `Op` has the types and sizes of an instruction, and the position of the element in each slot of each lane.
+template <class Op, class Input, class Result> TL_HOST_INLINE Result tl_host_multiply(Input a, Input b, Result c) {
+  struct Lane { typename Op::A* a; typename Op::B* b; typename Op::C* c; };
+  constexpr int INPUTS = sizeof Op::inputs / sizeof(short) / Op::LANES, RESULTS = Op::M * Op::M / Op::LANES;
+  static_assert(sizeof a == INPUTS * sizeof(typename Op::A) && sizeof c == RESULTS * sizeof(typename Op::C));
+  Lane own = {(typename Op::A*)&a, (typename Op::B*)&b, (typename Op::C*)&c};
+  tl_host::together(&own, [](void** records) {
+    Lane** lanes = (Lane**)records;
+    double left[Op::M * Op::K], right[Op::M * Op::K];
+    for (int lane = 0; lane < Op::LANES; ++lane) {
+      if (!lanes[lane]) tl_host::fail("only part of a wave reaches a matrix instruction");
+      for (int slot = 0; slot < INPUTS; ++slot) {
+        int at = Op::inputs[lane * INPUTS + slot];
+        left[at] = lanes[lane]->a[slot], right[at] = lanes[lane]->b[slot];
+      }
+    }
+    for (int held = 0; held < Op::M * Op::M; ++held) {
+      const double *row = left + Op::results[held] / Op::M * Op::K, *column = right + Op::results[held] % Op::M * Op::K;
+      double sum = 0;
+      for (int k = 0; k < Op::K; ++k) sum += row[k] * column[k];
+      lanes[held / RESULTS]->c[held % RESULTS] += typename Op::C(sum);
+    }
+  }, ~0ull);
+  return c;
+}

@@ -1,0 +1,61 @@
+"""Loads a code object on a card, and launches it on torch's current stream."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tile_hip import architectures, runtime
+from tilelang_core.errors import TargetError
+from tilelang_core.plugin import ArgumentBlock, Binary, EntryPoint, Function
+
+
+def load(binary: Binary, entry_points: Sequence[EntryPoint], arch: str, index: int) -> list[Function]:
+    runtime.require_card(index)
+    card = architectures.of_card(index)
+    if card is None:
+        raise TargetError("this build of torch cannot use an AMD card", fix="install a ROCm build of torch")
+    if card != arch:
+        cause = f"the kernel was built for {arch}, which does not run on cuda:{index} ({card})"
+        raise TargetError(cause, fix=f"compile with target={card!r}")
+    hip = runtime.bindings()
+    with runtime.current(index):
+        # A module is never unloaded: a graph may launch its kernels long after we have dropped them.
+        module = runtime.call(hip.hipModuleLoadData, binary.code)
+        handles = [runtime.call(hip.hipModuleGetFunction, module, each.name.encode()) for each in entry_points]
+    _images.append(binary.code)
+    return [_function(handle, entry_point, index) for handle, entry_point in zip(handles, entry_points, strict=True)]
+
+
+_images: list[bytes] = []
+"""The runtime may read a code object after loading it."""
+
+
+def _function(handle: Any, entry_point: EntryPoint, index: int) -> Function:
+    hip, block, threads = runtime.bindings(), ArgumentBlock(entry_point.arguments), entry_point.threads
+    start = hip.hipModuleLaunchCooperativeKernel if entry_point.cooperative else hip.hipModuleLaunchKernel
+    extra = () if entry_point.cooperative else (None,)
+
+    def launch(x: int, y: int, z: int, shared_bytes: int, *arguments: Any) -> None:
+        block.pack(*arguments)
+        request = (
+            handle,
+            x,
+            y,
+            z,
+            *threads,
+            shared_bytes,
+            torch.cuda.current_stream(index).cuda_stream,
+            block.pointers,
+        )
+        if hip.hipGetDevice()[1] == index:
+            (status,) = start(*request, *extra)
+        else:
+            with runtime.current(index):
+                (status,) = start(*request, *extra)
+        if status:
+            raise runtime.failure(f"launching {entry_point.name} on a grid of {(x, y, z)}", status)
+
+    return Function(launch)

@@ -1,0 +1,180 @@
+"""Prints lowered kernels as HIP C++."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar
+
+from tile_hip import library, mathematics, waves
+from tile_hip.architectures import ARCHITECTURES
+from tilelang_core import ir
+from tilelang_core.emit import Printer
+from tilelang_core.emit import library as portable
+from tilelang_core.errors import CompilerBug
+
+_WORDS = {8: ir.UINT8, 16: ir.UINT16, 32: ir.UINT32, 64: ir.UINT64}
+_FLOATS = (ir.FLOAT32, ir.FLOAT64)
+_OPERATIONS = ir.operations
+
+
+class HipPrinter(Printer):
+    function_prefix = "static __device__ inline __attribute__((always_inline))"
+    reserved = mathematics.NAMES | {"threadIdx", "blockIdx", "blockDim", "gridDim", "warpSize", "half_t", "TL_DEVICE"}
+    functions: ClassVar = {
+        **Printer.functions,
+        **{(op, dtype): f"__builtin_{op}" for op in ("isnan", "isinf", "isfinite") for dtype in _FLOATS},
+        **{
+            ("popcount", dtype): "__builtin_popcount" + "ll" * (dtype.bits == 64)
+            for dtype in (*_WORDS.values(), ir.INT32, ir.INT64)
+        },
+        **{(f"ieee_{op}_rn", dtype): f"tl_{op}_rn" for op in ("add", "sub", "mul") for dtype in _FLOATS},
+    }
+
+    def __init__(self, arch: str) -> None:
+        super().__init__()
+        self.arch, self.wave = arch, ARCHITECTURES[arch].wave
+        self.lds_barriers: set[ir.Stmt] = set()
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.kernel.thread_shape)
+
+    def source(self, kernels: Sequence[ir.Kernel]) -> str:
+        if any(kernel.prelude for kernel in kernels):
+            self.require(library.FOREIGN_NAMES)
+        prefix, _, rest = super().source(kernels).partition("\n\n")
+        return "\n\n".join(filter(None, [library.KEYWORDS.strip(), prefix, mathematics.needed_by(rest), rest]))
+
+    def conversions(self, dtype: ir.DType) -> str:
+        return library.conversions(dtype, self.arch)
+
+    def operator(self, value: ir.Op) -> tuple[str, int]:
+        self.require(library.ROUNDED if value.op.startswith("ieee") else "")
+        return super().operator(value)
+
+    def signature(self) -> str:
+        kernel, written = self.kernel, ir.writes(self.kernel.body)
+        parameters = []
+        for argument in kernel.arguments:
+            if isinstance(argument, ir.Buffer):
+                qualifier = "" if argument in written else "const "
+                parameters.append(f"{qualifier}{self.stored_type(argument)}* __restrict__ {self.name(argument)}")
+            elif isinstance(argument, ir.Var):
+                parameters.append(f"{self.type(argument.dtype)} {self.name(argument)}")
+        # Without the size, the compiler leaves room for 1024 threads, and spills.
+        size = f"__attribute__((amdgpu_flat_work_group_size({self.threads}, {self.threads})))"
+        return f'extern "C" __global__ {size} void {kernel.name}(' + ",".join(f"\n    {p}" for p in parameters) + ")"
+
+    def flat_thread(self) -> str:
+        x, y, z = self.kernel.thread_shape
+        along = "__builtin_amdgcn_workitem_id_{}()".format
+        return along("x") + f" + {x} * {along('y')}" * (y > 1) + f" + {x * y} * {along('z')}" * (z > 1)
+
+    def builtins(self) -> dict[ir.Var, str]:
+        kernel = self.kernel
+        return {
+            **{var: f"__builtin_amdgcn_workgroup_id_{axis}()" for var, axis in zip(kernel.blocks, "xyz", strict=True)},
+            kernel.grid_size: library.BLOCKS_ALONG.replace("@", "x"),
+            kernel.thread: self.flat_thread(),
+            kernel.warp: f"__builtin_amdgcn_readfirstlane(({self.flat_thread()}) / {self.wave})",
+        }
+
+    def memory(self, name: str) -> tuple[str, str]:
+        return "extern __shared__ __attribute__((aligned(16))) char tl_memory[];", "tl_memory"
+
+    def declarations(self, statements: list[ir.Stmt]) -> Iterator[str]:
+        self.lds_barriers = _before_global_writes(self.kernel.body)
+        yield from super().declarations(statements)
+        if any(waves.is_partial(stmt, self.threads) for stmt in statements):
+            self.require(library.BARRIER, library.LANE, library.partial_barrier(waves.BARRIERS))
+            yield f"tl_open_barriers({self.flat_thread()});"
+
+    def statement(self, stmt: ir.Stmt) -> Iterable[str]:
+        if not isinstance(stmt, ir.Move):
+            return super().statement(stmt)
+        # The portable struct would be copied piece by piece, where a vector is one instruction.
+        self.require(library.MOVE)
+        return [
+            f"tl_move<{(stmt.dst.count or 1) * stmt.dst.buffer.dtype.bytes}>({self.arguments([stmt.dst, stmt.src])});"
+        ]
+
+    def synchronisation(self, stmt: ir.Stmt) -> Iterable[str]:
+        if not isinstance(stmt, ir.Barrier):
+            raise CompilerBug(f"HIP cannot print `{stmt}`", stmt.span)
+        if stmt.count is not None and waves.is_partial(stmt, self.threads):
+            number = ir.ZERO if stmt.id is None else stmt.id
+            return [f"tl_partial_barrier({self.arguments([number, ir.ceildiv(stmt.count, self.wave)])});"]
+        self.require(library.BARRIER, library.LDS_BARRIER if stmt in self.lds_barriers else "")
+        return ["tl_lds_barrier();" if stmt in self.lds_barriers else "tl_barrier();"]
+
+    def atomic(self, stmt: ir.Atomic) -> str:
+        access = self.relaxed_atomic(stmt)
+        if stmt.order == "relaxed":
+            return access
+        self.require(library.ORDERED)
+        sides = (str(stmt.order != only).lower() for only in ("acquire", "release"))
+        return f"tl_ordered<{', '.join(sides)}>([&] {{ return {access}; }})"
+
+    def relaxed_atomic(self, stmt: ir.Atomic) -> str:
+        op, dtype, target = stmt.op, stmt.buffer.dtype, self.expr(ir.Address(stmt.buffer, stmt.indices))
+        manner = f"__ATOMIC_RELAXED, TL_{'BLOCK' if stmt.buffer.memory == ir.SHARED else 'DEVICE'}_SCOPE"
+        if op in ("load", "store"):
+            word = self.type(_WORDS[dtype.bits])
+            self.require(portable.BITS_AS)
+            if op == "load":
+                return f"tl_bits_as<{self.type(dtype)}>(__hip_atomic_load(({word}*){target}, {manner}))"
+            return f"(__hip_atomic_store(({word}*){target}, tl_bits_as<{word}>({self.expr(stmt.value)}), {manner}), 0)"
+        if dtype.is_integer or (dtype in _FLOATS and op == "add"):
+            return f"__hip_atomic_fetch_{op.removeprefix('bit')}({target}, {self.expr(stmt.value)}, {manner})"
+        self.require(library.COMPARE_AND_SWAP)
+        return self.swapping_atomic(stmt, "tl_compare_and_swap")
+
+    def print(self, pieces: Iterable[ir.Expr | str]) -> str:
+        self.require(library.PRINTF)
+        return super().print(pieces)
+
+    def thread_operation(self, call: ir.Call) -> str:
+        operation, args = call.operation, call.args
+        if operation in _OPERATIONS.SHUFFLES:
+            self.require(library.LANE, library.SHUFFLES)
+            return f"tl_{operation.name}({self.arguments(args[:3])})"
+        if operation in (_OPERATIONS.VOTE_ANY, _OPERATIONS.VOTE_ALL):
+            self.require(library.LANE, library.votes(self.wave))
+            return f"tl_{operation.name}({self.arguments(args)})"
+        if operation == _OPERATIONS.SYNC_WARP:
+            self.require(library.SYNC_WAVE)
+            return "tl_sync_wave()"
+        if operation == _OPERATIONS.SYNC_GRID:
+            self.require(library.BARRIER, library.GRID_COUNTER, library.SYNC_GRID)
+            return "tl_sync_grid()"
+        if operation == _OPERATIONS.ASSERT and isinstance(args[0], ir.Expr):
+            message = self.print(["Assertion failed: ", *args[1:]])
+            return f"if ({self.expr(ir.negate(args[0]))}) {message}, __builtin_trap()"
+        if operation == _OPERATIONS.EXTERN:
+            return self.foreign_call(call)
+        raise CompilerBug(f"HIP cannot print {operation.name}", call.span)
+
+    def foreign_call(self, call: ir.Call) -> str:
+        """The author's code gets float16 as `half_t`, and other narrow floats as our structs of their bits."""
+        self.require(library.FOREIGN_NAMES, portable.BITS_AS)
+
+        def argument(arg: ir.Expr | str) -> str:
+            text = self.arguments([arg])
+            if isinstance(arg, ir.Address):
+                return f"({'half_t' if arg.buffer.dtype == ir.FLOAT16 else self.type(arg.buffer.dtype)}*){text}"
+            return f"tl_bits_as<half_t>({text})" if isinstance(arg, ir.Expr) and arg.dtype == ir.FLOAT16 else text
+
+        text = f"{call.args[0]}({', '.join(map(argument, call.args[1:]))})"
+        gives_half = call.result is not None and call.result.dtype == ir.FLOAT16
+        return f"tl_bits_as<{self.type(ir.FLOAT16)}, half_t>({text})" if gives_half else text
+
+
+def _before_global_writes(body: ir.Block) -> set[ir.Stmt]:
+    """The statements at which no access to global memory can need ordering."""
+    written = {buffer for buffer in ir.writes(body) if buffer.memory == ir.GLOBAL}
+    opaque = any(isinstance(stmt, ir.Call) and stmt.operation == _OPERATIONS.EXTERN for stmt in ir.walk(body))
+    if opaque or written & ir.reads(body):
+        return set()
+    return set(ir.walk(itertools.takewhile(lambda stmt: not written & ir.writes([stmt]), body)))

@@ -1,0 +1,76 @@
+"""Calls to ROCm through hip-python, with failures as exceptions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tilelang_core.errors import TargetError
+
+_FIXES = {
+    "hipErrorNoBinaryForGpu": "compile for this card's architecture",
+    "hipErrorCooperativeLaunchTooLarge": "with T.sync_grid, launch no more blocks than the card runs at once",
+    **dict.fromkeys(
+        ("hipErrorIllegalAddress", "hipErrorLaunchFailure", "hipErrorAssert"),
+        "an earlier kernel failed; run again with HIP_LAUNCH_BLOCKING=1 to find which",
+    ),
+}
+
+
+def failure(action: str, status: Any) -> TargetError:
+    return TargetError(f"{action} failed with {status.name}", fix=_FIXES.get(status.name))
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The call's result, without its status."""
+    status, *results = function(*arguments)
+    if status:
+        raise failure(function.__name__, status)
+    return results[0] if results else None
+
+
+@functools.cache
+def bindings() -> Any:
+    """The module `hip.hip`, once ROCm has answered through it."""
+    try:
+        from hip import hip
+    except ImportError as error:
+        raise TargetError(f"hip-python did not load: {error}", fix="pip install hip-python") from None
+    try:
+        hip.hipRuntimeGetVersion()
+    except (RuntimeError, OSError) as error:
+        fix = "install ROCm or a ROCm build of torch, and name its folder in ROCM_PATH if it is not found"
+        raise TargetError(f"ROCm is missing: its HIP runtime did not load ({error})", fix=fix) from None
+    return hip
+
+
+def version() -> tuple[int, int]:
+    major, rest = divmod(int(call(bindings().hipRuntimeGetVersion)), 10_000_000)
+    return major, rest // 100_000
+
+
+def require_card(index: int) -> None:
+    status, count = bindings().hipGetDeviceCount()
+    if status or index >= count:
+        cause = f"ROCm is installed, but it finds no AMD card{f' number {index}' if count and not status else ''}"
+        raise TargetError(cause, fix="check that rocminfo lists the card, and that HIP_VISIBLE_DEVICES includes it")
+    with contextlib.suppress(OSError):
+        files = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
+        if len(copies := sorted({file for file in files if Path(file).name.startswith("libamdhip64")})) > 1:
+            cause = f"torch and hip-python loaded two HIP runtimes, which share no streams: {' and '.join(copies)}"
+            raise TargetError(cause, fix="set ROCM_PATH to the folder whose lib/ holds torch's libamdhip64.so")
+
+
+@contextlib.contextmanager
+def current(index: int) -> Iterator[None]:
+    """Makes this the thread's device, and then puts back whatever was."""
+    hip = bindings()
+    before = call(hip.hipGetDevice)
+    call(hip.hipSetDevice, index)
+    try:
+        yield
+    finally:
+        call(hip.hipSetDevice, before)
