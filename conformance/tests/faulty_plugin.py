@@ -9,7 +9,7 @@ from tilelang_core.plugin import Backend, Binary, Chip, Engine, Function, Lanes,
 def _negate_stores(ctx, body):
     def negated(stmt, team):
         is_store = isinstance(stmt, ir.Store) and stmt.buffer.memory == ir.GLOBAL
-        return (ir.Store(stmt.buffer, stmt.indices, -stmt.value),) if is_store else None
+        return (ir.Store(stmt.buffer, stmt.indices, ir.Const(0, stmt.value.dtype) - stmt.value),) if is_store else None
 
     return ctx.rewrite(body, negated)
 
