@@ -8,11 +8,11 @@ import platform
 
 import torch
 
-from benchmarks import contest, plain
+from benchmarks import contest, kernels, plain
 
-GROUPS = {"table": plain.WORKS}
+GROUPS = {"table": plain.WORKS, "examples": kernels.WORKS}
 WORKS = {work.name: work for works in GROUPS.values() for work in works}
-GOALS = plain.GOALS
+GOALS = plain.GOALS | kernels.GOALS
 
 
 def fill_cache(name: str, choice: int) -> None:

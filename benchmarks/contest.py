@@ -95,10 +95,9 @@ def _others(problem: Problem) -> dict[str, Mapping[str, Runner]]:
 def _check(runner: Runner, problem: Problem, tolerance: float, is_ours: bool) -> None:
     with _empty_tensors_hold_nan() if is_ours else contextlib.nullcontext():
         outputs = runner()
-    if is_ours or outputs is not None:
-        for number, (actual, expected) in enumerate(zip(_listed(outputs), _listed(problem.expected), strict=True)):
-            # Some rivals round more often than we do, and would otherwise be lost.
-            timing.require_close(f"output {number}", actual, expected, tolerance if is_ours else 4 * tolerance)
+    for number, (actual, expected) in enumerate(zip(_listed(outputs), _listed(problem.expected), strict=is_ours)):
+        # Some rivals round more often than we do, and would otherwise be lost.
+        timing.require_close(f"output {number}", actual, expected, tolerance if is_ours else 4 * tolerance)
 
 
 def _listed(tensors: object) -> list[torch.Tensor]:

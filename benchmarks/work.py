@@ -23,7 +23,7 @@ class Problem:
     inputs: Sequence[torch.Tensor]
     expected: torch.Tensor | Sequence[torch.Tensor]
     rivals: Mapping[str, Runner]
-    """The fastest that works sets the pace. One that returns nothing, such as a copy, is not checked."""
+    """The fastest that works sets the pace. Each is checked on the outputs that it returns: a copy, on none."""
     peers: Mapping[str, Mapping[str, Runner]] = field(default_factory=dict)
     """Shown beside us, each by the best of its own choices."""
 
