@@ -63,6 +63,8 @@ class Draft:
     sizes: Shape
     threads: int
     blocks: int
+    is_tidy: bool
+    """Its tensors and origins are aligned, as a chip's fastest instructions need."""
     lines: list[str] = field(default_factory=list)
     tiles: list[Tile] = field(default_factory=list)
     readable: list[Tile] = field(default_factory=list)
@@ -71,6 +73,8 @@ class Draft:
     inputs: set[str] = field(default_factory=set)
     counters: list[str] = field(default_factory=list)
     """The indices of the enclosing loops. None passes `LARGEST_INDEX`."""
+    names: list[str] = field(default_factory=list)
+    """The named scalars in scope."""
     is_split: bool = False
     """Only a range of the threads is here."""
     _depth: int = 0
@@ -83,12 +87,13 @@ class Draft:
     def under(self, header: str, trips: int = 1) -> Iterator[None]:
         """A nested block, which runs at most so many times."""
         self.write(header + ":")
-        first_line, first_growth = len(self.lines), len(self._growth)
+        first_line, first_growth, first_name = len(self.lines), len(self._growth), len(self.names)
         self._depth += 1
         yield
         if len(self.lines) == first_line:
             self.write("pass")
         self._depth -= 1
+        del self.names[first_name:]
         for tile, bound in self._growth[first_growth:] * (trips - 1):
             self._raise_bound(tile, bound)
 

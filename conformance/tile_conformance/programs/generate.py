@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 
 from hypothesis import strategies as st
 
-from tile_conformance.programs import statements
+from tile_conformance.programs import hazards, statements
 from tile_conformance.programs.draft import INPUTS, LARGEST_INDEX, Dice, Draft, Limits
 from tile_conformance.programs.operands import Operands, listed
 
 _STEPS, _DEEPEST = 20, 3
+_GRIDS = ((1,), (2,), (3,), (2, 2), (5,), (1, 2, 2))
 _ROUND_SIZES = ((64, 64, 128), (32, 16, 64), (32, 16, 64))
 _AWKWARD_SIZES = ((8, 1, 7, 48, 100, 64), (16, 3, 24, 40, 20, 64), (4, 1, 7, 32, 48, 12))
 
@@ -28,18 +29,22 @@ def sources(limits: Limits) -> st.SearchStrategy[str]:
 
 def _source(limits: Limits, dice: Dice, steps: list[bytes]) -> str:
     """Empty where the steps give no program, or one whose sums might be rounded."""
-    is_round = dice.one_in(2)
+    is_round = dice.pick([False, True, True])
     sizes = tuple(map(dice.pick, _ROUND_SIZES if is_round else _AWKWARD_SIZES))
     counts = (128, 128, 256, 128, 64, 384) if is_round else (128, 32, 96, 64, 256, 384, 40)
     # Enough threads that a tile fits their registers.
     threads = dice.pick([count for count in counts if max(sizes) ** 2 <= 128 * count and count <= limits.threads])
-    draft = Draft(limits, sizes, threads, blocks=dice.pick([1, 2, 1, 3]))
+    grid = dice.pick(_GRIDS)
+    draft = Draft(limits, sizes, threads, math.prod(grid), is_tidy=is_round and not dice.one_in(4))
     _block(draft, steps, 0)
     _store_unread(draft, dice)
     if not draft.outputs or not draft.is_exact or len(draft.outputs) > 20:
         return ""
-    extents = [dice.pick([5, 2, 3]) * max(sizes) + dice.pick([0, 0, 0, 8, -1, 2]) for _ in range(2)]
-    return _text(draft, [max(1, extent) for extent in extents], is_dynamic=dice.one_in(4), offset=int(dice.one_in(6)))
+    extents = [
+        dice.pick([5, 2, 3]) * max(sizes) + dice.pick([0, 16] if draft.is_tidy else [0, 8, -1, 2]) for _ in range(2)
+    ]
+    offset = int(dice.one_in(5) and not draft.is_tidy)
+    return _text(draft, grid, extents, is_dynamic=dice.one_in(4), offset=offset)
 
 
 def _store_unread(draft: Draft, dice: Dice, memories: Sequence[str] = ("shared", "fragment")) -> None:
@@ -51,7 +56,7 @@ def _store_unread(draft: Draft, dice: Dice, memories: Sequence[str] = ("shared",
 def _block(draft: Draft, steps: list[bytes], depth: int) -> None:
     while steps:
         ops = Operands(draft, Dice(steps[0]))
-        kind = ops.dice.pick([*statements.KINDS, *[None] * 6])
+        kind = ops.dice.pick([*statements.KINDS, *hazards.KINDS, *[None] * (18 if draft.is_tidy else 9)])
         if kind:
             kind(ops)
             steps = steps[1:]
@@ -59,7 +64,8 @@ def _block(draft: Draft, steps: list[bytes], depth: int) -> None:
         end = 1 + ops.dice.pick([1, 2, 3, 4]) * (depth < _DEEPEST)
         nested, steps = steps[1:end], steps[end:]
         if nested:
-            ops.dice.pick([_loop, _loop, _loop, _loop, _branch, _split])(ops, nested, depth + 1)
+            forms = [_loop, _loop, _loop, _branch, _split, _while, *[_products] * (4 if draft.is_tidy else 1)]
+            ops.dice.pick(forms)(ops, nested, depth + 1)
 
 
 @contextlib.contextmanager
@@ -75,14 +81,45 @@ def _maybe(ops: Operands, header: str, trips: int = 1) -> Iterator[None]:
     draft.readable = [tile for tile in draft.readable if tile not in lost]
 
 
-def _loop(ops: Operands, steps: list[bytes], depth: int) -> None:
-    counter, trips = f"k{depth}", ops.dice.pick(["2", "4", "3", "1", "5", "0", ops.scalar(), ops.scalar()])
+@contextlib.contextmanager
+def _counting(ops: Operands, depth: int) -> Iterator[None]:
+    counter, trips = f"k{depth}", ops.dice.pick(["2", "4", "3", "1", "5", "0", "b", *["n"] * 2, *[ops.scalar()] * 3])
     stages = ops.dice.pick([0, 2, 3, 2, 1, 4])
-    header = f"T.Pipelined({trips}, num_stages={stages})" if stages else f"T.serial({trips})"
+    bounds = f"{ops.scalar()}, {trips}" if ops.dice.one_in(5) else trips
+    header = f"T.Pipelined({bounds}, num_stages={stages})" if stages else f"T.serial({bounds})"
     ops.draft.counters.append(counter)
     with _maybe(ops, f"for {counter} in {header}", max(1, int(trips)) if trips.isdigit() else LARGEST_INDEX):
-        _block(ops.draft, steps, depth)
+        yield
     ops.draft.counters.pop()
+
+
+def _loop(ops: Operands, steps: list[bytes], depth: int) -> None:
+    with _counting(ops, depth):
+        _block(ops.draft, steps, depth)
+
+
+def _products(ops: Operands, steps: list[bytes], depth: int) -> None:
+    """The loop that compilers work hardest on: a product, other work, and perhaps a second product of the first."""
+    draft, before = ops.draft, list(ops.draft.readable)
+    with _counting(ops, depth):
+        first = statements.product(Operands(draft, Dice(steps[0])), None)
+        _block(draft, steps[1:-1], depth)
+        if steps[1:]:
+            statements.product(Operands(draft, Dice(steps[-1])), first)
+        # Storing what the loop only used would keep it from being fetched ahead.
+        for tile in draft.readable:
+            tile.is_unread &= tile.memory != "shared" or tile in before
+
+
+def _while(ops: Operands, steps: list[bytes], depth: int) -> None:
+    draft, left = ops.draft, f"left{len(ops.draft.lines)}"
+    draft.write(f"{left} = T.alloc_var('int32', {ops.scalar()})")
+    with _maybe(ops, f"while {left} > 0", LARGEST_INDEX):
+        draft.write(f"{left} -= 1")
+        draft.write(f"k{depth} = {left} % {LARGEST_INDEX + 1}")
+        draft.counters.append(f"k{depth}")
+        _block(draft, steps, depth)
+    draft.counters.pop()
 
 
 def _branch(ops: Operands, steps: list[bytes], depth: int) -> None:
@@ -113,15 +150,18 @@ def _split(ops: Operands, steps: list[bytes], depth: int) -> None:
     return None
 
 
-def _text(draft: Draft, extents: list[int], is_dynamic: bool, offset: int) -> str:
+def _text(draft: Draft, grid: tuple[int, ...], extents: list[int], is_dynamic: bool, offset: int) -> str:
     body, shape = "\n".join(draft.lines), "(rows, columns)" if is_dynamic else f"({listed(extents)})"
     used = [(name, dtype) for dtype, name in INPUTS.items() if f"{name}[" in body]
     params = [f"{name}: T.Tensor({shape}, '{dtype}')" for name, dtype in used]
     params += [f"Index: T.Tensor(({LARGEST_INDEX + 1},), 'int32')"] * ("Index[" in body)
     params += [f"{out}: T.Tensor({out.shape}, '{out.dtype}')" for out in draft.outputs]
-    opening = [f"{tile} = T.alloc_{tile.memory}({tile.shape}, '{tile.dtype}')" for tile in draft.tiles]
+    blocks = ["b"] if len(grid) == 1 else ["bx", "by", "bz"][: len(grid)]
+    number = " + ".join(f"{block} * {math.prod(grid[:axis])}" for axis, block in enumerate(blocks))
+    opening = [f"b = {number}", "T.use_swizzle(2)"][: len(grid) - 1]
+    opening += [f"{tile} = T.alloc_{tile.memory}({tile.shape}, '{tile.dtype}')" for tile in draft.tiles]
     opening += ["cursor = T.alloc_var('int32', 1)"] * ("cursor" in body)
-    opening += ["tx = T.get_thread_binding()"] * ("if tx" in body)
+    opening += ["tx = T.get_thread_binding()"] * ("tx" in body)
     lines = [
         "import tilelang.language as T\n",
         f"INPUT_SHAPE, OFFSET = ({listed(extents)}), {offset}",
@@ -129,7 +169,7 @@ def _text(draft: Draft, extents: list[int], is_dynamic: bool, offset: int) -> st
         "\n\n@T.prim_func\ndef main(",
         *(f"    {param}," for param in (*params, "n: T.int32")),
         "):",
-        f"    with T.Kernel({draft.blocks}, threads={draft.threads}) as b:",
+        f"    with T.Kernel({listed(grid)}, threads={draft.threads}) as ({listed(blocks)}):",
         *(f"        {line}" for line in (*opening, *draft.lines)),
     ]
     return "\n".join(lines) + "\n"

@@ -50,7 +50,8 @@ class Operands:
     def scalar(self) -> str:
         """A run-time number from 0 to `LARGEST_INDEX`, the same in every thread."""
         counters = self.draft.counters
-        return self.dice.pick([*counters[::-1] * 3, "n", "b", f"Index[{(counters or ['b'])[-1]}]", "cursor"])
+        known = [*counters[::-1] * 3, "n", "b", *self.draft.names[-2:] * 2]
+        return self.dice.pick([*known * (1 + 2 * self.draft.is_tidy), f"Index[{(counters or ['b'])[-1]}]", "cursor"])
 
     def condition(self) -> str:
         return f"{self.scalar()} {self.dice.pick(['% 2 == 0', '> 0', '!= 1', '< 2', '== 0'])}"
@@ -58,10 +59,16 @@ class Operands:
     def corner(self, extent: int) -> str:
         """Where a tile starts in a tensor. It may lie partly or wholly outside."""
         scalar = self.scalar()
+        if self.draft.is_tidy and not self.dice.one_in(16):
+            return self.dice.pick(["0", f"{scalar} * {extent}", f"{scalar} * 16"])
         return self.dice.pick(["0", *[f"{scalar} * {extent}"] * 3, f"{scalar} * 8", "1", scalar, f"{scalar} * 8 - 8"])
 
     def load(self, tile: Tile) -> Tile:
-        dtype = self.dice.pick(self.draft.limits.dtypes) if self.dice.one_in(6) else tile.dtype
+        dtype = (
+            self.dice.pick(self.draft.limits.dtypes)
+            if self.dice.one_in(16 if self.draft.is_tidy else 6)
+            else tile.dtype
+        )
         corner = listed([self.corner(extent) for extent in (1, *tile.shape)[-2:]])
         self.draft.write(f"T.copy({self.draft.input(dtype)}[{corner}], {tile})")
         self.draft.grow(tile, lambda: LARGEST_INPUT)
@@ -94,7 +101,8 @@ class Operands:
         """The tile, or one made from it, of that type and with values of at most `most`."""
         if tile.dtype == dtype and tile.bound <= most:
             return tile
-        result, value = self.new(tile.shape, [dtype]), Value(element(tile), lambda: tile.bound)
+        memories = ("fragment", *MEMORIES)
+        result, value = self.new(tile.shape, [dtype], memories), Value(element(tile), lambda: tile.bound)
         if tile.bound <= most:
             self.draft.write(f"T.copy({tile}, {result})")
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from tile_conformance.programs.draft import Tile
+from tile_conformance.programs.draft import LARGEST_INDEX, Tile
 from tile_conformance.programs.operands import WIDE, Operands, axes_of, element, listed, parallel
 
 
@@ -13,14 +13,17 @@ def store(ops: Operands, tile: Tile) -> None:
     """Each store has a tensor to itself, since nothing orders global memory."""
     draft, dice = ops.draft, ops.dice
     shape = tuple(max(1, extent + dice.pick([0, 0, 0, 8, -8, 1, -1])) for extent in tile.shape)
-    out = draft.output((draft.blocks, *shape), "float32" if dice.one_in(4) else tile.dtype)
+    # Later rounds of a loop store elsewhere, or over the same place.
+    lead = ["b", *draft.counters[-1:] * (not dice.one_in(3))]
+    extents = (draft.blocks, LARGEST_INDEX + 1)[: len(lead)]
+    out = draft.output((*extents, *shape), "float32" if dice.one_in(4) else tile.dtype)
     if dice.one_in(4):
         with draft.under(parallel(axes_of(tile.shape))):
-            draft.write(f"{out}[b, {listed('ij'[: len(shape)])}] = {element(tile)}")
+            draft.write(f"{out}[{listed([*lead, *'ij'[: len(shape)]])}] = {element(tile)}")
     else:
         corner = [dice.pick(["0"] * 6 + [ops.scalar(), f"{ops.scalar()} * 8"]) for _ in shape]
         # Two rounds of a loop must not store to overlapping places.
-        draft.write(f"T.copy({tile}, {out}[b, {listed(['0'] * len(shape) if draft.counters else corner)}])")
+        draft.write(f"T.copy({tile}, {out}[{listed(lead + (['0'] * len(shape) if draft.counters else corner))}])")
     tile.is_unread = False
 
 
@@ -123,18 +126,29 @@ def scan(ops: Operands) -> None:
 
 
 def gemm(ops: Operands) -> None:
+    product(ops, None)
+
+
+def product(ops: Operands, left_tile: Tile | None) -> Tile:
     draft, dice = ops.draft, ops.dice
-    dtype = dice.pick(["float16"] * 6 + [each for each in draft.limits.dtypes if each != "int32"])
-    flip_a, flip_b, total = dice.one_in(4), dice.one_in(2), "int32" if dtype == "int8" else "float32"
+    dtype = dice.pick(
+        ["float16"] * (24 if draft.is_tidy else 6) + [each for each in draft.limits.dtypes if each != "int32"]
+    )
+    flip_a, flip_b, total = dice.one_in(4) and not left_tile, dice.one_in(2), "int32" if dtype == "int8" else "float32"
 
     def operand(rows: int, columns: int, flip: bool) -> Tile:
         return ops.new((columns, rows) if flip else (rows, columns), [dtype], ["shared"] * 5 + ["fragment"])
 
     chains = dice.one_in(2)
-    a = ops.source(
-        lambda tile: len(tile.shape) == 2 and (chains or tile.dtype == dtype),
+    a = left_tile or ops.source(
+        lambda tile: (
+            len(tile.shape) == 2
+            and (chains or tile.dtype == dtype)
+            and (not draft.is_tidy or tile.shape[flip_a] == draft.sizes[0])
+        ),
         lambda: operand(draft.sizes[0], dice.pick(draft.sizes), flip_a),
     )
+    a.is_unread = False
     a = ops.narrowed(a, 40, dtype)
     m, k = a.shape[::-1] if flip_a else a.shape
     b = ops.source(
@@ -159,6 +173,7 @@ def gemm(ops: Operands) -> None:
     left, right = ops.window(a, (k, m) if flip_a else (m, k)), ops.window(b, (n, k) if flip_b else (k, n))
     draft.write(f"T.gemm({listed([left, right, c, *keywords])})")
     draft.grow(c, lambda: c.bound + k * a.bound * b.bound)
+    return c
 
 
 def atomic(ops: Operands) -> None:
