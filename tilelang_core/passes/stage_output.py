@@ -47,7 +47,7 @@ def _stage(ctx: Context, loop: ir.Parallel) -> list[ir.Stmt] | None:
         if not isinstance(store, ir.Store) or store.buffer.memory != ir.GLOBAL or uses[store.buffer.storage] > 1:
             continue
         size = store.buffer.dtype.bits // 8
-        scattered = _coalesced_elements(layout) * size < _WELL_COALESCED_BYTES <= layout.shape[1] * size
+        scattered = _coalesced_elements(layout) * size < min(_WELL_COALESCED_BYTES, layout.shape[1] * size)
         if not scattered or math.prod(layout.shape) * size < _SMALLEST_TILE_BYTES:
             continue
         target = normalise.swept_region(ctx, loop, store.buffer, store.indices)

@@ -1,23 +1,28 @@
 """The plugin API. `hooks.py` is the manual: start there.
 
-Besides the names here, a plugin may import `tilelang_core.ir`, `layout`, `errors`, `emit`, `simulate.semantics`, and
-`lowering`, which has the types that a `Chip` hands to its functions. It never imports another plugin.
+Besides the names here, a plugin may import `tilelang_core.ir`, `layout`, `errors`, `emit`, `simulate.semantics`,
+`simulate.host`, `lowering`, which has the types that a `Chip` hands to its functions, and `dialect`, for adding names
+to `T`. It never imports another plugin.
 """
 
-from tilelang_core.plugin.backend import Argument, Backend, Binary, EntryPoint, Function, Target
+from tilelang_core.plugin.backend import Argument, Backend, Binary, CommandOption, EntryPoint, Function, Target
 from tilelang_core.plugin.chip import (
+    BankRule,
     Banks,
     Chip,
     CopyInstruction,
+    Cores,
     Engine,
     Lanes,
     MatrixInstruction,
     MatrixOperand,
     Memory,
+    Pass,
     Producer,
     RowMove,
     Signals,
     SyncRule,
+    VectorInstruction,
 )
 from tilelang_core.plugin.discovery import backends, register, unregister
 from tilelang_core.plugin.hooks import CONTRACT_VERSION, hookimpl
@@ -29,10 +34,13 @@ __all__ = [
     "Argument",
     "ArgumentBlock",
     "Backend",
+    "BankRule",
     "Banks",
     "Binary",
     "Chip",
+    "CommandOption",
     "CopyInstruction",
+    "Cores",
     "Engine",
     "EntryPoint",
     "Function",
@@ -41,11 +49,13 @@ __all__ = [
     "MatrixOperand",
     "Memory",
     "Options",
+    "Pass",
     "Producer",
     "RowMove",
     "Signals",
     "SyncRule",
     "Target",
+    "VectorInstruction",
     "backends",
     "hookimpl",
     "register",

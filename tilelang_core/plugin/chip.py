@@ -243,6 +243,10 @@ class Producer(Model):
     """Given the `Context` and the body: the number of threads to add, their opening statements and the others'."""
 
 
+Pass = tuple[Literal["place", "layout", "schedule", "synchronise", "lower"], Callable[..., Any]]
+"""A plugin's own pass, `(Context, Block) -> Block`, and the shared stage that it follows."""
+
+
 class Chip(Model):
     """All that the shared passes know of a target. Tables list the best row first."""
 
@@ -269,8 +273,7 @@ class Chip(Model):
     dtypes: frozenset[str] = frozenset(ir.DTYPES) - {ir.FLOAT8_E4M3FNUZ, ir.FLOAT8_E5M2FNUZ}
     operations: frozenset[str] = frozenset()
     """The names of the thread-level operations in `ir.operations` that it has."""
-    passes: tuple[tuple[Literal["place", "layout", "schedule", "synchronise", "lower"], Callable[..., Any]], ...] = ()
-    """The plugin's own passes, `(Context, Block) -> Block`, each after the shared pass that it names."""
+    passes: tuple[Pass, ...] = ()
 
     @model_validator(mode="after")
     def _names_resolve(self) -> Chip:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from tile_cuda import copies, mma, producer, tiles, turns, wgmma
+from tile_cuda import copies, mma, producer, streaming, tiles, turns, wgmma
 from tilelang_core import ir
-from tilelang_core.plugin import Banks, Chip, Engine, Lanes, Memory, Options, Producer, Signals, SyncRule
+from tilelang_core.plugin import Banks, Chip, Engine, Lanes, Memory, Options, Pass, Producer, Signals, SyncRule
 
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 """The most that one block can have."""
@@ -28,6 +28,13 @@ _SYNC_RULES = (
         for asynchronous in (wgmma.ENGINE, "tma_load", "tma_store")
     ),
     SyncRule(first=wgmma.ENGINE, then=wgmma.ENGINE, in_order=True),
+)
+
+_HOPPER_PASSES: tuple[Pass, ...] = (
+    ("layout", streaming.fetch_ahead),
+    ("synchronise", turns.take_turns),
+    ("lower", wgmma.share_fences),
+    ("lower", producer.prefetch_descriptors),
 )
 
 
@@ -59,9 +66,5 @@ def _describe(arch: str) -> Chip:
         producer=Producer(role="producer", plan=producer.plan) if hopper else None,
         tile_layout=tiles.swizzled,
         operations=frozenset(value.name for value in vars(ir.operations).values() if isinstance(value, ir.Operation)),
-        passes=(
-            ("synchronise", turns.take_turns),
-            ("lower", wgmma.share_fences),
-            ("lower", producer.prefetch_descriptors),
-        ),
+        passes=(("lower", copies.predicate_loads), *(_HOPPER_PASSES if hopper else ())),
     )

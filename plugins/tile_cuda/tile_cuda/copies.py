@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -12,6 +13,7 @@ from tilelang_core import ir
 from tilelang_core.lowering import Context
 from tilelang_core.plugin import CopyInstruction
 
+_CP_ASYNC_BYTES = (16, 8, 4)
 _LONGEST_BOX = 256
 PREFETCH_DESCRIPTOR = ptx.operation(
     "prefetch_descriptor", "const tl_tensor_map& map", ptx.asm("prefetch.tensormap [%0];", (), ['"l"(&map)'])
@@ -19,11 +21,42 @@ PREFETCH_DESCRIPTOR = ptx.operation(
 
 
 @functools.cache
-def _cp_async(size: int) -> ir.Operation:
+def _cp_async(size: int, predicated: bool = False) -> ir.Operation:
     # Only 16-byte copies may bypass L1.
     text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B [%0], [%1], {size}, %2;"
+    parameters = "void* dst, const void* src, bool valid"
     inputs = ['"r"(tl_shared(dst))', '"l"(src)', f'"r"(valid ? {size} : 0)']
-    return ptx.operation(f"cp_async_{size}", "void* dst, const void* src, bool valid", ptx.asm(text, (), inputs))
+    if not predicated:
+        return ptx.operation(f"cp_async_{size}", parameters, ptx.asm(text, (), inputs))
+    body = ptx.asm(f"{{.reg .pred p; setp.ne.b32 p, %3, 0; @p {text}}}", (), [*inputs, '"r"(wanted)'])
+    return ptx.operation(f"cp_async_{size}_if", f"{parameters}, int wanted", body)
+
+
+def predicate_loads(ctx: Context, body: ir.Block) -> ir.Block:
+    """Replaces a branch around `cp.async` by predicates, so that ptxas can spread the loads among the products."""
+    sizes = {_cp_async(size): size for size in _CP_ASYNC_BYTES}
+
+    def is_load(stmt: ir.Stmt) -> bool:
+        return (isinstance(stmt, ir.Call) and stmt.operation in sizes) or (
+            isinstance(stmt, ir.For) and stmt.kind == "unrolled"
+        )
+
+    def rule(branch: ir.Stmt) -> ir.Block | None:
+        if not isinstance(branch, ir.If) or branch.otherwise or not all(map(is_load, ir.walk(branch.then))):
+            return None
+        # The operands are now computed either way, so they may read nothing but variables.
+        if any(load.buffer.memory != ir.LOCAL for load in ir.loads_in(*ir.walk([branch]))):
+            return None
+        calls = (call for call in ir.walk(branch.then) if isinstance(call, ir.Call))
+        changed: dict[ir.Stmt, ir.Stmt] = {
+            call: dataclasses.replace(
+                call, operation=_cp_async(sizes[call.operation], True), args=(*call.args, branch.condition)
+            )
+            for call in calls
+        }
+        return ir.replace_statements(branch.then, changed)
+
+    return ir.rewrite(body, stmt=rule)
 
 
 @functools.cache
@@ -140,5 +173,5 @@ def instructions(capability: int, has_tma: bool) -> Iterator[CopyInstruction]:
             destination=ir.SHARED,
             engine="cp_async",
             vector=_cp_async,
-            vector_bytes=(16, 8, 4),
+            vector_bytes=_CP_ASYNC_BYTES,
         )

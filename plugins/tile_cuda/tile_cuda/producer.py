@@ -45,5 +45,7 @@ def plan(ctx: Context, body: ir.Block) -> tuple[int, ir.Block, ir.Block]:
 
 def prefetch_descriptors(ctx: Context, body: ir.Block) -> ir.Block:
     """Has descriptors fetched while the barriers are set up."""
-    fetches = tuple(ir.Call(copies.PREFETCH_DESCRIPTOR, (descriptor.var,)) for descriptor in ctx.descriptors)
+    written = ir.writes(ctx.launch.body)
+    inputs_first = sorted(ctx.descriptors, key=lambda descriptor: descriptor.tensor in written)
+    fetches = tuple(ir.Call(copies.PREFETCH_DESCRIPTOR, (descriptor.var,)) for descriptor in inputs_first)
     return ir.rewrite(body, stmt=lambda stmt: (*fetches, stmt) if isinstance(stmt, ir.Open) else None)

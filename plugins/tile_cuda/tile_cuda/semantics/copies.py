@@ -16,9 +16,14 @@ def swizzled(addresses: Any, span: int) -> Any:
     return addresses ^ (addresses >> 7 & span // 16 - 1) << 4 if span else addresses
 
 
-def _cp_async(instruction: Instruction, dst: Pointer, src: Pointer, valid: Any) -> None:
+def _cp_async(instruction: Instruction, dst: Pointer, src: Pointer, valid: Any, wanted: Any = None) -> None:
     if (src.buffer.memory, dst.buffer.memory) != (ir.GLOBAL, ir.SHARED):
         instruction.fail("it only copies from global to shared memory")
+    if wanted is not None:
+        if not wanted.any():
+            return
+        chosen = wanted.astype(bool)
+        dst, src, valid = dst.where(chosen), src.where(chosen), valid[chosen]
     copy_or_zero(int(instruction.fields[0]), instruction, dst, src, valid)
 
 
@@ -87,9 +92,15 @@ def _tma_store(instruction: Instruction, src: Pointer, tensor: TensorMap, *coord
         instruction.rows(tensor, src.threads[lane], in_tensor).write(box[in_box])
 
 
+def _fetch(instruction: Instruction, start: Pointer, size: Any) -> None:
+    """It changes nothing, but the bytes must be the tensor's."""
+    start.read(int(size[0]), ir.UINT8, 16)
+
+
 MEANINGS: dict[str, Any] = {
-    "cp_async_(4|8|16)": _cp_async,
+    "cp_async_(4|8|16)(?:_if)?": _cp_async,
     r"tma_load_(\d)d": _tma_load,
     r"tma_store_(\d)d": _tma_store,
+    "fetch_to_l2": _fetch,
     "prefetch_descriptor": _check_map,
 }
