@@ -243,10 +243,13 @@ class _Synchroniser:
             for buffer in signal.buffers
         ]
         steps, state = self.order(given, state, team, agent=signal.channel.sender)
-        kept = {
-            key: value for key, value in state.items() if not any(self.footprints.conflict(key, each) for each in given)
-        }
-        return (*steps, signal), kept
+        handed = [key for key in state if any(self.footprints.conflict(key, each) for each in given)]
+        # A signal can overtake loads that are still under way, and the receiver would overwrite what they read.
+        rules = (self.chip.rule(key.engine, signal.channel.receiver) for key in handed if not key.writes)
+        fenced = {step.name for step in steps if isinstance(step, ir.Fence)}
+        fences = sorted({rule.fence for rule in rules if rule and rule.fence} - fenced)
+        kept = {key: value for key, value in state.items() if key not in handed}
+        return (*steps, *map(ir.Fence, fences), signal), kept
 
     def order(
         self, accesses: list[Footprint], state: _State, team: Threads, agent: str = ""
