@@ -76,6 +76,7 @@ class Core(Interpreter):
         self.handlers |= {
             ir.Move: self._move,
             ir.Atomic: self._atomic,
+            ir.Accumulate: self._accumulate,
             ir.Commit: lambda stmt, lanes: self.order.commit(stmt.queue, lanes.threads),
             ir.Wait: self._wait,
             ir.Fence: lambda stmt, lanes: self.order.fence(stmt.name, lanes.threads),
@@ -192,6 +193,10 @@ class Core(Interpreter):
         self.changes += 1
         with self.issuing(call.engine):
             return meaning(Instruction(self, lanes, call.operation.name, fields), *args)
+
+    def _accumulate(self, stmt: ir.Accumulate, lanes: Lanes) -> None:
+        combined = ir.apply(stmt.op, stmt.buffer[stmt.indices], stmt.value)
+        self._store(ir.Store(stmt.buffer, stmt.indices, combined), lanes)
 
     def _barrier(self, stmt: ir.Barrier, lanes: Lanes) -> Task:
         available = self.chip.lanes.barriers if self.chip.lanes else 0
