@@ -3,15 +3,23 @@ JOBS ?= 2
 BIN := .venv/bin
 PROJECTS := . $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml conformance/pyproject.toml))
 SOURCES := tilelang tilelang_core $(patsubst %/__init__.py,%,$(wildcard plugins/*/tile_*/__init__.py conformance/tile_*/__init__.py))
+TESTS := tests $(wildcard plugins/*/tests conformance)
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint install
+.PHONY: demo test test-slow lint wheels install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n $(JOBS) tests $(wildcard plugins/*/tests conformance)
+	$(BIN)/python -m pytest -q -n $(JOBS) $(TESTS)
+
+# Clean environments, Inductor and a model from the Hugging Face hub. It needs the network.
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -q -m slow $(TESTS)
+
+wheels: $(INSTALLED)
+	$(BIN)/python -m pip wheel -q --no-deps --no-build-isolation --wheel-dir dist $(addprefix ./,$(PROJECTS))
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

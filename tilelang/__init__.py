@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from tilelang_core.runtime.cache import clear_cache as clear_cache
     from tilelang_core.runtime.cache import disable_cache as disable_cache
     from tilelang_core.runtime.cache import enable_cache as enable_cache
+    from tilelang_core.runtime.compiled import CompiledKernel as CompiledKernel
+    from tilelang_core.runtime.compiled import load as load
     from tilelang_core.runtime.jit import jit as jit
     from tilelang_core.runtime.kernel import JITKernel as JITKernel
     from tilelang_core.runtime.kernel import compile as compile
@@ -41,6 +43,7 @@ _EXPORTS = {
     "tilelang_core.language.dtypes": ("DataType",),
     "tilelang_core.runtime.autotune": ("autotune",),
     "tilelang_core.runtime.cache": ("clear_cache", "disable_cache", "enable_cache"),
+    "tilelang_core.runtime.compiled": ("CompiledKernel", "load"),
     "tilelang_core.runtime.kernel": ("JITKernel", "compile", "par_compile"),
     "tilelang_core.runtime.log": ("set_log_level",),
     "tilelang_core.runtime.profiler": ("Profiler",),

@@ -1,6 +1,11 @@
-"""On `reference`, a kernel's time grows with its `rounds`, which makes the winner certain."""
+"""On `reference`, a kernel's time grows with its `rounds`, which makes the winner certain.
 
-import threading
+Trials run in this process here, for speed. test_autotune_processes.py has the rest.
+"""
+
+import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,11 +13,25 @@ import torch
 import tilelang
 import tilelang.language as T
 from tilelang.autotuner import AutoTuner, set_autotune_inputs
-from tilelang_core.errors import ArgumentError, TileLangError
+from tilelang_core.errors import ArgumentError, TargetError, TileLangError, TileLangWarning
+from tilelang_core.runtime.tuning import search, store, trial
 
-QUICK = {"warmup": 0, "rep": 1}
-SLOW, FAST = {"rounds": 3000}, {"rounds": 1}
+QUICK = {"warmup": 0, "rep": 1, "isolate": False}
+SLOW, FAST = {"rounds": 1000}, {"rounds": 1}
 TRACED = []
+
+
+@pytest.fixture(autouse=True)
+def _no_stored_results(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILELANG_TUNING_DIR", str(tmp_path / "tuning"))
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """The jobs that were timed."""
+    jobs, measure = [], trial.measure
+    monkeypatch.setattr(trial, "measure", lambda job, workload: jobs.append(job) or measure(job, workload))
+    return jobs
 
 
 def scale(n=4, rounds=None, factor=2):
@@ -32,7 +51,9 @@ def scale(n=4, rounds=None, factor=2):
 
 def tuned(configs, **settings):
     TRACED.clear()
-    return tilelang.autotune(configs=configs, **QUICK, **settings)(tilelang.jit(out_idx=-1, target="reference")(scale))
+    return tilelang.autotune(configs=configs, **{**QUICK, **settings})(
+        tilelang.jit(out_idx=-1, target="reference")(scale)
+    )
 
 
 def test_the_fastest_right_configuration_wins_and_is_remembered():
@@ -43,7 +64,7 @@ def test_the_fastest_right_configuration_wins_and_is_remembered():
     kernel = factory(8)
     assert kernel.config == right and kernel.latency > kernel.ref_latency > 0
     assert factory(n=8).config == right and factory(8) is kernel
-    assert TRACED.count(3000) == 1
+    assert TRACED.count(1000) == 1
 
 
 def test_giving_a_tuned_argument_skips_the_search():
@@ -54,7 +75,7 @@ def test_giving_a_tuned_argument_skips_the_search():
 def test_arguments_can_share_a_search():
     factory = tuned(lambda n: [SLOW, FAST], do_not_specialize=["n"])
     assert [factory(n).params[0].shape for n in (4, 6)] == [[4], [6]]
-    assert sorted(TRACED) == [1, 1, 3000]
+    assert TRACED.count(1000) == 1
 
 
 def test_an_eager_kernel_is_tuned_on_copies_and_launched_once():
@@ -83,12 +104,147 @@ def test_the_object_form_takes_given_inputs():
     assert result.kernel(x).equal(2 * x)
 
 
+def test_a_kernel_without_outputs_is_checked_by_what_it_writes():
+    def statuses(reference):
+        tuner = AutoTuner(scale, [{"rounds": 1, "factor": 9}, {"rounds": 2}]).set_compile_args(target="reference")
+        with set_autotune_inputs(x, y):
+            return [(t.config["rounds"], t.status) for t in tuner.run(ref_prog=reference, **QUICK).trials]
+
+    def in_place(x, y):
+        y.copy_(2 * x)
+
+    x, y = torch.ones(4), torch.zeros(4)
+    assert statuses(lambda x, y: 2 * x) == statuses(in_place) == [(2, "timed"), (1, "wrong")]
+    assert y.eq(0).all()
+
+
+def test_a_table_of_addresses_is_tuned_in_this_process():
+    @tilelang.autotune(configs=[{"value": 3}], warmup=0, rep=1)
+    @tilelang.jit(target="reference")
+    def fill(Table: T.Tensor((1,), T.ptr), value):
+        with T.Kernel(1, threads=1):
+            T.make_tensor(Table[0], (1,), "float32")[0] = value
+
+    x = torch.zeros(1)
+    fill.compile(torch.tensor([x.data_ptr()]))
+    assert x.item() == 3
+
+
+def test_progress_and_the_table_name_the_best_and_each_kind_of_failure(capsys):
+    tuned([SLOW, FAST, {"rounds": 0}, {"rounds": 1, "factor": 9}], ref_prog=lambda x: 2 * x)()
+    shown = capsys.readouterr()
+    assert shown.out == "" and "timing 3/3" in shown.err and "2 timed, 1 invalid, 1 wrong" in shown.err
+    assert shown.err.index("rounds=1 ") < shown.err.index("rounds=1000") < shown.err.index("ref_prog")
+    assert "wrong, such as rounds=1, factor=9: 4 of 4 elements of Y differ" in shown.err
+    tuned([FAST], progress=False)()
+    assert capsys.readouterr().err == ""
+
+
 def test_mistakes_and_failures():
     with pytest.raises(ArgumentError, match="did you mean 'rounds'"):
         tuned([{"round": 1}])
+    with pytest.raises(ArgumentError, match="get_executor"):
+        tuned([FAST], executor="127.0.0.1")
+    with pytest.raises(ArgumentError, match="has 1 results, but ref_prog returns 2"):
+        tuned([FAST], ref_prog=lambda x: (x, x))()
     with pytest.raises(TileLangError, match="all 2 configurations failed"):
         tuned([{"rounds": 0}, {"rounds": -1}])()
-    released = threading.Event()
-    with pytest.raises(TileLangError, match=r"took more than 0\.05 s"):
-        tuned([FAST], timeout=0.05, ref_prog=lambda x: released.wait())()
-    released.set()
+    with pytest.raises(TileLangError, match=r"took more than 0\.01 s"):
+        tuned([SLOW], timeout=0.01)()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_search_needs_its_device():
+    with pytest.raises(TargetError, match="sm_80 runs kernels, but torch sees no cuda device"):
+        AutoTuner(scale, [FAST]).set_compile_args(target="sm_80").run()
+
+
+def test_an_interrupted_search_resumes_and_a_finished_one_is_free(measured, capsys):
+    def check(ours, theirs):
+        if len(measured) == 2:
+            raise KeyboardInterrupt
+
+    configs, settings = [SLOW, {"rounds": 0}, FAST], {"ref_prog": torch.relu, "manual_check_prog": check}
+    with pytest.raises(KeyboardInterrupt):
+        tuned(configs, **settings)()
+    first = tuned(configs, **settings)()
+    assert len(measured) == 3 and 0 not in TRACED
+    capsys.readouterr()
+    again = tuned(configs, **settings)()
+    assert (again.config, again.latency, again.ref_latency) == (FAST, first.latency, first.ref_latency)
+    assert (len(measured), TRACED, capsys.readouterr().err) == (3, [1], "")
+    assert tuned([*configs, {"rounds": 500}], **settings)().config == FAST and len(measured) == 4
+
+
+def test_results_are_kept_apart_by_shape_device_check_and_closure(measured, monkeypatch):
+    def closed_over(n):
+        return tilelang.autotune(configs=[FAST], **QUICK)(
+            tilelang.jit(target="reference")(lambda rounds: scale(n, rounds))
+        )
+
+    for _ in range(2):
+        tuned([FAST])(4), tuned([FAST])(8), tuned([FAST], ref_prog=lambda x: 2 * x)(4)
+        closed_over(4)(), closed_over(8)()
+        with monkeypatch.context() as patch:
+            patch.setattr(search.devices, "model_of", lambda device: "another model")
+            tuned([FAST])(4)
+        assert len(measured) == len(store.files()) == 6
+
+
+def test_results_for_a_program_that_has_changed_are_not_used(measured):
+    slowest = {"name": "a"}
+
+    def factory(name):
+        return scale(4, 1000 if name == slowest["name"] else 1)
+
+    def winner():
+        return (
+            AutoTuner(factory, [{"name": "a"}, {"name": "b"}]).set_compile_args(target="reference").run(**QUICK).config
+        )
+
+    assert winner() == {"name": "b"}
+    slowest["name"] = "b"
+    assert winner() == winner() == {"name": "a"} and len(measured) == 4
+
+
+def test_a_torn_line_costs_only_its_trial(measured):
+    tuned([FAST, SLOW])()
+    (file,) = store.files()
+    file.write_bytes(file.read_bytes()[:-9])
+    for _ in range(2):
+        with pytest.warns(TileLangWarning, match="1 damaged line"):
+            assert tuned([FAST, SLOW])().config == FAST
+    assert len(measured) == 3
+
+
+def test_a_newer_file_is_left_alone():
+    tuned([FAST])()
+    (file,) = store.files()
+    file.write_text(newer := file.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.warns(TileLangWarning, match="format version 2"):
+        assert tuned([FAST, SLOW])().config == FAST
+    assert file.read_text() == newer
+
+
+def test_a_search_goes_on_where_nothing_can_be_stored(monkeypatch, tmp_path):
+    (tmp_path / "tuning").touch()
+    with pytest.warns(TileLangWarning, match="TILELANG_TUNING_DIR"):
+        assert tuned([SLOW, FAST])().config == FAST
+    monkeypatch.setenv("TILELANG_TUNING_DIR", str(tmp_path / "unused"))
+    monkeypatch.setenv("TILELANG_DISABLE_CACHE", "1")
+    assert tuned([FAST])().config == FAST and store.files() == []
+
+
+@pytest.mark.parametrize(
+    "released", sorted(Path(__file__).parent.glob("released/tuning-*")), ids=lambda path: path.name
+)
+def test_results_of_every_released_format_are_found_and_used(released, measured, monkeypatch):
+    from tests.runtime.released.kernels import tuned_scale
+
+    shutil.copytree(released, store.directory())
+    monkeypatch.setattr(search.devices, "model_of", lambda device: "some processor")
+    kernel = tuned_scale(8, dtype=T.float32)
+    _, *records = map(json.loads, store.files()[0].read_text().splitlines())
+    assert measured == [] and kernel.config == {"rounds": 1}
+    assert kernel.latency == min(record["trial"].get("latency", 1e9) for record in records if "trial" in record)
+    assert kernel.ref_latency == records[-1]["ref_latency"]

@@ -77,15 +77,16 @@ def test_warnings_repeat_on_a_hit_at_the_lines_of_the_new_source(recorder):
         lowered, remarks=(Remark("warning", "take care", program.launches[0].span, passed_over=("a", "b")),)
     )
     program = filler()
+    line = program.launches[0].span.line
     moved = dataclasses.replace(
-        program, launches=(dataclasses.replace(program.launches[0], span=Span("other.py", 77)),)
+        program, launches=(dataclasses.replace(program.launches[0], span=Span("other.py", line)),)
     )
     with pytest.warns(TileLangWarning, match="take care"):
         build(program)
-    with pytest.warns(TileLangWarning, match=r"other\.py:77"):
+    with pytest.warns(TileLangWarning, match=rf"other\.py:{line}"):
         kernel = build(moved)
     assert kernel.from_cache and kernel.report == (
-        Remark("warning", "take care", Span("other.py", 77), None, ("a", "b")),
+        Remark("warning", "take care", Span("other.py", line), None, ("a", "b")),
     )
     assert __file__.encode() not in entries()[0].read_bytes()
 
@@ -118,6 +119,32 @@ def test_a_folder_that_cannot_be_made_warns(recorder, monkeypatch, tmp_path):
     monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path / "file" / "cache"))
     with pytest.warns(TileLangWarning, match="cannot be cached"):
         assert build().binary
+
+
+def test_a_read_only_cache_still_serves_what_it_has(recorder, monkeypatch):
+    """The refusals are staged, because file modes do not stop root."""
+
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    build()
+    for owner, name in ((pathlib.Path, "write_bytes"), (os, "utime"), (os, "unlink")):
+        monkeypatch.setattr(owner, name, refuse)
+    assert build().from_cache
+    with pytest.warns(TileLangWarning, match="Read-only"):
+        assert build(filler(2.0)).binary
+
+
+def test_the_limit_holds_over_many_kernels_and_spares_what_is_not_an_entry(recorder, monkeypatch):
+    monkeypatch.setenv("TILELANG_CACHE_LIMIT_MB", "0.005")
+    (tuning := cache.directory() / "tuning" / "search.jsonl").parent.mkdir(parents=True)
+    tuning.write_bytes(bytes(10_000))
+    for value in range(12):
+        build(filler(float(value)))
+        assert 0 < sum(entry.stat().st_size for entry in entries() if entry.is_file()) <= 0.005 * 2**20
+    assert build(filler(11.0)).from_cache and not build(filler(0.0)).from_cache
+    tilelang.clear_cache()
+    assert entries() == [tuning.parent] and tuning.exists()
 
 
 def test_the_least_recently_used_entries_go_first(recorder, monkeypatch):
@@ -173,11 +200,41 @@ def test_eight_processes_write_and_read_one_entry(recorder):
     assert [entry.name for entry in entries()] == ["key.kernel"]
 
 
+BUILDER = """
+import multiprocessing, sys, tilelang
+from examples.plain_kernels import add_into
+tilelang.compile(add_into.get_tir(128), target="sm_80")  # Eight imports of the compiler would take most of the time.
+forks = multiprocessing.get_context("fork")
+start, results = forks.Barrier(8), forks.SimpleQueue()
+
+def build():
+    start.wait()
+    results.put([hash(tilelang.compile(add_into.get_tir(256), target="sm_80").binary) for _ in range(2)])
+
+builders = [forks.Process(target=build) for _ in range(8)]
+for step in (forks.Process.start, forks.Process.join):
+    list(map(step, builders))
+assert [builder.exitcode for builder in builders] == [0] * 8
+kernel = tilelang.compile(add_into.get_tir(256), target="sm_80")
+assert kernel.from_cache and [results.get() for _ in builders] == [[hash(kernel.binary)] * 2] * 8
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork and NVRTC")
+def test_eight_processes_build_one_kernel(recorder):
+    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", BUILDER], check=True)
+    assert [entry.suffix for entry in entries()] == [".kernel"] * 2
+
+
 def test_a_kill_in_mid_write_leaves_no_entry_and_is_swept_up_later(recorder):
-    die = "import os, pathlib; pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)"
-    assert subprocess.run([sys.executable, "-c", die + WRITER]).returncode == -signal.SIGKILL
+    die = """import resource, signal
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"""
+    assert subprocess.run([sys.executable, "-B", "-c", die + WRITER]).returncode == -signal.SIGXFSZ
     assert cache.read("key") is None
     (unfinished,) = entries()
+    assert unfinished.stat().st_size == 100_000
     os.utime(unfinished, (0, 0))
     build()
     assert not unfinished.exists()

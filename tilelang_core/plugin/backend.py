@@ -12,6 +12,15 @@ from tilelang_core import ir
 from tilelang_core.plugin.chip import Model
 
 
+class CommandOption(Model):
+    """An option of `tilelang-compile` and `tilelang explain`: `--<name>=<choice>` sets a pass config."""
+
+    name: str = Field(pattern=r"^[a-z][a-z0-9-]*$")
+    pass_config: str
+    choices: tuple[bool | int | str, ...] = Field(default=(True, False), min_length=1)
+    help: str
+
+
 class Backend(Model):
     """A family of chips, under the names that users write in `target=`."""
 
@@ -31,6 +40,10 @@ class Backend(Model):
     """`Function.launch` gets torch tensors instead of their addresses."""
     pass_configs: tuple[str, ...] = ()
     """The keys that it reads from `Options.plugin`, so that a misspelt one can be reported."""
+    command_options: tuple[CommandOption, ...] = ()
+    source_suffix: str = ".txt"
+    binary_suffix: str = ".bin"
+    """Of the files that `tilelang-compile` writes."""
 
     @model_validator(mode="after")
     def _architectures_resolve(self) -> Backend:
@@ -50,9 +63,15 @@ class Target(Model):
     kind: str
     arch: str = ""
     simulated: bool = False
+    hosted: bool = False
+    """With `simulated`: the emitted source runs on this machine, in place of the simulator."""
+
+    @property
+    def prefix(self) -> str:
+        return "host:" if self.hosted else "sim:" * self.simulated
 
     def __str__(self) -> str:
-        return "sim:" * self.simulated + (self.arch or self.kind)
+        return self.prefix + (self.arch or self.kind)
 
 
 class Binary(Model):

@@ -71,12 +71,21 @@ def registry() -> Registry:
 @functools.cache
 def _discover() -> Registry:
     found = Registry()
-    for entry_point in metadata.entry_points(group=hooks.ENTRY_POINT_GROUP):
+    for entry_point in _entry_points():
         try:
             found.add(entry_point.load())
         except Exception as error:
             found.broken[entry_point.name] = error
     return found
+
+
+def _entry_points() -> list[metadata.EntryPoint]:
+    """As `metadata.entry_points` finds them, but without parsing the metadata of every package that is installed."""
+    ours: dict[str, metadata.Distribution] = {}
+    for distribution in metadata.distributions():
+        if hooks.ENTRY_POINT_GROUP in (distribution.read_text("entry_points.txt") or ""):
+            ours.setdefault(getattr(distribution, "_normalized_name", None) or distribution.name, distribution)
+    return [point for each in ours.values() for point in each.entry_points.select(group=hooks.ENTRY_POINT_GROUP)]
 
 
 def backends() -> list[Backend]:

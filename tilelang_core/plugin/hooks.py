@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tilelang_core.plugin.backend import Backend, Binary, EntryPoint, Function, Target
     from tilelang_core.plugin.chip import Chip
     from tilelang_core.plugin.options import Options
+    from tilelang_core.simulate.host import Host
     from tilelang_core.simulate.semantics import Semantics
 
 CONTRACT_VERSION = 1
@@ -77,6 +78,12 @@ def tilelang_emit(kernels: Sequence[ir.Kernel], target: Target, options: Options
 
 
 @_hookspec
+def tilelang_host(target: Target) -> Host | None:
+    """Says how to build the emitted source as plain C++, for `"host:"` targets."""
+    raise NotImplementedError
+
+
+@_hookspec
 def tilelang_build(source: str, target: Target, options: Options) -> Binary:
     """Runs the toolchain. It must not need the device, and may be called from several threads at once.
 
@@ -86,10 +93,20 @@ def tilelang_build(source: str, target: Target, options: Options) -> Binary:
 
 
 @_hookspec
+def tilelang_runs_on(target: Target, arch: str) -> bool:
+    """Whether code built for `target` runs on a device of another architecture. Without this hook, none does.
+
+    It is asked when an exported kernel is opened.
+    """
+    raise NotImplementedError
+
+
+@_hookspec
 def tilelang_load(binary: Binary, entry_points: Sequence[EntryPoint], target: Target, device: int) -> list[Function]:
     """Loads a binary on the device of that torch index, and returns a function for each entry point.
 
     It is called once for each device, at the first call with tensors there. The binary may come from another
-    machine, so this must not need the toolchain.
+    machine, so this must not need the toolchain. Exported kernels last: a later release of the plugin must still
+    load the binaries, and encode the descriptor recipes, of every earlier one.
     """
     raise NotImplementedError

@@ -30,8 +30,10 @@ def resolve(target: TargetLike = None) -> Target:
 
 def parse(target: str | Mapping[str, Any] | Target) -> Target:
     if isinstance(target, Target):
-        target = {"kind": "sim:" * target.simulated + target.kind, "arch": target.arch}
+        target = {"kind": target.prefix + target.kind, "arch": target.arch}
     name, arch = _name_and_architecture(target)
+    if name.startswith("host:"):
+        return parse({"kind": name.replace("host:", "sim:", 1), "arch": arch}).model_copy(update={"hosted": True})
     simulated = name.startswith("sim:")
     name = name.removeprefix("sim:")
     if name in ("reference", "auto") and simulated:
@@ -44,8 +46,14 @@ def parse(target: str | Mapping[str, Any] | Target) -> Target:
             return _best_present()
     plugin = _plugin_named(name)
     backend = plugin.backend
-    arch = arch or backend.architecture(name) or _overriding(plugin) or plugin.ask("tilelang_detect")
+    arch = arch or backend.architecture(name) or architecture_present(plugin) or ""
     return _target(plugin, arch or backend.default_architecture, simulated)
+
+
+def architecture_present(plugin: Plugin) -> str | None:
+    """That of the plugin's current device, unless the environment names another."""
+    arch: str | None = _overriding(plugin) or plugin.ask("tilelang_detect")
+    return arch and (plugin.backend.architecture(arch) or arch)
 
 
 def plugin_of(target: Target) -> Plugin:
@@ -58,7 +66,7 @@ def device_type_of(target: Target) -> str:
 
 
 def packages_for(device_type: str) -> list[str]:
-    return [hint["package"] for hint in _install_hints() if hint["device_type"] == device_type]
+    return [hint["package"] for hint in install_hints() if hint["device_type"] == device_type]
 
 
 def _name_and_architecture(target: object) -> tuple[str, str]:
@@ -105,7 +113,7 @@ def _plugin_named(name: str) -> Plugin:
     failures = "".join(f"\nThe {kind} plugin did not load: {error}" for kind, error in broken.items())
     raise TargetError(
         f"there is no target {name!r}{failures}",
-        fix=_nearest(name, [*known, *(kind for hint in _install_hints() for kind in hint["kinds"])])
+        fix=_nearest(name, [*known, *(kind for hint in install_hints() for kind in hint["kinds"])])
         or f"use one of {', '.join(['auto', 'reference', *plugins])}",
     )
 
@@ -153,10 +161,10 @@ def _install(hint: Mapping[str, Any]) -> str:
 
 
 def _hint_for(name: str) -> Mapping[str, Any] | None:
-    matching = (hint for hint in _install_hints() if name in hint["kinds"] or re.fullmatch(hint["architecture"], name))
+    matching = (hint for hint in install_hints() if name in hint["kinds"] or re.fullmatch(hint["architecture"], name))
     return next(matching, None)
 
 
 @functools.cache
-def _install_hints() -> list[Mapping[str, Any]]:
+def install_hints() -> list[Mapping[str, Any]]:
     return list(json.loads(resources.files("tilelang_core.plugin").joinpath("install_hints.json").read_bytes()))

@@ -135,6 +135,8 @@ class Checker:
     def pointer(self, param: Scalar, given: Any, device: torch.device) -> int:
         if isinstance(given, torch.Tensor):
             self._same_device(param, given, device)
+            if param.name in self.signature.written:
+                tensors.mark_written((given,))
             return given.data_ptr()
         if given is None or isinstance(given, int):
             return int(ir.HANDLE.nearest(given or 0))

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilelang_core.errors import ArgumentError
 from tilelang_core.language.diagnostics import closest
 from tilelang_core.language.eager import call_key
+from tilelang_core.plugin.targets import resolve
+from tilelang_core.runtime import tracing
 from tilelang_core.runtime.jit import JITImpl, jit
-from tilelang_core.runtime.kernel import JITKernel
-from tilelang_core.runtime.trials import AutotuneResult, Config, Search, TrialSettings
+from tilelang_core.runtime.kernel import JITKernel, Request
+from tilelang_core.runtime.tuning.naming import describe
+from tilelang_core.runtime.tuning.settings import Config, TrialSettings, given_inputs
+
+if TYPE_CHECKING:
+    from tilelang_core.runtime.tuning.search import AutotuneResult
 
 Configs = Iterable[Mapping[str, Any]] | Callable[..., Iterable[Mapping[str, Any]]]
 _PASS_CONFIGS = "pass_configs"
+_OPTIONS = ("out_idx", _PASS_CONFIGS, "compile_flags")
 
 
 class Tuned:
@@ -31,11 +40,15 @@ class Tuned:
         self._not_in_key = {unspecialised} if isinstance(unspecialised, str) else set(unspecialised)
         self._results: dict[Hashable, AutotuneResult | None] = {}
         self._impls: dict[Hashable, JITImpl] = {}
+        self._token = tracing.enrol(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        impl, kwargs, result = self._settled(args, kwargs)
-        returned = impl(*args, **kwargs)
-        return result.mark(returned) if result and isinstance(returned, JITKernel) else returned
+        if "torch._dynamo" in sys.modules and tracing.is_tracing():
+            from tilelang_core.runtime.torch_ops import call_function
+
+            return call_function(self._token, args, kwargs)
+        kernel, arguments = self._bind(args, kwargs)
+        return kernel if arguments is None else kernel(*arguments)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The best kernel for these arguments."""
@@ -49,6 +62,15 @@ class Tuned:
 
     def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
+
+    @property
+    def _run_time_names(self) -> frozenset[str]:
+        return self._impl._run_time_names
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, list[Any] | None]:
+        impl, kwargs, result = self._settled(args, kwargs)
+        kernel, arguments = impl._bind(args, kwargs)
+        return result.mark(kernel) if result else kernel, arguments
 
     def _checked(self, configs: Iterable[Mapping[str, Any]]) -> list[Config]:
         listed, parameters = [dict(config) for config in configs], self.signature.parameters
@@ -64,7 +86,9 @@ class Tuned:
         if _PASS_CONFIGS not in config or _PASS_CONFIGS in self.signature.parameters:
             return self._impl, keywords
         extra = keywords.pop(_PASS_CONFIGS) or {}
-        return self._impls.setdefault(call_key(extra), self._impl._with_configs(extra)), keywords
+        if (key := call_key(extra)) not in self._impls:
+            self._impls[key] = self._impl._with_configs(extra)
+        return self._impls[key], keywords
 
     def _settled(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -75,14 +99,12 @@ class Tuned:
             result = self._results[key]
         else:
             result = self._search(args, kwargs, given)
-            # Only a traced program shows which numbers are run-time scalars, whose values need no new search.
-            self._not_in_key.update(param.name for param in (result.kernel.params if result else ()) if param.scalar)
             self._results[self._key(given)] = result
         return *self._applied(result.config if result else {}, kwargs), result
 
     def _key(self, given: Mapping[str, Any]) -> Hashable:
         return frozenset(
-            (name, (value.shape, value.dtype, value.device) if hasattr(value, "data_ptr") else call_key(value))
+            (name, (*map(int, value.shape), value.dtype, value.device) if _is_tensor(value) else call_key(value))
             for name, value in given.items()
             if name not in self._not_in_key
         )
@@ -92,13 +114,47 @@ class Tuned:
         if any(name in given for config in configs for name in config):
             return None
 
-        def build(config: Config) -> JITKernel:
+        from tilelang_core.runtime.tensors import real
+        from tilelang_core.runtime.tuning.search import Search, Subject
+
+        target = resolve(self._impl._settings["target"])
+
+        def trace(config: Config) -> Request:
+            impl, keywords = self._applied(config, kwargs)
+            return impl._request(args, keywords, target)
+
+        def compile(config: Config) -> JITKernel:
             impl, keywords = self._applied(config, kwargs)
             return impl.compile(*args, **keywords)
 
-        arguments = self._impl._run_time_arguments(args, self._applied(configs[0], kwargs)[1]) if configs else None
-        has_tensors = any(hasattr(argument, "data_ptr") for argument in arguments or ())
-        return Search(self._settings, arguments if has_tensors else None).run(build, configs)
+        inputs = given_inputs.get()
+        arguments = self._run_time_arguments(args, kwargs, configs)
+        if arguments is not None:
+            # A run-time scalar's value needs no new search.
+            passed = (name for name in self._run_time_names if given.get(name) is not None)
+            self._not_in_key.update(name for name in passed if not _is_tensor(given[name]))
+            if inputs is None and self._settings.supply_prog is None and any(map(_is_tensor, arguments)):
+                inputs = list(map(real, arguments))
+        specialised = {name: real(value) for name, value in given.items() if name not in self._not_in_key}
+        identity = {
+            "source": describe(self._impl.func),
+            "arguments": describe(specialised),
+            "options": describe({name: self._impl._settings[name] for name in _OPTIONS}),
+            "inputs": describe([value for value in given_inputs.get() or () if _is_tensor(value)]),
+        }
+        name = getattr(self._impl.func, "__name__", "kernel")
+        return Search(Subject(name, identity, target, inputs, trace, compile), self._settings, configs).run()
+
+    def _run_time_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any], configs: list[Config]) -> Any:
+        """Finding them may trace the function, which a bad configuration must not prevent."""
+        for config in configs:
+            with contextlib.suppress(Exception):
+                return self._impl._run_time_arguments(args, self._applied(config, kwargs)[1])
+        return None
+
+
+def _is_tensor(value: object) -> bool:
+    return hasattr(value, "data_ptr")
 
 
 def autotune(
@@ -118,14 +174,14 @@ def autotune(
 class AutoTuner:
     """The autotuner as an object, for a function that takes a configuration and returns a program."""
 
-    def __init__(self, fn: Callable[..., Any], configs: Configs) -> None:
+    def __init__(self, fn: Callable[..., Any], configs: Configs, **settings: Any) -> None:
         self._fn, self._configs = fn, configs
         self._compile_args: dict[str, Any] = {}
-        self._settings = TrialSettings(timeout=180)
+        self._settings = TrialSettings(**{"timeout": 180, **settings})
 
     @classmethod
-    def from_kernel(cls, kernel: Callable[..., Any], configs: Configs) -> AutoTuner:
-        return cls(kernel, configs)
+    def from_kernel(cls, kernel: Callable[..., Any], configs: Configs, **settings: Any) -> AutoTuner:
+        return cls(kernel, configs, **settings)
 
     def set_compile_args(self, out_idx: Any = None, **options: Any) -> AutoTuner:
         """Takes the options of `tilelang.compile`."""
@@ -138,9 +194,10 @@ class AutoTuner:
         return self
 
     def run(
-        self, warmup: float | None = None, rep: float | None = None, timeout: float | None = None
+        self, warmup: float | None = None, rep: float | None = None, timeout: float | None = None, **more: Any
     ) -> AutotuneResult:
-        budgets: dict[str, Any] = {"warmup": warmup, "rep": rep, "timeout": timeout}
+        """Takes the fields of `TrialSettings`, such as `executor`, for this run alone."""
+        budgets: dict[str, Any] = {"warmup": warmup, "rep": rep, "timeout": timeout, **more}
         settings = dataclasses.replace(self._settings, **{name: n for name, n in budgets.items() if n is not None})
         impl = self._fn if isinstance(self._fn, JITImpl) else jit(**self._compile_args)(self._fn)
         result = Tuned(impl, self._configs, settings, ())._search((), {}, {})

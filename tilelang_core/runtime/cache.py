@@ -12,7 +12,6 @@ import os
 import struct
 import sys
 import time
-import uuid
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -20,11 +19,12 @@ from typing import NamedTuple
 import platformdirs
 
 from tilelang_core.errors import TileLangWarning
+from tilelang_core.runtime.files import UNFINISHED, write_whole
 
 DEFAULT_LIMIT_MB = 1024
 _HEADER = struct.Struct("<8s32sQ")  # mark, checksum, length of the manifest
 _MARK = b"TILEKRN1"
-_ENTRY, _UNFINISHED = ".kernel", ".unfinished"
+_ENTRY = ".kernel"
 _ABANDONED_AFTER_SECONDS = 3600
 _enabled = True
 
@@ -52,7 +52,7 @@ def is_cache_enabled() -> bool:
 
 def clear_cache() -> None:
     """Removes every compiled kernel from the disk cache, and nothing else in its folder."""
-    for file in _files():
+    for file in stored_files():
         with contextlib.suppress(FileNotFoundError):
             os.unlink(file)
 
@@ -84,15 +84,12 @@ def write(key: str, entry: Entry) -> None:
     if not is_cache_enabled():
         return
     folder = directory()
-    unfinished = folder / f"{uuid.uuid4().hex}{_UNFINISHED}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        unfinished.write_bytes(_HEADER.pack(_MARK, _checksum(key, entry), len(entry.manifest)) + b"".join(entry))
-        unfinished.replace(folder / f"{key}{_ENTRY}")
+        header = _HEADER.pack(_MARK, _checksum(key, entry), len(entry.manifest))
+        write_whole(folder / f"{key}{_ENTRY}", header + b"".join(entry))
         _evict()
     except OSError as error:
-        with contextlib.suppress(OSError):
-            unfinished.unlink()
         advice = "set TILELANG_CACHE_DIR to a writable folder"
         warnings.warn(f"kernels cannot be cached in {folder} ({error.strerror}): {advice}", TileLangWarning, 2)
 
@@ -101,15 +98,15 @@ def _checksum(key: str, entry: Entry) -> bytes:
     return hashlib.sha256(b"%s %d " % (key.encode(), len(entry.manifest)) + b"".join(entry)).digest()
 
 
-def _files() -> list[os.DirEntry[str]]:
+def stored_files() -> list[os.DirEntry[str]]:
     try:
         with os.scandir(directory()) as files:
-            return [file for file in files if file.name.endswith((_ENTRY, _UNFINISHED))]
+            return [file for file in files if file.name.endswith((_ENTRY, UNFINISHED))]
     except FileNotFoundError:
         return []
 
 
-def _limit_bytes() -> float:
+def limit_bytes() -> float:
     setting = os.environ.get("TILELANG_CACHE_LIMIT_MB") or DEFAULT_LIMIT_MB
     try:
         return float(setting) * 2**20
@@ -120,27 +117,31 @@ def _limit_bytes() -> float:
 
 def _evict() -> None:
     found = []
-    for file in _files():
+    for file in stored_files():
         with contextlib.suppress(FileNotFoundError):
             found.append((file.stat().st_mtime, file.stat().st_size, file.path))
-    room = _limit_bytes()
+    room = limit_bytes()
     for modified, size, path in sorted(found, reverse=True):
         room -= size
-        if modified < time.time() - _ABANDONED_AFTER_SECONDS if path.endswith(_UNFINISHED) else room < 0:
+        if modified < time.time() - _ABANDONED_AFTER_SECONDS if path.endswith(UNFINISHED) else room < 0:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
 
 @functools.cache
-def fingerprint(module_name: str) -> str:
-    """A digest of the package that holds a module. It follows content alone, so that machines can share entries."""
+def fingerprint(module_name: str, without: tuple[str, ...] = ()) -> str:
+    """A digest of the package that holds a module. It follows content alone, so that machines can share entries.
+
+    A process's first hit waits for this, so `without` names the folders that need not be read.
+    """
     package = sys.modules[module_name.partition(".")[0]]
     digest = hashlib.sha256(str(getattr(package, "__version__", "")).encode())
+    paths = [] if hasattr(package, "__path__") else [getattr(package, "__file__", None) or ""]
     for root in getattr(package, "__path__", ()):
         for folder, subfolders, names in os.walk(root):
-            subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
-            for name in sorted(name for name in names if not name.startswith(".")):
-                digest.update(name.encode() + b"\0" + Path(folder, name).read_bytes())
-    if not hasattr(package, "__path__") and os.path.isfile(file := getattr(package, "__file__", None) or ""):
-        digest.update(Path(file).read_bytes())
+            subfolders[:] = sorted(set(subfolders) - {"__pycache__", *without})
+            paths += [os.path.join(folder, name) for name in sorted(names) if not name.startswith(".")]
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+            digest.update(os.path.basename(path).encode() + b"\0" + file.read())
     return digest.hexdigest()

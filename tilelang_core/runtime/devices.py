@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import platform
+import re
+from pathlib import Path
+
 import torch
 
+from tilelang_core.errors import TargetError
 from tilelang_core.runtime.tensors import current_device
 
 _WITHOUT_ACCELERATOR = 4
@@ -20,3 +27,47 @@ def core_count(device_id: int = 0) -> int:
     module = torch.get_device_module(get_current_device())
     properties = module.get_device_properties(device_id) if hasattr(module, "get_device_properties") else None
     return int(getattr(properties, "multi_processor_count", _WITHOUT_ACCELERATOR))
+
+
+def require(device_type: str, index: int | None = None) -> torch.device:
+    """The device of that index, or else the current one."""
+    module = getattr(torch, device_type, None)
+    if module is None or not module.is_available():
+        raise TargetError(f"torch sees no {device_type} device here")
+    return current_device(device_type) if index is None else torch.device(device_type, index)
+
+
+def model_of(device: torch.device) -> str:
+    """Devices of one model run a kernel equally fast."""
+    module = torch.get_device_module(device)
+    if hasattr(module, "get_device_name"):
+        return str(module.get_device_name(device.index))
+    return _processor() if device.type == "cpu" else f"{device.type} of {_processor()}"
+
+
+def identity_of(device: torch.device) -> str:
+    """Two processes may know one device by different indices."""
+    module = torch.get_device_module(device)
+    properties = module.get_device_properties(device.index) if hasattr(module, "get_device_properties") else None
+    return str(getattr(properties, "uuid", device))
+
+
+def selected(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Makes it the thread's current device for a while."""
+    module = torch.get_device_module(device)
+    selects = device.index is not None and hasattr(module, "device")
+    return module.device(device.index) if selects else contextlib.nullcontext()
+
+
+def release_memory(device: torch.device) -> None:
+    """Hands back what torch keeps for later allocations, so that other processes can have it."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        torch.get_device_module(device).empty_cache()
+
+
+@functools.cache
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1]
+    return platform.processor() or platform.machine()

@@ -67,6 +67,21 @@ def python(formula: Formula, names: Mapping[str, str]) -> str:
     raise ValueError(f"{formula!r} is not a formula")
 
 
+def expression(formula: Formula, variables: Mapping[str, ir.Var]) -> ir.Expr:
+    """The inverse of `formula_of`."""
+    match formula:
+        case int() | float():
+            return ir.as_expr(formula)
+        case str():
+            return variables[formula]
+        case [str(op), *operands]:
+            args = [expression(operand, variables) for operand in operands]
+            if op.startswith("to_"):
+                return ir.cast(args[0], ir.as_dtype(op.removeprefix("to_")))
+            return ir.binary(op, *args) if len(args) == 2 else ir.apply(op, *args)
+    raise ValueError(f"{formula!r} is not a formula")
+
+
 def names_in(formula: Formula) -> set[str]:
     if isinstance(formula, list):
         return {name for operand in formula[1:] for name in names_in(operand)}

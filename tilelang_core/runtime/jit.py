@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -15,8 +16,10 @@ from tilelang_core.errors import ArgumentError, TileLangError
 from tilelang_core.language.eager import EagerFunction, call_key, is_lazy
 from tilelang_core.plugin import targets
 from tilelang_core.plugin.targets import TargetLike
+from tilelang_core.runtime import tracing
+from tilelang_core.runtime.compiled import hide_our_frames
 from tilelang_core.runtime.configs import Flags
-from tilelang_core.runtime.kernel import JITKernel, OutIdx, as_program, compile, compile_each, hide_our_frames
+from tilelang_core.runtime.kernel import JITKernel, OutIdx, Request, as_program, compile, compile_each, request_of
 from tilelang_core.runtime.watch import Watch
 
 _TARGET_VARIABLES = (targets.FORCE_VARIABLE, targets.DEFAULT_VARIABLE, targets.ARCH_VARIABLE)
@@ -42,13 +45,16 @@ class JITImpl:
         self._lazy: bool | None = None
         self._kernels: dict[Hashable, JITKernel] = {}
         self._watch = Watch(None)
+        self._token = tracing.enrol(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" in sys.modules and tracing.is_tracing():
+            from tilelang_core.runtime.torch_ops import call_function
+
+            return call_function(self._token, args, kwargs)
         try:
-            if self._is_lazy(args, kwargs):
-                return self._kernel(call_key((args, kwargs)), args, kwargs)
-            key, arguments = self._eager.split(args, kwargs)
-            return self._kernel(key, args, kwargs)(*arguments)
+            kernel, arguments = self._bind(args, kwargs)
+            return kernel if arguments is None else kernel._launch(arguments)
         except TileLangError as error:
             hide_our_frames(error)
             raise
@@ -85,11 +91,27 @@ class JITImpl:
 
         return compile_each(compile_one, configs, num_workers, ignore_error)
 
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, list[Any] | None]:
+        """The kernel for a call, and what to launch it with. A factory launches nothing."""
+        if self._is_lazy(args, kwargs):
+            return self._kernel(call_key((args, kwargs)), args, kwargs), None
+        key, arguments = self._eager.split(args, kwargs)
+        return self._kernel(key, args, kwargs), arguments
+
+    def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: TargetLike) -> Request:
+        options = (self._settings[name] for name in ("pass_configs", "compile_flags", "workspace_idx"))
+        return request_of(self.get_tir(*args, **kwargs), self.out_idx, target, *options)
+
+    @property
+    def _run_time_names(self) -> frozenset[str]:
+        """The parameters that are declared to be passed at the launch."""
+        return self._eager._run_time
+
     def _with_configs(self, pass_configs: Mapping[Any, Any]) -> JITImpl:
         """The same function with more pass configs, for the autotuner."""
         other = copy.copy(self)
         other._settings = {**self._settings, "pass_configs": {**(self._settings["pass_configs"] or {}), **pass_configs}}
-        other._kernels = {}
+        other._kernels, other._token = {}, tracing.enrol(other)
         return other
 
     def _run_time_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
@@ -139,6 +161,7 @@ def jit(
     pass_configs: Mapping[Any, Any] | None = None,
     debug_root_path: str | os.PathLike[str] | None = None,
     compile_flags: Flags = None,
+    workspace_idx: OutIdx = None,
 ) -> Callable[[Callable[..., Any]], JITImpl]: ...
 def jit(
     func: Callable[..., Any] | None = None,
@@ -151,6 +174,7 @@ def jit(
     pass_configs: Mapping[Any, Any] | None = None,
     debug_root_path: str | os.PathLike[str] | None = None,
     compile_flags: Flags = None,
+    workspace_idx: OutIdx = None,
 ) -> Any:
     """Decorates a kernel factory or an eager kernel. The options are those of `compile`.
 
@@ -164,5 +188,6 @@ def jit(
         verbose=verbose,
         pass_configs=pass_configs,
         compile_flags=compile_flags,
+        workspace_idx=workspace_idx,
     )
     return decorate if func is None else decorate(func)

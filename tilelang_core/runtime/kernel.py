@@ -1,4 +1,4 @@
-"""A compiled kernel, and `compile`, which makes one."""
+"""`compile`, which turns a program into a kernel."""
 
 from __future__ import annotations
 
@@ -6,110 +6,57 @@ import dataclasses
 import functools
 import operator
 import os
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tilelang_core import ir
-from tilelang_core.errors import ArgumentError, CompilerBug, TileLangError, TileLangWarning, describe
+from tilelang_core.errors import ArgumentError, TargetError, TileLangError, TileLangWarning, describe
 from tilelang_core.language import builder
-from tilelang_core.language.diagnostics import users_frames
 from tilelang_core.plugin.backend import Target
 from tilelang_core.plugin.options import Options
 from tilelang_core.plugin.targets import REFERENCE, TargetLike, plugin_of, resolve
 from tilelang_core.report import Remark
 from tilelang_core.runtime import variant
+from tilelang_core.runtime.compiled import CompiledKernel, hide_our_frames
 from tilelang_core.runtime.configs import Flags, entries_of, options_of
 from tilelang_core.runtime.log import logger
 from tilelang_core.runtime.signature import signature_of
-from tilelang_core.runtime.supply import KernelParam, TensorSupplyType
+from tilelang_core.runtime.supply import KernelParam
+from tilelang_core.runtime.variant import Built
 
 if TYPE_CHECKING:
-    from tilelang_core.runtime.profiler import Profiler
     from tilelang_core.simulate.findings import Findings
+    from tilelang_core.tools.explain import Explanation
 
 OutIdx = int | Sequence[int] | None
 _Job = TypeVar("_Job")
 
 
-class JITKernel:
+class JITKernel(CompiledKernel):
     """A program compiled for one target. Call it with its arguments in order, leaving out its outputs."""
 
-    config: dict[str, Any] | None = None
-    """After tuning: the best configuration, its time in milliseconds, and that of the reference program."""
-    latency: float | None = None
-    ref_latency: float | None = None
     simulation: Findings | None = None
     """On a `"sim:"` target: what the simulator counted during the last call."""
 
-    def __init__(self, program: ir.Program, target: Target, options: Options) -> None:
+    def __init__(self, program: ir.Program, target: Target, options: Options, built: Built | None = None) -> None:
         self.prim_func, self.target, self._options = program, target, options
         self._signature = signature_of(program)
         self._warned: set[Remark] = set()
-        self._building = threading.Lock()
-        self._variant = self._build(general=False)
-        self._launch: Callable[[Sequence[Any]], Any] = self._launch_first
-        self._general: Callable[[Sequence[Any]], Any] | None = None
-
-    def __call__(self, *arguments: Any) -> Any:
-        """Launches on the tensors' device and its current stream. Returns one output bare, and otherwise a list."""
-        try:
-            return self._launch(arguments)
-        except TileLangError as error:
-            hide_our_frames(error)
-            raise
-
-    def __deepcopy__(self, memo: object) -> JITKernel:
-        """Like a function, a kernel is shared by the copies of a model that holds it."""
-        return self
-
-    def __repr__(self) -> str:
-        return f"<JITKernel {self.prim_func.name} for {self.target}>"
-
-    @property
-    def out_idx(self) -> list[int]:
-        return list(self._signature.outputs)
+        specialised = built.variant(target) if built else self._build(general=False)
+        super().__init__(target, specialised, functools.partial(self._build, general=True))
 
     @property
     def params(self) -> list[KernelParam]:
         return [KernelParam.of(param) for param in self.prim_func.params]
 
-    @property
-    def report(self) -> tuple[Remark, ...]:
-        """What the compiler decided, by the lines of the source."""
-        return self._variant.remarks
+    def explain(self) -> Explanation:
+        """What became of each line, and what the kernel takes of the chip. Print it, or save its `html()`."""
+        from tilelang_core.tools.explain import explain
 
-    @property
-    def resources(self) -> dict[str, dict[str, int]]:
-        """The toolchain's figures for each launch, such as `registers` and `spill_bytes`. Interpreters have none."""
-        binary = self._variant.binary
-        return {name: dict(figures) for name, figures in binary.resources.items()} if binary else {}
-
-    @property
-    def binary(self) -> bytes:
-        """The machine code. Interpreters have none."""
-        return self._variant.binary.code if self._variant.binary else b""
-
-    @property
-    def from_cache(self) -> bool:
-        return self._variant.from_cache
-
-    def get_kernel_source(self, kernel_only: bool = True) -> str:
-        return self._variant.source() + ("" if kernel_only else "\n" + self.get_host_source())
-
-    def get_host_source(self) -> str:
-        """The Python function that checks and launches a call."""
-        from tilelang_core.runtime.launcher import launcher_source
-
-        return launcher_source(self._variant, self.target)
-
-    def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
-        from tilelang_core.runtime.profiler import Profiler
-
-        return Profiler(self, tensor_supply_type)
+        return explain(self.prim_func, self.target, self._options, self.resources)
 
     def _build(self, general: bool) -> variant.Variant:
         started = time.perf_counter()
@@ -129,27 +76,6 @@ class JITKernel:
                 warnings.warn_explicit(describe(remark.text, remark.span), TileLangWarning, file, line)
         return built
 
-    def _launch_first(self, arguments: Sequence[Any]) -> Any:
-        """Compiling needs no torch, so the launcher waits for the first call."""
-        from tilelang_core.runtime.launcher import make_launcher
-
-        with self._building:
-            if self._launch == self._launch_first:
-                self._launch = make_launcher(self._variant, self.target, self._launch_general)
-        return self._launch(arguments)
-
-    def _launch_general(self, arguments: Sequence[Any]) -> Any:
-        if self._general is None:
-            from tilelang_core.runtime.launcher import make_launcher
-
-            with self._building:
-                self._general = self._general or make_launcher(self._build(general=True), self.target, _unguarded)
-        return self._general(arguments)
-
-
-def _unguarded(arguments: Sequence[Any]) -> Any:
-    raise CompilerBug("the general variant has guards, and this call fails them")
-
 
 def compile(
     func: Any = None,
@@ -160,21 +86,16 @@ def compile(
     verbose: bool | None = None,
     pass_configs: Mapping[Any, Any] | None = None,
     compile_flags: Flags = None,
+    workspace_idx: OutIdx = None,
 ) -> JITKernel:
     """Compiles a `@T.prim_func` or a `tilelang.Program`.
 
     `out_idx` gives the positions of the parameters that each call allocates and returns. `verbose` prints the
-    kernel's report. `execution_backend` and `target_host` are accepted and have no effect.
+    kernel's report. `execution_backend` and `target_host` are accepted and have no effect. `workspace_idx` gives the
+    positions of those that it allocates for the kernel's own use.
     """
     try:
-        program = with_outputs(as_program(func), out_idx)
-        resolved = resolve(target)
-        options = options_of(
-            [*program.pass_configs, *entries_of(pass_configs)],
-            [program.compile_flags, compile_flags],
-            () if resolved == REFERENCE else plugin_of(resolved).backend.pass_configs,
-        )
-        kernel = JITKernel(program, resolved, options)
+        kernel = JITKernel(*request_of(func, out_idx, target, pass_configs, compile_flags, workspace_idx))
     except TileLangError as error:
         hide_our_frames(error)
         raise
@@ -183,10 +104,34 @@ def compile(
     return kernel
 
 
-def hide_our_frames(error: TileLangError) -> None:
-    """A user's mistake shows only their own lines. Our bugs keep the whole traceback, for the report."""
-    if not isinstance(error, CompilerBug):
-        error.__traceback__ = users_frames(error.__traceback__)
+class Request(NamedTuple):
+    """All that a compilation depends on."""
+
+    program: ir.Program
+    target: Target
+    options: Options
+
+
+def request_of(
+    func: Any,
+    out_idx: OutIdx,
+    target: TargetLike,
+    pass_configs: Mapping[Any, Any] | None,
+    compile_flags: Flags,
+    workspace_idx: OutIdx = None,
+) -> Request:
+    program = _with_workspaces(with_outputs(as_program(func), out_idx), workspace_idx)
+    resolved = resolve(program.target or target if target in (None, "auto") else target)
+    for launch in program.launches:
+        if launch.dialect not in ("", resolved.kind):
+            cause = f"this kernel is written for {launch.dialect}, and cannot be compiled for {resolved}"
+            raise TargetError(cause, launch.span, f"use the target '{launch.dialect}' or 'sim:{launch.dialect}'")
+    options = options_of(
+        [*program.pass_configs, *entries_of(pass_configs)],
+        [program.compile_flags, compile_flags],
+        () if resolved == REFERENCE else plugin_of(resolved).backend.pass_configs,
+    )
+    return Request(program, resolved, options)
 
 
 def as_program(func: Any) -> ir.Program:
@@ -222,6 +167,17 @@ def with_outputs(program: ir.Program, out_idx: OutIdx) -> ir.Program:
             raise ArgumentError(f"out_idx names {param.name} twice", program.span)
         outputs.append(param)
     return dataclasses.replace(program, outputs=tuple(outputs))
+
+
+def _with_workspaces(program: ir.Program, workspace_idx: OutIdx) -> ir.Program:
+    try:
+        taken = with_outputs(dataclasses.replace(program, outputs=()), workspace_idx).outputs
+    except ArgumentError as error:
+        raise ArgumentError(error.cause.replace("out_idx", "workspace_idx"), error.span) from None
+    if both := [buffer.name for buffer in taken if buffer in program.outputs]:
+        raise ArgumentError(f"{both[0]} is named by both out_idx and workspace_idx", program.span)
+    params = tuple(param for param in program.params if param not in taken)
+    return dataclasses.replace(program, params=params, workspaces=(*program.workspaces, *taken))
 
 
 def par_compile(

@@ -15,7 +15,7 @@ from tilelang_core import ir
 from tilelang_core.errors import UnsupportedError
 from tilelang_core.plugin.backend import Function, Target
 from tilelang_core.plugin.targets import plugin_of
-from tilelang_core.runtime import tensors
+from tilelang_core.runtime import arrays, tensors
 from tilelang_core.runtime.arguments import Checker
 from tilelang_core.runtime.formula import FUNCTIONS, Formula, names_in, python
 from tilelang_core.runtime.plan import RESIDENT_BLOCKS, Descriptor, Launch, Plan
@@ -41,15 +41,25 @@ def make_launcher(variant: Variant, target: Target, general: Launcher) -> Launch
         functions = zip(plan.launches, variant.load(device.index or 0), strict=True) if variant.load else ()
         return loaded.setdefault(device, [call for pair in functions for call in _calls(*pair)] or [variant.interpret])
 
+    return _define(launcher_source(variant, target), plan, check=checker, loaded=loaded, load=load, general=general)
+
+
+def make_dry_run(variant: Variant, target: Target) -> Launcher:
+    """A function that checks a call and allocates its outputs, but launches nothing. Sizes may be symbolic."""
+    source = "\n".join(_Writer(variant, target).dry_run())
+    return _define(source, variant.plan, check=Checker(variant.plan.signature, target))
+
+
+def _define(source: str, plan: Plan, **names: Any) -> Launcher:
     declared = (*plan.signature.params, *plan.signature.sizes, *plan.workspaces)
     namespace = {
         **FUNCTIONS,
         **{f"{value.name}_declared": value for value in declared},
         **{str(value.dtype): tensors.torch_dtype(value.dtype) for value in declared if value.dtype != ir.BOOL},
         **{"bool8": torch.bool, "empty": torch.empty, "geometry": tensors.geometry, "launches": plan.launches},
-        **{"check": checker, "loaded": loaded, "load": load, "general": general},
+        **{"arrays": arrays, "mark_written": tensors.mark_written, **names},
     }
-    exec(compile(launcher_source(variant, target), f"<launcher of {plan.signature.label}>", "exec"), namespace)
+    exec(compile(source, f"<launcher of {plan.signature.label}>", "exec"), namespace)
     launcher: Launcher = namespace["launcher"]
     return launcher
 
@@ -94,6 +104,7 @@ class _Writer:
         self.tensors = {value.name: value for value in self.values if isinstance(value, Tensor)}
         self.names = {value.name: value.name for value in self.values if isinstance(value, Scalar)}
         self.inputs = [param for param in signature.inputs if isinstance(param, Tensor)]
+        self.outputs = [signature.params[position].name for position in signature.outputs]
 
     def formula(self, formula: Formula, **replaced: str) -> str:
         return python(formula, {**self.names, **replaced})
@@ -102,19 +113,27 @@ class _Writer:
         return "None" if formulas is None else _tuple([self.formula(formula) for formula in formulas])
 
     def function(self) -> Iterator[str]:
-        outputs = [self.signature.params[position].name for position in self.signature.outputs]
         yield "def launcher(arguments):"
         yield from _indent(["try:", *_indent(self.checks())])
         yield "    except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:"
-        yield from _indent(_indent(["check.kinds(arguments)", "raise error"]))
+        refusal = ["if not arrays.has_arrays(check, arguments):", *_indent(["check.kinds(arguments)", "raise error"])]
+        yield from _indent(_indent([*refusal, "device = None"]))
+        yield from _indent(["if device is None:", "    return arrays.call_on_arrays(check, launcher, arguments)"])
         yield f"    {_tuple(self.call_names())} = loaded.get(device) or load(arguments, device)"
-        yield from _indent(self.allocations([*outputs, *(workspace.name for workspace in self.plan.workspaces)]))
+        yield from _indent(self.allocations([*self.outputs, *(workspace.name for workspace in self.plan.workspaces)]))
         yield from _indent(self.guards())
+        if written := [name for name in self.signature.written if name in self.tensors]:
+            yield f"    mark_written({_tuple(written)})"
         for number, launch in enumerate(self.plan.launches):
             yield from _indent(self.launch(number, launch))
         if self.interpreted:
             yield f"    interpret({', '.join(f'{value.name}={value.name}' for value in self.values)})"
-        yield f"    return {outputs[0]}" if len(outputs) == 1 else f"    return [{', '.join(outputs)}]"
+        yield f"    return {self.outputs[0]}" if len(self.outputs) == 1 else f"    return [{', '.join(self.outputs)}]"
+
+    def dry_run(self) -> Iterator[str]:
+        yield "def launcher(arguments):"
+        yield from _indent(["check.kinds(arguments)", *self.checks(scalars=False), *self.allocations(self.outputs)])
+        yield f"    return [{', '.join(self.outputs)}]"
 
     def call_names(self) -> list[str]:
         names = []
@@ -123,12 +142,12 @@ class _Writer:
             names += [f"describe{number}_map{position}" for position in range(len(_descriptors(launch)))]
         return names or ["interpret"]
 
-    def checks(self) -> Iterator[str]:
+    def checks(self, scalars: bool = True) -> Iterator[str]:
         yield f"{_tuple([param.name for param in self.signature.inputs])} = arguments"
         first = next((tensor for tensor in self.inputs if not tensor.optional), None)
         yield f"device = {first.name}.device" if first else "device = check.device(arguments)"
         for param in self.signature.inputs:
-            if isinstance(param, Scalar):
+            if scalars and isinstance(param, Scalar):
                 yield from self.scalar(param)
         for size in self.signature.sizes:
             yield from self.size(size)

@@ -17,11 +17,11 @@ from tilelang_core.runtime.tensors import private_copy
 from tilelang_core.runtime.timing import do_bench
 
 if TYPE_CHECKING:
-    from tilelang_core.runtime.kernel import JITKernel
+    from tilelang_core.runtime.compiled import CompiledKernel
 
 
 class Profiler:
-    def __init__(self, kernel: JITKernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
+    def __init__(self, kernel: CompiledKernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
         self.func, self.supply_type = kernel, supply_type
         self.params, self.result_idx = kernel.params, kernel.out_idx
         self.supply = get_tensor_supply(supply_type, device_type_of(kernel.target))

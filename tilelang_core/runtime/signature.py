@@ -64,6 +64,10 @@ class Signature(Model):
     """The positions of the parameters that the call allocates and returns."""
     sizes: tuple[Size, ...]
     """Each depends only on those before it."""
+    written: tuple[Name, ...] = ()
+    """The inputs that a call may write. An untyped pointer counts if it is used at all."""
+    follows_pointers: bool = False
+    """It reaches tensors that are not among its arguments, through a table of addresses."""
 
     @property
     def inputs(self) -> list[Tensor | Scalar]:
@@ -93,7 +97,8 @@ def tensor_of(buffer: ir.Buffer, names: Mapping[Any, str], optional: bool = Fals
 
 def signature_of(program: ir.Program) -> Signature:
     names = name_all([*program.params, *program.sizes])
-    needed = ir.touches(stmt for launch in program.launches for stmt in launch.body) | set(program.outputs)
+    body = [stmt for launch in program.launches for stmt in launch.body]
+    needed = ir.touches(body) | set(program.outputs)
     params = tuple(
         tensor_of(param, names, optional=param not in needed)
         if isinstance(param, ir.Buffer)
@@ -104,7 +109,20 @@ def signature_of(program: ir.Program) -> Signature:
     inputs = [param for position, param in enumerate(params) if position not in outputs]
     unknown = {names[size]: size for size in program.sizes if size not in program.params}
     sizes = _solve(unknown, [param for param in inputs if isinstance(param, Tensor)], program)
-    return Signature(label=program.name, params=params, outputs=outputs, sizes=tuple(sizes))
+    written = ir.writes(body) | _pointers_used(program, body)
+    return Signature(
+        label=program.name,
+        params=params,
+        outputs=outputs,
+        sizes=tuple(sizes),
+        written=tuple(names[param] for param in program.params if param in written and param not in program.outputs),
+        follows_pointers=any(buffer.pointer is not None for buffer in needed),
+    )
+
+
+def _pointers_used(program: ir.Program, body: Sequence[ir.Stmt]) -> set[ir.Var]:
+    pointers = {param for param in program.params if isinstance(param, ir.Var) and param.dtype == ir.HANDLE}
+    return pointers and pointers.intersection(ir.parts(*ir.walk(body)))
 
 
 def _solve(unknown: dict[str, ir.Var], tensors: Sequence[Tensor], program: ir.Program) -> Iterator[Size]:

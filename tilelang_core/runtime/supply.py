@@ -11,6 +11,8 @@ from tilelang_core import ir
 from tilelang_core.errors import ArgumentError
 from tilelang_core.language.dtypes import DataType
 from tilelang_core.plugin.targets import device_type_of, resolve
+from tilelang_core.runtime.formula import expression
+from tilelang_core.runtime.signature import Scalar, Signature, Tensor
 
 if TYPE_CHECKING:
     import torch
@@ -49,6 +51,19 @@ class KernelParam:
             return KernelParam(DataType(param.dtype), [], param.name, scalar=True)
         strides = None if param.strides is None else plain(param.strides)
         return KernelParam(DataType(param.dtype), plain(param.shape), param.name, strides)
+
+    @staticmethod
+    def all_in(signature: Signature) -> list[KernelParam]:
+        """For a kernel that has no program."""
+        scalars = (value for value in (*signature.params, *signature.sizes) if isinstance(value, Scalar))
+        variables = {scalar.name: ir.Var(scalar.label, ir.as_dtype(scalar.dtype)) for scalar in scalars}
+
+        def buffer(tensor: Tensor) -> ir.Buffer:
+            shape = tuple(expression(extent, variables) for extent in tensor.shape)
+            strides = tuple(expression(stride, variables) for stride in tensor.strides or ())
+            return ir.Buffer(tensor.label, shape, ir.as_dtype(tensor.dtype), ir.GLOBAL, strides or None)
+
+        return [KernelParam.of(buffer(p) if isinstance(p, Tensor) else variables[p.name]) for p in signature.params]
 
     def is_scalar(self) -> bool:
         return self.scalar

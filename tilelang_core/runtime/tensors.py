@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from tilelang_core import ir
 
 _STAND_INS = {"int4": torch.int8, "uint4": torch.uint8, "handle": torch.int64}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+mark_written: Callable[[Sequence[torch.Tensor]], None] = getattr(
+    torch._C, "_increment_version", torch.autograd.graph.increment_version
+)
+"""Raises version counters, by which autograd notices that a saved tensor has changed. The public way is slower."""
 
 
 def is_packed(dtype: str) -> bool:
@@ -58,6 +64,18 @@ def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides and alignment, which `clone` does not keep."""
     storage = tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def real(value: Any) -> Any:
+    """A stand-in with data for what torch's tracers pass: floats from -1 to 1, or zeros, which are safe as indices."""
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        return value.node.hint
+    if not isinstance(value, torch.Tensor) or not is_fake(value):
+        return value
+    shape, strides = list(map(int, value.shape)), list(map(int, value.stride()))
+    reach = 1 + sum(max(0, extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+    data = torch.zeros(reach) if not value.is_floating_point() else torch.linspace(0, 1e4, reach).sin()
+    return data.to(value.device, value.dtype).as_strided(shape, strides)
 
 
 def current_device(device_type: str) -> torch.device:

@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from tilelang_core.errors import ArgumentError
-from tilelang_core.runtime.devices import get_current_device
+from tilelang_core.runtime.devices import get_current_device, selected
 
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
     "mean": statistics.fmean,
@@ -47,7 +47,8 @@ def do_bench(
         if value not in known:
             raise ArgumentError(f"do_bench has no {name} {value!r}", fix=f"use one of {', '.join(known)}")
     clock = _Clock(get_current_device() if device is None else torch.device(device), cache_size)
-    times = clock.measure(fn, backend, warmup, rep, _n_warmup, _n_repeat)
+    with selected(clock.device):
+        times = clock.measure(fn, backend, warmup, rep, _n_warmup, _n_repeat)
     if quantiles is None:
         return _SUMMARIES[return_mode](times)
     values = numpy.quantile(times, list(quantiles)).tolist()
@@ -61,14 +62,6 @@ class _Clock:
         self.scratch = torch.empty(0 if self.on_host else cache_size << 18, dtype=torch.int32, device=device)
 
     def measure(
-        self, fn: Callable[[], object], backend: str, warmup: float, rep: float, warmups: int, repeats: int
-    ) -> list[float]:
-        if self.device.index is not None and hasattr(self.module, "device"):
-            with self.module.device(self.device.index):
-                return self._measure(fn, backend, warmup, rep, warmups, repeats)
-        return self._measure(fn, backend, warmup, rep, warmups, repeats)
-
-    def _measure(
         self, fn: Callable[[], object], backend: str, warmup: float, rep: float, warmups: int, repeats: int
     ) -> list[float]:
         fn()

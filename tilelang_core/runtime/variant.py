@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tilelang_core import ir
+from tilelang_core.emit import lines
 from tilelang_core.errors import CompilerBug, KernelError, Span, TargetError
 from tilelang_core.passes.result import Lowered
 from tilelang_core.plugin.backend import Binary, Function, Target
@@ -25,6 +27,9 @@ from tilelang_core.runtime.signature import Signature, name_all
 if TYPE_CHECKING:
     from tilelang_core.simulate.findings import Findings
 
+_NOT_THE_COMPILER = ("language", "simulate", "tools", "tuning")
+"""Folders of the core that have no part in turning IR into machine code."""
+
 
 @dataclass(frozen=True, slots=True)
 class Variant:
@@ -37,6 +42,33 @@ class Variant:
     load: Callable[[int], list[Function]] | None = None
     interpret: Callable[..., None] | None = None
     from_cache: bool = False
+
+
+class Built(Model):
+    """A variant with machine code, as data that can leave the process."""
+
+    plan: Plan
+    source: str
+    binary: Binary
+    remarks: tuple[Remark, ...] = ()
+
+    @staticmethod
+    def of(variant: Variant) -> Built | None:
+        if variant.binary is None:
+            return None
+        return Built(plan=variant.plan, source=variant.source(), binary=variant.binary, remarks=variant.remarks)
+
+    def with_code(self, code: bytes) -> Built:
+        return self.model_copy(update={"binary": self.binary.model_copy(update={"code": code})})
+
+    def variant(self, target: Target) -> Variant:
+        load = functools.partial(_load, self.plan, self.binary, target)
+        return Variant(self.plan, self.remarks, lambda: self.source, self.binary, load)
+
+
+def _load(plan: Plan, binary: Binary, target: Target, device: int) -> list[Function]:
+    place = {"entry_points": [launch.entry_point for launch in plan.launches], "target": target, "device": device}
+    return list(plugin_of(target).require("tilelang_load", binary=binary, **place))
 
 
 class _Manifest(Model):
@@ -58,7 +90,9 @@ def built(program: ir.Program, signature: Signature, target: Target, options: Op
         chip, lowered = _lower(program, target, options, general, plugin)
         source = plugin.require("tilelang_emit", kernels=lowered.kernels, target=target, options=options)
         try:
-            binary = plugin.require("tilelang_build", source=source, target=target, options=options)
+            binary = plugin.require(
+                "tilelang_build", source=lines.with_directives(source, spans), target=target, options=options
+            )
         except CompilerBug as error:
             if not _has_foreign_code(program):
                 raise
@@ -81,16 +115,16 @@ def built(program: ir.Program, signature: Signature, target: Target, options: Op
         )
 
     def load(device: int) -> list[Function]:
-        entry_points = [launch.entry_point for launch in manifest.plan.launches]
-        place = {"entry_points": entry_points, "target": target, "device": device}
         try:
-            return list(plugin.require("tilelang_load", binary=manifest.binary, **place))
+            return _load(manifest.plan, manifest.binary, target, device)
         except TargetError:
             if stored is None:
                 raise
             # Another machine's toolchain may be newer than this one's driver.
-            rebuilt = plugin.require("tilelang_build", source=manifest.source, target=target, options=options)
-            functions = list(plugin.require("tilelang_load", binary=rebuilt, **place))
+            rebuilt = plugin.require(
+                "tilelang_build", source=lines.with_directives(manifest.source, spans), target=target, options=options
+            )
+            functions = _load(manifest.plan, rebuilt, target, device)
             _write(key, manifest.model_copy(update={"binary": rebuilt}))
             return functions
 
@@ -130,7 +164,7 @@ def simulated(
     keep: Callable[[Findings], None],
 ) -> Variant:
     """`keep` gets the simulator's findings after each call."""
-    from tilelang_core.simulate import machine
+    from tilelang_core.simulate import host, machine
 
     plugin = plugin_of(target)
     chip, lowered = _lower(program, target, options, general, plugin)
@@ -140,8 +174,12 @@ def simulated(
         emitted = plugin.ask("tilelang_emit", kernels=lowered.kernels, target=target, options=options)
         return emitted or "\n".join(map(ir.show, lowered.kernels))
 
-    def run(arguments: dict[Any, Any]) -> None:
+    def simulate(arguments: dict[Any, Any]) -> None:
         keep(machine.run(lowered, chip, semantics, arguments))
+
+    run: Callable[[dict[Any, Any]], None] = simulate
+    if target.hosted:
+        run = host.HostedKernels(lowered.kernels, chip, source(), plugin.require("tilelang_host", target=target)).run
 
     plan = plan_of(program, signature, lowered, chip, general)
     return Variant(plan, lowered.remarks, source, interpret=_interpreter(program, lowered.workspaces, run))
@@ -168,8 +206,9 @@ def _interpreter(
 def _key(program: ir.Program, target: Target, options: Options, general: bool, plugin: Plugin) -> str:
     parts = [
         ir.show(program),
+        [span and lines.comment(span) for span in _spans(program)],  # The machine code carries the line numbers.
         [target.kind, target.arch, options.model_dump(), general],
-        [cache.fingerprint(module) for module in (__name__, _module_name(plugin.implementation))],
+        [cache.fingerprint(__name__, _NOT_THE_COMPILER), cache.fingerprint(_module_name(plugin.implementation))],
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 

@@ -28,6 +28,9 @@ class Watch:
     def __init__(self, function: Callable[..., Any] | None, variables: Iterable[str] = ()) -> None:
         self._home = str(getattr(function, "__module__", "")).partition(".")[0]
         self._seen: set[Any] = set()
+        self.functions: list[types.FunctionType] = []
+        """The user's functions that were read, and then each name that they use, with its value."""
+        self.named: list[tuple[str, Any]] = []
         self._values: list[tuple[Callable[[], Any], Any]] = []
         self._contents: list[tuple[Any, Any]] = []
         # os.environ.get takes a microsecond to miss, and this is on the path of every launch.
@@ -70,6 +73,7 @@ class Watch:
             self._explore(getattr(value, "__dict__", {}).get("__wrapped__"))
 
     def _explore_function(self, function: types.FunctionType) -> None:
+        self.functions.append(function)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         for is_global, name, *attributes in _paths(function.__code__):
             owner = function.__globals__ if is_global else cells.get(name)
@@ -95,6 +99,7 @@ class Watch:
             return _MISSING
         if first:
             self._values.append((read, value))
+            self.named.append((name, value))
             self._explore(value)
         return value
 

@@ -13,6 +13,7 @@ import torch
 
 import tilelang
 from examples.plain_kernels import gemm
+from tests.runtime.released import kernels as released
 from tilelang_core import ir
 from tilelang_core.errors import TargetError
 from tilelang_core.plugin import Argument, Binary, EntryPoint
@@ -150,3 +151,13 @@ def test_the_plain_gemm_reaches_the_driver_with_and_without_descriptors(seen, mo
     kernel(flat[1:].view(4000, 64), b, c)
     assert (seen.launches, seen.encodes) == (4, 3)
     assert bytes(seen.arguments[0])[:8] == struct.pack("Q", flat[1:].data_ptr())
+
+
+@pytest.mark.parametrize("path", sorted(Path(released.__file__).parent.glob("*-sm_90a.tilelang")))
+def test_released_bundles_reach_the_driver(seen, monkeypatch, path):
+    plugin = registry().plugins["cuda"]
+    monkeypatch.setattr(plugin, "backend", plugin.backend.model_copy(update={"device_type": "cpu"}))
+    kernel, flat = tilelang.load(path), torch.empty(100 * 64 + 1, dtype=torch.float16)
+    for a in (flat[:-1], flat[1:]):
+        kernel(a.view(100, 64), flat.new_empty(64, 16), 0.5, torch.zeros(1, dtype=torch.int32))
+    assert (seen.launches, seen.image) == (4, b"\x7fELF") and seen.encodes >= 2

@@ -54,6 +54,9 @@ class Device:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(call(driver.cuDeviceGetAttribute, attribute, self._handle))
 
+    def is_current(self) -> bool:
+        return int(call(driver.cuCtxGetCurrent) or 0) == int(self.context)
+
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """Makes this the thread's device, and then puts back whatever was."""

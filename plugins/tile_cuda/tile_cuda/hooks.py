@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tile_cuda import architectures
 from tilelang_core import ir
-from tilelang_core.plugin import Backend, Binary, Chip, EntryPoint, Function, Options, Target, hookimpl
+from tilelang_core.plugin import Backend, Binary, Chip, CommandOption, EntryPoint, Function, Options, Target, hookimpl
 
 if TYPE_CHECKING:
     from tilelang_core.simulate.semantics import Semantics
@@ -23,6 +23,12 @@ def tilelang_backend() -> Backend:
         default_architecture="sm_90a",
         device_type="cuda",
         pass_configs=("tl.disable_wgmma", "tl.disable_tma_lower", "tl.ptxas_register_usage_level"),
+        command_options=(
+            CommandOption(name="disable-wgmma", pass_config="tl.disable_wgmma", help="Multiply with mma.sync."),
+            CommandOption(name="disable-tma", pass_config="tl.disable_tma_lower", help="Copy without TMA."),
+        ),
+        source_suffix=".cu",
+        binary_suffix=".cubin",
     )
 
 
@@ -57,6 +63,11 @@ def tilelang_build(source: str, target: Target, options: Options) -> Binary:
     from tile_cuda.toolchain import build
 
     return build(source, target.arch, options)
+
+
+@hookimpl
+def tilelang_runs_on(target: Target, arch: str) -> bool:
+    return architectures.runs_on(target.arch, architectures.capability(arch))
 
 
 @hookimpl

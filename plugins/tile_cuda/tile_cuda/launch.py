@@ -51,20 +51,20 @@ def _function(device: Device, module: Any, entry_point: EntryPoint) -> Function:
 def _launcher(device: Device, handle: Any, entry_point: EntryPoint) -> Callable[..., None]:
     block = ArgumentBlock(entry_point.arguments, tensor_map.BYTES)
     width, height, depth = entry_point.threads
-    index, context = device.index, int(device.context)
-    current_context, current_stream = driver.cuCtxGetCurrent, _stream_reader()
+    index, current_stream = device.index, _stream_reader()
     start = _start_cooperatively if entry_point.cooperative else driver.cuLaunchKernel
 
     def launch(x: int, y: int, z: int, shared_bytes: int, *arguments: Any) -> None:
         block.pack(*arguments)
         stream = current_stream(index)
-        if int(current_context()[1] or 0) == context:
-            (status,) = start(handle, x, y, z, width, height, depth, shared_bytes, stream, block.pointers, 0)
-        else:
-            with device.current():
-                (status,) = start(handle, x, y, z, width, height, depth, shared_bytes, stream, block.pointers, 0)
+        (status,) = start(handle, x, y, z, width, height, depth, shared_bytes, stream, block.pointers, 0)
         if status:
-            raise failure(f"launching {entry_point.name} on a grid of {(x, y, z)}", status)
+            # The driver refuses a function of another context. That is rare, and asking first would cost every call.
+            if not device.is_current():
+                with device.current():
+                    (status,) = start(handle, x, y, z, width, height, depth, shared_bytes, stream, block.pointers, 0)
+            if status:
+                raise failure(f"launching {entry_point.name} on a grid of {(x, y, z)}", status)
 
     return launch
 

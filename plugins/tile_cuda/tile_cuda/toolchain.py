@@ -45,6 +45,8 @@ def build(source: str, arch: str, options: Options) -> Binary:
     own_files = any(flag.startswith(("--include-path", "--pre-include")) for flag in flags)
     includes = set(_INCLUDE.findall(source))
     arguments = [f"--gpu-architecture={arch}", "--ptxas-options=-v", *flags]
+    if not {"--generate-line-info", "--device-debug"} & {*flags}:
+        arguments.append("--generate-line-info")  # It changes no instruction.
     if options.fast_math and "--use_fast_math" not in flags:
         arguments.append("--use_fast_math")
     if (level := options.plugin.get("tl.ptxas_register_usage_level")) is not None:

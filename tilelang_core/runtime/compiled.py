@@ -1,0 +1,148 @@
+"""What every kernel can do, whether it was compiled here or read from a bundle."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tilelang_core.errors import CompilerBug, TileLangError, UnsupportedError
+from tilelang_core.language.diagnostics import users_frames
+from tilelang_core.plugin.backend import Target
+from tilelang_core.report import Remark
+from tilelang_core.runtime import bundle, tracing
+from tilelang_core.runtime.supply import KernelParam, TensorSupplyType
+from tilelang_core.runtime.variant import Built, Variant
+
+if TYPE_CHECKING:
+    from tilelang_core.runtime.profiler import Profiler
+
+
+class CompiledKernel:
+    """Call it with its arguments in order, leaving out its outputs."""
+
+    config: dict[str, Any] | None = None
+    """After tuning: the best configuration, its time in milliseconds, and that of the reference program."""
+    latency: float | None = None
+    ref_latency: float | None = None
+
+    def __init__(self, target: Target, specialised: Variant, general: Callable[[], Variant]) -> None:
+        self.target, self._variant, self._signature = target, specialised, specialised.plan.signature
+        self._general_variant = functools.cache(general)
+        self._building = threading.Lock()
+        self._launch: Callable[[Sequence[Any]], Any] = self._launch_first
+        self._general: Callable[[Sequence[Any]], Any] | None = None
+        self._token = tracing.enrol(self)
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Launches on the tensors' device and its current stream. Returns one output bare, and otherwise a list."""
+        if "torch._dynamo" in sys.modules and tracing.is_tracing():
+            from tilelang_core.runtime.torch_ops import call_kernel
+
+            return call_kernel(self._token, *arguments)
+        try:
+            return self._launch(arguments)
+        except TileLangError as error:
+            hide_our_frames(error)
+            raise
+
+    def __deepcopy__(self, memo: object) -> CompiledKernel:
+        """Like a function, a kernel is shared by the copies of a model that holds it."""
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._signature.label} for {self.target}>"
+
+    @property
+    def out_idx(self) -> list[int]:
+        return list(self._signature.outputs)
+
+    @property
+    def params(self) -> list[KernelParam]:
+        return KernelParam.all_in(self._signature)
+
+    @property
+    def report(self) -> tuple[Remark, ...]:
+        """What the compiler decided, by the lines of the source."""
+        return self._variant.remarks
+
+    @property
+    def resources(self) -> dict[str, dict[str, int]]:
+        """The toolchain's figures for each launch, such as `registers` and `spill_bytes`. Interpreters have none."""
+        binary = self._variant.binary
+        return {name: dict(figures) for name, figures in binary.resources.items()} if binary else {}
+
+    @property
+    def binary(self) -> bytes:
+        """The machine code. Interpreters have none."""
+        return self._variant.binary.code if self._variant.binary else b""
+
+    @property
+    def from_cache(self) -> bool:
+        return self._variant.from_cache
+
+    def get_kernel_source(self, kernel_only: bool = True) -> str:
+        return self._variant.source() + ("" if kernel_only else "\n" + self.get_host_source())
+
+    def get_host_source(self) -> str:
+        """The Python function that checks and launches a call."""
+        from tilelang_core.runtime.launcher import launcher_source
+
+        return launcher_source(self._variant, self.target)
+
+    def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
+        from tilelang_core.runtime.profiler import Profiler
+
+        return Profiler(self, tensor_supply_type)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file that `tilelang.load` opens without a compiler. It takes every call that this kernel does."""
+        plan = self._variant.plan
+        variants = [self._variant, self._general_variant()] if plan.aligned or plan.conditions else [self._variant]
+        built = [each for each in map(Built.of, variants) if each]
+        if not built:
+            raise UnsupportedError(
+                f"{self._signature.label} has no machine code to export, because {self.target} is an interpreter",
+                fix="compile it for a backend or an architecture, which needs no device",
+            )
+        bundle.write(path, self.target, built)
+
+    def _launch_first(self, arguments: Sequence[Any]) -> Any:
+        """Compiling needs no torch, so the launcher waits for the first call."""
+        from tilelang_core.runtime.launcher import make_launcher
+
+        with self._building:
+            if self._launch == self._launch_first:
+                self._launch = make_launcher(self._variant, self.target, self._launch_general)
+        return self._launch(arguments)
+
+    def _launch_general(self, arguments: Sequence[Any]) -> Any:
+        if self._general is None:
+            from tilelang_core.runtime.launcher import make_launcher
+
+            with self._building:
+                self._general = self._general or make_launcher(self._general_variant(), self.target, _unguarded)
+        return self._general(arguments)
+
+
+def _unguarded(arguments: Sequence[Any]) -> Any:
+    raise CompilerBug("the general variant has guards, and this call fails them")
+
+
+def load(path: str | os.PathLike[str]) -> CompiledKernel:
+    """Opens what `kernel.export` wrote. A bundle holds machine code, so open only those that you would run."""
+    try:
+        target, built = bundle.read(path)
+    except TileLangError as error:
+        hide_our_frames(error)
+        raise
+    return CompiledKernel(target, built[0].variant(target), lambda: built[-1].variant(target))
+
+
+def hide_our_frames(error: TileLangError) -> None:
+    """A user's mistake shows only their own lines. Our bugs keep the whole traceback, for the report."""
+    if not isinstance(error, CompilerBug):
+        error.__traceback__ = users_frames(error.__traceback__)

@@ -1,0 +1,264 @@
+"""A search: recalls what is stored, then traces, compiles, checks and times the rest, and keeps the fastest."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilelang_core import ir
+from tilelang_core.errors import ArgumentError, TargetError, TileLangError, TileLangWarning
+from tilelang_core.plugin.backend import Target
+from tilelang_core.plugin.targets import REFERENCE, device_type_of, plugin_of
+from tilelang_core.runtime import cache, devices
+from tilelang_core.runtime.kernel import JITKernel, Request
+from tilelang_core.runtime.log import logger
+from tilelang_core.runtime.signature import signature_of
+from tilelang_core.runtime.tuning import trial, workers
+from tilelang_core.runtime.tuning.display import Display
+from tilelang_core.runtime.tuning.naming import describe, describe_config
+from tilelang_core.runtime.tuning.settings import Config, TrialSettings
+from tilelang_core.runtime.tuning.store import Store, Trial, canonical
+from tilelang_core.runtime.tuning.transport import dumps
+from tilelang_core.runtime.tuning.trial import Job, Outcome
+from tilelang_core.runtime.tuning.workload import Supplier
+
+_MOST_BUILDERS = 16
+_LEAST_SECONDS_TO_TRACE = 10
+
+
+@dataclass(frozen=True)
+class AutotuneResult:
+    """Times are in milliseconds. `trials` has every configuration, the fastest first."""
+
+    kernel: JITKernel
+    config: Config
+    latency: float
+    ref_latency: float | None
+    trials: tuple[Trial, ...] = ()
+
+    def mark(self, kernel: JITKernel) -> JITKernel:
+        kernel.config, kernel.latency, kernel.ref_latency = dict(self.config), self.latency, self.ref_latency
+        return kernel
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is tuned: one function, for one set of arguments."""
+
+    name: str
+    identity: Mapping[str, Any]
+    """All that tells it from other subjects, apart from its name and target."""
+    target: Target
+    inputs: Sequence[Any] | None
+    trace: Callable[[Config], Request]
+    compile: Callable[[Config], JITKernel]
+
+
+class Search:
+    def __init__(self, subject: Subject, settings: TrialSettings, configs: Sequence[Config]) -> None:
+        if not configs:
+            raise ArgumentError("the autotuner was given no configurations")
+        self.subject, self.settings = subject, settings
+        self.configs = {canonical(describe_config(config)): config for config in configs}
+        self.device_type = device_type_of(subject.target)
+        self.device, self.model = self._find_device()
+        self.supplier = Supplier(settings, subject.inputs, self.device)
+        self.store = Store(self._identity())
+        self.display = Display(f"Tuning {subject.name}", settings.progress)
+        self.trials = {key: stored for key, stored in self.store.trials.items() if self._stands(key, stored)}
+        self.jobs: dict[str, Job] = {}
+
+    def run(self) -> AutotuneResult:
+        if not self._recall_holds():
+            self.trials, self.store.ref_latency = {}, None
+        missing = [key for key in self.configs if key not in self.trials]
+        if missing:
+            self._trace(missing)
+            self._spread(self.settings.executor) if self.settings.executor else self._run_here()
+        trials = sorted((self.trials[key] for key in self.configs), key=lambda t: (t.latency is None, t.latency or 0))
+        if trials[0].latency is None:
+            first = f"The first, {trials[0].config} ({trials[0].status}): {trials[0].reason}"
+            raise TileLangError(f"all {len(trials)} configurations failed for {self.subject.name}. {first}")
+        config = self.configs[canonical(trials[0].config)]
+        kernel, ref_latency = self.subject.compile(config), self.store.ref_latency
+        if ref_latency is None and (ref_latency := self.supplier.time_reference(kernel.prim_func)) is not None:
+            self.store.add_reference(ref_latency)
+        if missing:
+            self.display.results(trials, ref_latency)
+        result = AutotuneResult(kernel, config, trials[0].latency, ref_latency, tuple(trials))
+        result.mark(kernel)
+        return result
+
+    def _find_device(self) -> tuple[torch.device, str]:
+        """Where inputs are made, and the model that the results hold for. With an executor, that may be elsewhere."""
+        given = (value.device for value in self.subject.inputs or () if isinstance(value, torch.Tensor))
+        index = next((device.index for device in given if device.type == self.device_type), None)
+        try:
+            device = devices.require(self.device_type, index)
+        except TargetError as error:
+            if self.settings.executor is None:
+                fix = "tune on a machine that has one, or reach such a machine through executor="
+                raise TargetError(
+                    f"tuning for {self.subject.target} runs kernels, but {error.cause}", fix=fix
+                ) from None
+            asked = self.settings.executor.submit(trial.identify, self.device_type, None, self.settings.isolate)
+            return torch.device("cpu"), asked.result()[0]
+        return device, devices.model_of(device)
+
+    def _identity(self) -> dict[str, Any]:
+        subject, settings = self.subject, self.settings
+        tolerances = settings.rtol, settings.atol, settings.max_mismatched_ratio
+        return {
+            "kernel": subject.name,
+            **subject.identity,
+            "target": str(subject.target),
+            "device": self.model,
+            "supply": None if subject.inputs else describe(settings.supply_prog or settings.supply_type),
+            "check": describe(
+                [settings.ref_prog, settings.manual_check_prog or tolerances] if settings.checks else None
+            ),
+            "timer": settings.backend,
+        }
+
+    def _stands(self, key: str, stored: Trial) -> bool:
+        """One that hung gets another try when it has more time."""
+        return key in self.configs and (stored.timeout is None or stored.timeout >= self.settings.timeout)
+
+    def _best(self) -> Trial | None:
+        return min(
+            (t for t in self.trials.values() if t.latency is not None), key=lambda t: t.latency or 0, default=None
+        )
+
+    def _best_latency(self) -> float | None:
+        return best.latency if (best := self._best()) else None
+
+    def _recall_holds(self) -> bool:
+        """The file's name cannot cover all that a kernel depends on, so the stored winner's program is compared."""
+        best = self._best()
+        if best is None:
+            return len(self.trials) < len(self.configs)
+        try:
+            program = self.subject.compile(self.configs[canonical(best.config)]).prim_func
+        except Exception:
+            return False
+        return best.compiler != _compiler() or best.program == _digest(program)
+
+    def _trace(self, keys: Sequence[str]) -> None:
+        """Tracing runs the user's Python, which stays in this process. Only programs travel."""
+        target, settings = self.subject.target, self.settings
+        portable = dataclasses.replace(settings, ref_prog=None, supply_prog=None, manual_check_prog=None, executor=None)
+        plugin = None if target == REFERENCE else plugin_of(target).implementation
+        index = None if settings.executor else self.device.index
+        for key in keys:
+            try:
+                trace = functools.partial(self.subject.trace, self.configs[key])
+                request = workers.within(max(settings.timeout, _LEAST_SECONDS_TO_TRACE), trace)
+                signature = signature_of(request.program)
+            except Exception as error:
+                self._record(key, trial.failure(error, "invalid"))
+                continue
+            # Addresses mean nothing to another process.
+            has_addresses = signature.follows_pointers or any(
+                param.dtype == ir.HANDLE and isinstance(given, int)
+                for param, given in zip(signature.inputs, self.subject.inputs or (), strict=False)
+            )
+            if has_addresses and settings.executor:
+                raise ArgumentError(
+                    f"{signature.label} takes addresses, which cannot travel", fix="leave out executor="
+                )
+            own = dataclasses.replace(portable, isolate=False) if has_addresses else portable
+            manual = settings.checks and settings.manual_check_prog is not None
+            self.jobs[key] = Job(request, own, plugin, self.device_type, index, sends_results=manual)
+
+    def _run_here(self) -> None:
+        """All compile before any is timed, so that compiling does not disturb the timing."""
+        if not self.jobs:
+            return
+        first = next(iter(self.jobs.values()))
+        built: dict[str, Job] = {}
+        pool = ThreadPoolExecutor(self.settings.num_workers or min(_cores(), _MOST_BUILDERS))
+        try:
+            builds = {pool.submit(trial.build, job): key for key, job in self.jobs.items()}
+            # Meanwhile, a mistake in the inputs shows itself, and the process that measures gets going.
+            self.supplier.workload(first.request.program)
+            trial.identify(self.device_type, first.device_index, first.settings.isolate)
+            for key, result in self._completed("compiling", builds):
+                if isinstance(result, Job):
+                    built[key] = result
+                else:
+                    self._record(key, result)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        with self.display.stage("timing", len(built)) as advance:
+            for key in filter(built.__contains__, self.jobs):
+                job = dataclasses.replace(built[key], best=self._best_latency())
+                self._record(key, trial.measure(job, self.supplier.workload(job.request.program)))
+                advance()
+
+    def _spread(self, executor: Executor) -> None:
+        futures = {}
+        try:
+            for key, job in self.jobs.items():
+                pickled = dumps(dataclasses.replace(job, best=self._best_latency()))
+                futures[executor.submit(trial.run_anywhere, pickled, self.supplier.workload(job.request.program))] = key
+            for key, outcome in self._completed("compiling and timing", futures):
+                if outcome.device not in ("", self.model):
+                    warnings.warn(f"trials for {self.model} are timed on {outcome.device}", TileLangWarning, 2)
+                self._record(key, outcome)
+        finally:
+            for future in futures:
+                future.cancel()
+
+    def _completed(self, stage: str, futures: Mapping[Future[Any], str]) -> Iterator[tuple[str, Any]]:
+        with self.display.stage(stage, len(futures)) as advance:
+            for future in as_completed(futures):
+                try:
+                    result = future.result()
+                except Exception as error:
+                    result = Outcome("unavailable", reason=f"{type(error).__name__}: {error}")
+                yield futures[future], result
+                advance()
+
+    def _record(self, key: str, outcome: Outcome) -> None:
+        program = self.jobs[key].request.program if key in self.jobs else None
+        if program is not None and outcome.results is not None:
+            try:
+                self.supplier.check_manually(program, outcome.results)
+            except Exception as error:
+                outcome = Outcome("wrong", reason=f"{type(error).__name__}: {error}")
+        self.trials[key] = Trial(
+            config=describe_config(self.configs[key]),
+            status=outcome.status,
+            latency=outcome.latency,
+            reason=outcome.reason,
+            timeout=self.settings.timeout if outcome.status == "hung" else None,
+            program=_digest(program) if program else "",
+            compiler=_compiler(),
+        )
+        logger.info("%s: %s %s", self.configs[key], outcome.status, outcome.reason or f"{outcome.latency:.4f} ms")
+        if outcome.status != "unavailable":
+            self.store.add(self.trials[key])
+
+
+def _digest(program: ir.Program) -> str:
+    return hashlib.sha256(ir.show(program).encode()).hexdigest()[:16]
+
+
+def _compiler() -> str:
+    return cache.fingerprint(__name__)[:16]
+
+
+def _cores() -> int:
+    with contextlib.suppress(AttributeError):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
