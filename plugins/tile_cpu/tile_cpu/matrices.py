@@ -1,0 +1,75 @@
+"""The matrix table: for each type, a kernel that keeps a block of the result in vector registers."""
+
+from __future__ import annotations
+
+from tile_cpu.architectures import Architecture
+from tile_cpu.expressions import type_of
+from tilelang_core import ir
+from tilelang_core.layout import Layout
+from tilelang_core.lowering import Context, MatrixTile
+from tilelang_core.plugin import MatrixInstruction, MatrixOperand
+
+
+def instructions(architecture: Architecture) -> tuple[MatrixInstruction, ...]:
+    def row(dtype: ir.DType) -> MatrixInstruction:
+        m, n = architecture.result_rows, architecture.result_row_bytes // dtype.bytes
+        operand = MatrixOperand(dtype=dtype, memories=(ir.SHARED,), in_place=True)
+        result = MatrixOperand(dtype=dtype, memories=(ir.FRAGMENT,), layout=Layout.replicated((m, n), 1))
+        return MatrixInstruction(
+            name=f"fma.{m}x{n}.{dtype}", shape=(m, n, 1), a=operand, b=operand, c=result, overwrites=True, expand=_call
+        )
+
+    return tuple(map(row, (ir.FLOAT32, ir.INT32, ir.FLOAT64, ir.INT64)))
+
+
+def _call(ctx: Context, tile: MatrixTile) -> list[ir.Stmt]:
+    assert isinstance(tile.a, ir.Region) and isinstance(tile.b, ir.Region)
+    order = -1 if tile.gemm.transpose_a else 1
+    (m, k), a_steps = (ir.as_ints(values[-2:])[::order] for values in (tile.a.extents, tile.a.buffer.steps))
+    c_step, dtype = ir.as_ints(tile.c.buffer.steps)[-2], tile.c.buffer.dtype
+    name = f"multiply.{dtype}.{m}x{tile.n}x{k}.{a_steps[0]}.{a_steps[1]}.{c_step}"
+    operation = ir.Operation(name, definition=_definition(name, dtype, m, tile.n, k, a_steps, c_step))
+    a, b = (ir.Address(region.buffer, region.origin, "r") for region in (tile.a, tile.b))
+    return [ir.Call(operation, (a, b, tile.c, tile.accumulate))]
+
+
+def _definition(name: str, dtype: ir.DType, m: int, n: int, k: int, a_steps: tuple[int, ...], c_step: int) -> str:
+    """`b` is a dense K×N panel. A row of the result is one value, which LLVM splits into registers."""
+    element, aligned = type_of(dtype), f"align {dtype.bytes}"
+    row = f"<{n} x {element}>"
+    multiply, add = ("fmul contract", "fadd contract") if dtype.is_float else ("mul", "add")
+
+    def each_row(text: str) -> str:
+        return "\n".join(text.format(r=r, in_a=r * a_steps[0], in_c=r * c_step) for r in range(m))
+
+    load = f"""\
+  %c{{r}} = getelementptr {element}, ptr %c, i64 {{in_c}}
+  %old{{r}} = load {row}, ptr %c{{r}}, {aligned}
+  %start{{r}} = select i1 %accumulate, {row} %old{{r}}, {row} zeroinitializer"""
+    carry = f"  %sum{{r}} = phi {row} [%start{{r}}, %entry], [%new{{r}}, %step]"
+    update = f"""\
+  %a{{r}} = getelementptr {element}, ptr %a_column, i64 {{in_a}}
+  %scalar{{r}} = load <1 x {element}>, ptr %a{{r}}, {aligned}
+  %spread{{r}} = shufflevector <1 x {element}> %scalar{{r}}, <1 x {element}> poison, <{n} x i32> zeroinitializer
+  %product{{r}} = {multiply} {row} %spread{{r}}, %b_row
+  %new{{r}} = {add} {row} %sum{{r}}, %product{{r}}"""
+    store = f"  store {row} %new{{r}}, ptr %c{{r}}, {aligned}"
+    return f"""\
+define void @{name}(ptr %a, ptr %b, ptr %c, i1 %accumulate) {{
+entry:
+{each_row(load)}
+  br label %step
+step:
+  %k = phi i64 [0, %entry], [%next, %step]
+{each_row(carry)}
+  %a_column = getelementptr [{a_steps[1]} x {element}], ptr %a, i64 %k
+  %b_address = getelementptr [{n} x {element}], ptr %b, i64 %k
+  %b_row = load {row}, ptr %b_address, {aligned}
+{each_row(update)}
+  %next = add nsw i64 %k, 1
+  %more = icmp slt i64 %next, {k}
+  br i1 %more, label %step, label %done
+done:
+{each_row(store)}
+  ret void
+}}"""

@@ -1,0 +1,19 @@
+"""Passes for a chip whose block is one hardware thread, which does the work of the program's threads in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tilelang_core import ir
+from tilelang_core.passes import normalise, teams
+from tilelang_core.passes.context import Context
+from tilelang_core.passes.lower import dead_code, flatten, scalars
+from tilelang_core.passes.sequential import gemms, loops, thread_operations, threads
+
+STAGES: dict[str, list[Callable[[Context, ir.Block], ir.Block]]] = {
+    "place": [normalise.normalise, teams.find_teams, thread_operations.expand_operations],
+    "layout": [],
+    "schedule": [threads.serialise_threads, loops.zero_fragments, gemms.block_gemms, loops.nest_loops],
+    "synchronise": [loops.allocate_apart],
+    "lower": [flatten.flatten, loops.skip_edge_tests, scalars.legalise, dead_code.remove_dead_code],
+}

@@ -1,0 +1,175 @@
+"""Runs threads that part ways and then wait for one another.
+
+The program is cut into straight-line segments, and each thread has the number of the one it is at. A sweep runs every
+segment in order for the threads that are there, so the arms of a branch take turns. Where ways join, threads wait for
+those behind them, unless a whole sweep has moved nobody: then the ones behind must be waiting for them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tilelang_core import ir
+from tilelang_core.passes.context import Threads
+from tilelang_core.passes.sequential.divergence import Divergence, is_collective, touches
+from tilelang_core.passes.sequential.turns import in_lockstep
+
+_STUCK, _DEADLOCKED = 2, 3
+"""Values of the count of sweeps that have begun since a thread last moved."""
+
+
+@dataclass
+class _Segment:
+    label: ir.Var
+    joins_from: int | None = None
+    """Threads wait here until the segments from this one on are empty."""
+    team: Threads | None = None
+    """The threads that must all be here, if it has collective statements."""
+    body: list[ir.Stmt] = field(default_factory=list)
+    successor: ir.Expr = ir.ZERO
+    idles_in: range = range(0)
+    """Going on to one of these segments is no progress."""
+
+
+class _Place(NamedTuple):
+    team: Threads
+    arm: int
+    """The first segment of the innermost arm of a branch."""
+    jumps: dict[str, ir.Var]
+
+
+class Scheduler:
+    def __init__(self, divergence: Divergence) -> None:
+        self.divergence, self.ctx = divergence, divergence.ctx
+        self.segments = [_Segment(ir.Var("start"))]
+        self.counters: list[ir.Buffer] = []
+        """The local buffers that it adds."""
+        self.done = ir.Var("done")
+        self.arrived, self.opened = (self.array(name, self.ctx.lanes.barriers) for name in ("arrived", "opened"))
+        self.at = self.array("segment", self.ctx.launch.threads)
+        self.returned, self.sweeps, self.leader = (self.array(name, 1) for name in ("returned", "sweeps", "leader"))
+
+    def array(self, name: str, length: int) -> ir.Buffer:
+        return ir.Buffer(name, (ir.as_expr(length),), ir.INT32, ir.FRAGMENT)
+
+    def schedule(self, body: ir.Block) -> ir.Block:
+        self.cut(body, _Place(self.ctx.everyone, 0, {"return": self.done}))
+        self.begin(self.done, self.done)
+        threads, last = self.ctx.launch.threads, len(self.segments) - 1
+        crowds = self.array("crowd", last + 1)
+        live = ir.Call(ir.operations.ASSERT, (self.sweeps[0] < _DEADLOCKED, "threads wait for one another for ever"))
+        sweep = [_add(self.sweeps, ir.ZERO), live, ir.Store(self.returned, (ir.ZERO,), crowds[last])]
+        sweep += (self.run(number, crowds) for number in range(last))
+        loop = ir.While(crowds[last] < threads, tuple(sweep))
+        numbers = {segment.label: ir.as_expr(number) for number, segment in enumerate(self.segments)}
+        return ir.substitute((ir.Store(crowds, (ir.ZERO,), ir.as_expr(threads)), loop), numbers)
+
+    def begin(self, successor: ir.Expr, label: ir.Var, joins_from: int | None = None) -> int:
+        """Ends the current segment, whose threads go on to `successor`, and starts another."""
+        self.segments[-1].successor = successor
+        self.segments.append(_Segment(label, joins_from))
+        return len(self.segments) - 1
+
+    def add(self, *statements: ir.Stmt) -> None:
+        self.segments[-1].body += statements
+
+    def cut(self, block: ir.Block, place: _Place) -> None:
+        for stmt in block:
+            after = ir.Var("after")
+            if is_collective(stmt):
+                if self.segments[-1].team != place.team:
+                    self.begin(after, after)
+                    self.segments[-1].team = place.team
+                self.add(stmt)
+            elif self.divergence.is_indivisible(stmt):
+                self.add(stmt)
+            elif isinstance(stmt, ir.Team):
+                self.cut(stmt.body, place._replace(team=Threads(stmt.first, stmt.count)))
+            elif isinstance(stmt, ir.Jump):
+                self.begin(place.jumps[stmt.kind], after)
+            elif isinstance(stmt, ir.Barrier):
+                self.barrier(stmt, after)
+            elif isinstance(stmt, ir.If):
+                then, otherwise = ir.Var("then"), ir.Var("otherwise") if stmt.otherwise else after
+                self.cut(stmt.then, place._replace(arm=self.begin(ir.select(stmt.condition, then, otherwise), then)))
+                if stmt.otherwise:
+                    self.cut(stmt.otherwise, place._replace(arm=self.begin(after, otherwise)))
+                self.begin(after, after, place.arm)
+            else:
+                assert isinstance(stmt, ir.For | ir.While)
+                self.loop(stmt, place, after)
+
+    def loop(self, loop: ir.For | ir.While, place: _Place, after: ir.Var) -> None:
+        test, body, latch = ir.Var("test"), ir.Var("body"), ir.Var("latch")
+        step: list[ir.Stmt] = []
+        if isinstance(loop, ir.For):
+            extent, counter = ir.Var("extent", loop.extent.dtype), ir.Buffer("counter", (), loop.var.dtype, ir.LOCAL)
+            self.counters.append(counter)
+            self.add(ir.Let(extent, loop.extent), ir.Store(counter, (), ir.Const(0, counter.dtype)))
+            condition, step = counter[()] < extent, [ir.Store(counter, (), counter[()] + 1)]
+        else:
+            condition = loop.condition
+        first = self.begin(test, test)
+        self.begin(ir.select(condition, body, after), body)
+        if isinstance(loop, ir.For):
+            self.add(ir.Let(loop.var, counter[()]))
+        self.cut(loop.body, place._replace(jumps={**place.jumps, "break": after, "continue": latch}))
+        self.begin(latch, latch, first)
+        self.add(*step)
+        end = self.begin(test, after, place.arm)
+        # A loop that only reads on-chip memory can be ended by none but this block's other threads.
+        on_chip = all(touch.region.buffer.memory != ir.GLOBAL for touch in touches(loop))
+        if isinstance(loop, ir.While) and on_chip and not ir.writes([loop]):
+            for segment in self.segments[first:end]:
+                segment.idles_in = range(first, end)
+
+    def barrier(self, barrier: ir.Barrier, after: ir.Var) -> None:
+        number, count, ticket, waiting = (ir.Var(name) for name in ("barrier", "count", "ticket", "waiting"))
+        threads = self.ctx.launch.threads
+        self.add(
+            ir.Let(number, ir.cast(ir.ZERO if barrier.id is None else barrier.id, ir.INT32) % self.ctx.lanes.barriers),
+            ir.Let(count, ir.as_expr(threads) if barrier.count is None else ir.cast(barrier.count, ir.INT32)),
+            ir.Let(ticket, self.opened[number]),
+            _add(self.arrived, number),
+        )
+        position = self.begin(waiting, waiting)
+        self.segments[position].idles_in = range(position, position + 1)
+        expected = ir.select(ir.equal(count, threads), threads - self.returned[0], count)
+        is_full = ir.all_of([ir.equal(self.opened[number], ticket), self.arrived[number] >= expected])
+        self.add(ir.If(is_full, (_add(self.opened, number), ir.Store(self.arrived, (number,), ir.ZERO))))
+        self.begin(ir.select(ir.equal(self.opened[number], ticket), waiting, after), after)
+
+    def run(self, number: int, crowds: ir.Buffer) -> ir.Stmt:
+        """One segment's part of a sweep. `crowds` counts the threads at each segment."""
+        ctx, segment, successor = self.ctx, self.segments[number], ir.Var("successor")
+        idles = ir.all_of([successor >= segment.idles_in.start, successor < segment.idles_in.stop])
+        moves = [
+            ir.Let(successor, segment.successor),
+            ir.If(ir.negate(idles), (ir.Store(self.sweeps, (ir.ZERO,), ir.ZERO),)),
+            _add(crowds, successor),
+            ir.Store(self.at, (ctx.launch.thread,), successor),
+        ]
+        leader = ir.Var("leader")
+        turns = in_lockstep(self.divergence, [*segment.body, *moves], leader, lambda t: ir.equal(self.at[t], number))
+        steps: ir.Block = (ir.Store(crowds, (ir.as_expr(number),), ir.ZERO), *turns)
+        missing = ir.Buffer("missing", (), ir.INT32, ir.LOCAL)
+        census: list[ir.Stmt] = [ir.Store(missing, (), ir.ZERO)]
+        ready = ir.equal(missing[()], 0)
+        if segment.team:
+            member = ctx.index("member", segment.team.size)
+            thread = member + segment.team.first
+            elsewhere = ir.cast(ir.binary("ne", self.at[thread], self.done), ir.INT32)
+            here, away = ir.Store(self.leader, (ir.ZERO,), thread), ir.Store(missing, (), missing[()] + elsewhere)
+            roll_call = ir.If(ir.equal(self.at[thread], number), (here,), (away,))
+            census += [ir.For(member, ir.as_expr(segment.team.size), (roll_call,)), ir.Let(leader, self.leader[0])]
+        elif segment.joins_from is not None:
+            behind = ctx.index("behind", count := number - segment.joins_from)
+            tally = ir.Store(missing, (), missing[()] + crowds[behind + segment.joins_from])
+            census.append(ir.For(behind, ir.as_expr(count), (tally,)))
+            ready = ir.apply("or", ready, self.sweeps[0] >= _STUCK)
+        return ir.If(crowds[number] > 0, (*census, ir.If(ready, steps)))
+
+
+def _add(counts: ir.Buffer, index: ir.Expr) -> ir.Stmt:
+    return ir.Store(counts, (index,), counts[index] + 1)

@@ -1,0 +1,115 @@
+"""Says shuffles, votes and random numbers as plain statements, which threads in lockstep can run."""
+
+from __future__ import annotations
+
+import math
+
+from tilelang_core import ir
+from tilelang_core.ir import operations
+from tilelang_core.passes.context import Context
+
+_PHILOX_ROUNDS = 10
+_PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+_PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+
+
+def expand_operations(ctx: Context, body: ir.Block) -> ir.Block:
+    stream = _Stream(ctx)
+
+    def expand(stmt: ir.Stmt) -> list[ir.Stmt] | None:
+        if not isinstance(stmt, ir.Call):
+            return None
+        args, result = [arg for arg in stmt.args if isinstance(arg, ir.Expr)], stmt.result
+        match stmt.operation:
+            case operations.ASSUME:
+                return []
+            case operations.SYNC_WARP:
+                return [ir.TeamBarrier()]
+            case operations.RANDOM_SEED:
+                return [ir.Store(part, (), value) for part, value in zip(stream.state, args, strict=True)]
+            case operations.RANDOM_BITS if result is not None:
+                return stream.bits(result)
+            case operations.RANDOM_UNIFORM if result is not None:
+                return stream.uniform(result)
+            case operations.RANDOM_NORMAL if result is not None:
+                return stream.normal(result)
+            case operations.VOTE_ANY | operations.VOTE_ALL if result is not None:
+                return _vote(ctx, stmt.operation == operations.VOTE_ANY, result, *args)
+            case shuffle if shuffle in operations.SHUFFLES and result is not None:
+                return _shuffle(ctx, shuffle, result, *args[:3])
+        return None
+
+    return ir.rewrite(body, stmt=expand)
+
+
+def _shuffle(
+    ctx: Context, kind: ir.Operation, result: ir.Var, value: ir.Expr, by: ir.Expr, width: ir.Expr
+) -> list[ir.Stmt]:
+    thread, lane = ctx.launch.thread, ctx.launch.thread % ctx.lanes.width
+    first = lane // width * width
+    source = {
+        operations.SHUFFLE: first + by % width,
+        operations.SHUFFLE_UP: ir.select(lane - by >= first, lane - by, lane),
+        operations.SHUFFLE_DOWN: ir.select(lane + by < first + width, lane + by, lane),
+        operations.SHUFFLE_XOR: ir.select((lane ^ by) < first + width, lane ^ by, lane),
+    }[kind]
+    partner = thread - lane + source % ctx.lanes.width
+    posted = ctx.temporary("posted", [ctx.launch.threads], value.dtype, ir.SHARED)
+    received = posted[ir.select(partner < ctx.launch.threads, partner, thread)]
+    return [ir.Store(posted, (thread,), value), ir.TeamBarrier(), ir.Let(result, received)]
+
+
+def _vote(ctx: Context, is_any: bool, result: ir.Var, holds: ir.Expr, mask: ir.Expr) -> list[ir.Stmt]:
+    """All agree when there is no lane that dissents."""
+    thread, width = ctx.launch.thread, ctx.lanes.width
+    tally = ctx.temporary("tally", [-(-ctx.launch.threads // width)], mask.dtype, ir.SHARED)
+    warp, counts = (thread // width,), ir.cast(holds if is_any else ir.negate(holds), mask.dtype)
+    return [
+        ir.Store(tally, warp, ir.Const(0, mask.dtype)),
+        ir.Atomic("bitor", tally, warp, ir.binary("shl", counts, ir.cast(thread % width, mask.dtype))),
+        ir.TeamBarrier(),
+        ir.Let(result, ir.binary("ne" if is_any else "eq", ir.binary("bitand", tally[warp], mask), 0)),
+    ]
+
+
+def _halves(value: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+    return ir.cast(value, ir.UINT32), ir.cast(ir.binary("shr", value, 32), ir.UINT32)
+
+
+class _Stream:
+    """A thread's Philox4x32-10 stream. Each method draws into `result`."""
+
+    def __init__(self, ctx: Context) -> None:
+        self.ctx = ctx
+        self.state = [ir.Buffer(name, (), ir.UINT64, ir.LOCAL) for name in ("seed", "sequence", "drawn")]
+
+    def bits(self, result: ir.Var) -> list[ir.Stmt]:
+        seed, sequence, drawn = (part[()] for part in self.state)
+        words, keys = (*_halves(drawn // 4), *_halves(sequence)), _halves(seed)
+        steps: list[ir.Stmt] = []
+        for _ in range(_PHILOX_ROUNDS):
+            first, second = (
+                _halves(ir.cast(word, ir.UINT64) * factor)
+                for word, factor in zip(words[::2], _PHILOX_MULTIPLIERS, strict=True)
+            )
+            mixed = (second[1] ^ words[1] ^ keys[0], second[0], first[1] ^ words[3] ^ keys[1], first[0])
+            lets = [ir.Let(ir.Var("word", ir.UINT32), value) for value in mixed]
+            steps += lets
+            words = (lets[0].var, lets[1].var, lets[2].var, lets[3].var)
+            keys = keys[0] + _PHILOX_KEY_STEPS[0], keys[1] + _PHILOX_KEY_STEPS[1]
+        chosen = words[0]
+        for position in (1, 2, 3):
+            chosen = ir.select(ir.equal(drawn % 4, position), words[position], chosen)
+        return [*steps, ir.Let(result, chosen), ir.Store(drawn.buffer, (), drawn + 1)]
+
+    def uniform(self, result: ir.Var) -> list[ir.Stmt]:
+        low, high = ir.Var("low", ir.UINT32), ir.Var("high", ir.UINT32)
+        if result.dtype != ir.FLOAT64:
+            return [*self.bits(low), ir.Let(result, ir.cast(low, ir.FLOAT32) * 2.0**-32 + 2.0**-33)]
+        digits = ir.cast(low, ir.UINT64) ^ ir.binary("shl", ir.cast(high, ir.UINT64), 21)
+        return [*self.bits(low), *self.bits(high), ir.Let(result, ir.cast(digits, ir.FLOAT64) * 2.0**-53 + 2.0**-54)]
+
+    def normal(self, result: ir.Var) -> list[ir.Stmt]:
+        radius, angle = ir.Var("radius", result.dtype), ir.Var("angle", result.dtype)
+        value = ir.apply("sqrt", ir.apply("log", radius) * -2) * ir.apply("sin", angle * math.tau)
+        return [*self.uniform(radius), *self.uniform(angle), ir.Let(result, value)]
