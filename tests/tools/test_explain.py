@@ -8,6 +8,7 @@ import torch
 
 import tilelang
 import tilelang.language as T
+from tilelang_core import plugin
 from tilelang_core.tools.explain import conflicts
 
 
@@ -161,3 +162,11 @@ def test_names_stay_text_in_the_terminal_and_the_page(cli, write, tmp_path):
 def test_the_page_never_replaces_the_kernels_file(cli, write):
     before = write("").read_text()
     assert "ends in .html" in cli("tilelang explain k.py --html k.py").err and Path("k.py").read_text() == before
+
+
+@pytest.mark.parametrize("backend", plugin.backends(), ids=lambda backend: backend.kind)
+def test_every_installed_plugin_can_be_explained(backend):
+    kernel = tilelang.compile(gemm(), target=f"sim:{backend.default_architecture}")
+    (remark,) = (each for each in kernel.report if each.text.startswith("gemm uses"))
+    text = kernel.explain()
+    assert remark.instruction in notes(text, "T.gemm") and "The plan of" in text.html()

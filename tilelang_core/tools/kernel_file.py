@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tilelang_core import ir
-from tilelang_core.errors import ArgumentError, KernelError, Span, TileLangError
+from tilelang_core.errors import ArgumentError, CompilerBug, KernelError, Span, TileLangError
 from tilelang_core.language import builder
 from tilelang_core.language.diagnostics import closest
 from tilelang_core.language.dtypes import DataType
@@ -100,7 +100,8 @@ def _blaming(what: str, fix: str, ours_too: bool = False) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         frames = traceback.walk_tb(error.__traceback__)
         own = [Span(f.f_code.co_filename, line) for f, line in frames if f.f_globals.get("__name__") == _MODULE]
-        if not own or (isinstance(error, TileLangError) and (error.span or not ours_too)):
+        speaks_for_itself = isinstance(error, TileLangError) and (error.span or not ours_too)
+        if not own or speaks_for_itself or isinstance(error, CompilerBug):
             raise
         cause = error.cause if isinstance(error, TileLangError) else error
         advice = None if isinstance(error, ImportError | NameError) else fix

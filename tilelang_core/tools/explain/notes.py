@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilelang_core import ir
 from tilelang_core.errors import Span
+from tilelang_core.ir import pipes
 from tilelang_core.plugin import Chip
 from tilelang_core.tools.explain import conflicts
 from tilelang_core.tools.explain.recording import RecordedLaunch, Recording
@@ -60,7 +61,7 @@ def _rank(topic: str) -> int:
 def _widths(launch: RecordedLaunch) -> Iterator[tuple[Span | None, Note]]:
     sizes: dict[tuple[Span | None, str, str], set[float]] = defaultdict(set)
     chip = launch.ctx.chip
-    for stmt in ir.walk(launch.kernel.body) if chip.lanes else ():
+    for stmt in ir.walk(launch.kernel.body) if launch.has_threads else ():
         for verb, buffer, bits in _accesses(stmt, chip):
             if buffer.memory != ir.LOCAL:
                 sizes[stmt.span, verb, buffer.storage.name].add(bits / 8)
@@ -115,6 +116,14 @@ def _describe(stmt: ir.Stmt) -> Note | None:
             return Note("sync", f"waits for {channel.name}, from {channel.sender}")
         case ir.Signal(channel):
             return Note("sync", f"signals {channel.name} to {channel.receiver}")
+        case pipes.WaitEvent(sender):
+            return Note("sync", f"{stmt.engine} waits for an event from {sender}")
+        case pipes.Drain():
+            return Note("sync", "the core waits for all of its pipes")
+        case pipes.Post():
+            return Note("sync", f"{stmt.engine} signals other cores")
+        case pipes.Take():
+            return Note("sync", "the core waits for a signal from other cores")
         case ir.Call(ir.operations.SYNC_WARP):
             return Note("sync", "a barrier for the warp")
         case ir.Call(operation) if operation in ir.operations.SHUFFLES:

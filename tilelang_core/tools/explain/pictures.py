@@ -57,8 +57,10 @@ def pictures(launch: RecordedLaunch) -> Iterator[Picture]:
         declared = ctx.chip.memory(memory)
         if declared:
             grids = [_addresses(layout, dtype, declared.banks)]
-        else:
+        elif launch.has_threads:
             grids = [_threads(layout), _warps(layout, ctx.lanes.width)]
+        else:
+            continue
         names = ", ".join(dict.fromkeys(tile.name for tile in tiles))
         yield Picture(names, f"{type_of(tiles[0])}, {memory}", str(layout), grids)
 

@@ -25,6 +25,11 @@ class RecordedLaunch:
     """The toolchain's."""
 
     @property
+    def has_threads(self) -> bool:
+        """Whether the chip itself runs the block's threads side by side."""
+        return self.ctx.chip.lanes is not None and not self.ctx.lanes.sequential
+
+    @property
     def tiles(self) -> dict[ir.Buffer, ir.Expr]:
         """The address of each on-chip buffer. The kernel has only their flat forms, which came later."""
         earliest = {(tile.name, tile.memory, start): tile for tile, start in reversed(self.ctx.addresses.items())}
@@ -43,17 +48,17 @@ class Recording:
 def record(program: ir.Program, target: Target, options: Options, resources: Resources) -> Recording:
     if target == REFERENCE:
         return Recording(program, target, options, tuple(check(program, None, options)), ())
-    attempts: dict[ir.Launch, tuple[Context, list[tuple[str, ir.Block]]]] = {}
+    # Each attempt to fit a launch has variables of its own, and the kernel gets those of the one that did.
+    attempts: dict[ir.Var, tuple[Context, list[tuple[str, ir.Block]]]] = {}
 
     def observe(step: Pass, ctx: Context, body: ir.Block) -> None:
-        if ctx.launch not in attempts or attempts[ctx.launch][0] is not ctx:
-            attempts[ctx.launch] = ctx, []  # The attempt before this one did not fit.
-        attempts[ctx.launch][1].append((getattr(step, "__name__", "a plugin's pass"), body))
+        _, passes = attempts.setdefault(ctx.grid_size, (ctx, []))
+        passes.append((getattr(step, "__name__", "a plugin's pass"), body))
 
     chip = plugin_of(target).require("tilelang_chip", target=target, options=options)
     lowered = lower(program, chip, options, general=False, observe=observe)
     launches = (
-        RecordedLaunch(kernel, ctx, passes, resources.get(kernel.name, {}))
-        for kernel, (ctx, passes) in zip(lowered.kernels, attempts.values(), strict=True)
+        RecordedLaunch(kernel, *attempts[kernel.grid_size], resources.get(kernel.name, {}))
+        for kernel in lowered.kernels
     )
     return Recording(program, target, options, lowered.remarks, tuple(launches))

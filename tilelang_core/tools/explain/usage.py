@@ -48,7 +48,7 @@ def allocations(launch: RecordedLaunch, memory: str) -> list[Allocation]:
 def figures(launch: RecordedLaunch) -> Iterator[tuple[str, str]]:
     kernel, ctx = launch.kernel, launch.ctx
     yield "grid", " × ".join(map(ir.show, kernel.grid))
-    if ctx.chip.lanes:
+    if launch.has_threads:
         added = f", of which the compiler added {ctx.added_threads}" * bool(ctx.added_threads)
         yield "threads", f"{math.prod(kernel.thread_shape)}{added}"
     for memory in ctx.chip.memories:
@@ -57,7 +57,7 @@ def figures(launch: RecordedLaunch) -> Iterator[tuple[str, str]]:
             f"{_number(kernel.memory_use.get(memory.name, ir.ZERO))} of {memory.capacity:,} bytes",
         )
     yield from ((name.replace("_", " "), f"{value:,}") for name, value in launch.figures.items())
-    if ctx.chip.lanes:
+    if launch.has_threads:
         if "registers" not in launch.figures:
             yield "registers", "unknown, without a toolchain's figures"
         yield "occupancy", _occupancy(launch)
@@ -87,6 +87,8 @@ def _operations(block: ir.Block) -> Counter[str]:
     for stmt in block:
         if isinstance(stmt, ir.Call) and stmt.operation != ir.operations.ASSUME:
             counts[stmt.operation.name] += 1
+        elif isinstance(stmt, ir.Copy | ir.Gemm) and stmt.instruction:
+            counts[stmt.instruction] += 1
         copies = (ir.as_int(stmt.extent) or 1) if isinstance(stmt, ir.For) and stmt.kind == "unrolled" else 1
         for nested in ir.blocks_of(stmt):
             counts.update({name: count * copies for name, count in _operations(nested).items()})
