@@ -151,11 +151,10 @@ extern "C" __device__ int printf(const char*, ...);
 // Takes room in the runtime's buffer, which starts with the bytes used and the bytes available.
 extern "C" __device__ __attribute__((used)) __attribute__((address_space(1))) char* __printf_alloc(unsigned bytes) {
   unsigned* buffer = ((unsigned* const*)(unsigned long long)__builtin_amdgcn_implicitarg_ptr())[9];
-  unsigned used = __hip_atomic_load(buffer, __ATOMIC_RELAXED, TL_DEVICE_SCOPE);
-  do {
-    if (8 + used + bytes > buffer[1]) return nullptr;
-  } while (!__hip_atomic_compare_exchange_strong(buffer, &used, used + bytes, 0, 0, TL_DEVICE_SCOPE));
-  return (__attribute__((address_space(1))) char*)((unsigned long long)buffer + 8 + used);
+  unsigned start = 8 + __hip_atomic_fetch_add(buffer, bytes, __ATOMIC_RELAXED, TL_DEVICE_SCOPE);
+  bool fits = start + bytes <= buffer[1];
+  if (!fits) __hip_atomic_fetch_add(buffer, -bytes, __ATOMIC_RELAXED, TL_DEVICE_SCOPE);
+  return fits ? (__attribute__((address_space(1))) char*)((unsigned long long)buffer + start) : nullptr;
 }
 #endif"""
 
