@@ -6,6 +6,7 @@ from tilelang_core import plugin
 from tilelang_core.errors import TargetError
 from tilelang_core.plugin import Backend, Chip, Engine, Lanes, Memory, discovery, hookimpl
 from tilelang_core.runtime import cache
+from tilelang_core.runtime.tuning import store
 
 
 class WithoutToolchain:
@@ -82,14 +83,18 @@ def test_it_tells_when_the_reference_distribution_has_overwritten_ours(environme
     assert re.search(r"1 of .* are changed or missing.*\nFix: pip install --force-reinstall", diagnosis())
 
 
-def test_cache_shows_and_clears_only_its_entries(cli, monkeypatch, tmp_path):
+def test_cache_shows_and_clears_only_what_is_asked(cli, monkeypatch, tmp_path):
     monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path / "[red]kernels"))
     monkeypatch.setenv("TILELANG_CACHE_LIMIT_MB", "5")
-    assert "0 entries" in cli("tilelang cache").out
+    monkeypatch.delenv("TILELANG_TUNING_DIR", raising=False)
+    assert cli("tilelang cache").out.count("0 files") == 2
     for key in "ab":
         cache.write(key, cache.Entry(b"{}", bytes(10_000)))
-    (cache.directory() / "notes.txt").write_text("mine")
+    store.directory().mkdir()
+    result, own = store.directory() / f"search{store._SUFFIX}", cache.directory() / "notes.txt"
+    result.write_text("{}")
+    own.write_text("mine")
     shown = " ".join(cli("tilelang cache").out.split())
-    assert shown == f"folder {cache.directory()} contents 2 entries, 20.1 kB limit 5 MiB"
-    assert "Removed 2 entries" in cli("tilelang cache --clear").out
-    assert [file.name for file in cache.directory().iterdir()] == ["notes.txt"]
+    assert f"2 files, 20.1 kB, in {cache.directory()} their limit 5 MiB tuning results 1 file, 2 bytes" in shown
+    assert "2 files" in cli("tilelang cache --clear").out and result.exists() and not cache.stored_files()
+    assert "1 file" in cli("tilelang cache --clear-tuning").out and own.exists() and not result.exists()

@@ -126,23 +126,36 @@ def list_targets() -> None:
         _say(f"\nA kernel that names no target gets {targets.resolve()}{chosen_by and f' ({chosen_by})'}.")
 
 
-def show_cache(clear: Annotated[bool, typer.Option("--clear", help="Remove every compiled kernel.")] = False) -> None:
-    """Show or clear the disk cache of compiled kernels."""
+def show_cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Remove every compiled kernel.")] = False,
+    clear_tuning: Annotated[bool, typer.Option("--clear-tuning", help="Remove every tuning result.")] = False,
+) -> None:
+    """Show or clear the compiled kernels and tuning results on disk."""
     from tilelang_core.runtime import cache
+    from tilelang_core.runtime.tuning import store
 
     with _reported():
-        sizes = []
-        for file in cache.stored_files():
-            with contextlib.suppress(FileNotFoundError):  # Another process may evict it.
-                sizes.append(file.stat().st_size)
-        contents = f"{len(sizes)} {'entry' if len(sizes) == 1 else 'entries'}, {decimal(sum(sizes))}"
+        kernels, searches = _tally(cache.stored_files(), cache.directory()), _tally(store.files(), store.directory())
         if clear:
             cache.clear_cache()
-            _say(f"Removed {contents} from {cache.directory()}")
-            return
-        _say(f"folder    {cache.directory()}\ncontents  {contents}\nlimit     {cache.limit_bytes() / 2**20:g} MiB")
-        if not cache.is_cache_enabled():
-            _say("TILELANG_DISABLE_CACHE is set, so the cache is neither read nor written.")
+            _say(f"Removed the compiled kernels: {kernels}")
+        if clear_tuning:
+            for file in store.files():
+                file.unlink(missing_ok=True)
+            _say(f"Removed the tuning results: {searches}")
+        if not (clear or clear_tuning):
+            _say(f"compiled kernels  {kernels}\ntheir limit       {cache.limit_bytes() / 2**20:g} MiB")
+            _say(f"tuning results    {searches}")
+            if not cache.is_cache_enabled():
+                _say("TILELANG_DISABLE_CACHE is set, so the cache is neither read nor written.")
+
+
+def _tally(files: Sequence[os.PathLike[str]], folder: Path) -> str:
+    sizes = []
+    for file in files:
+        with contextlib.suppress(FileNotFoundError):  # Another process may evict it.
+            sizes.append(os.stat(file).st_size)
+    return f"{len(sizes)} file{'s' * (len(sizes) != 1)}, {decimal(sum(sizes))}, in {folder}"
 
 
 def new_plugin(
