@@ -37,6 +37,14 @@ def _tvm() -> Any:
     return tvm
 
 
+def _masked(value: ir.Expr) -> tuple[int, int] | None:
+    """The range of `x & mask`."""
+    match value:
+        case ir.Op("bitand", (_, ir.Const(mask))) if 0 <= mask < _LARGEST_UNKNOWN:
+            return 0, int(mask)
+    return None
+
+
 class _Untranslatable(Exception):
     pass
 
@@ -73,6 +81,8 @@ class Prover:
             elif isinstance(stmt, ir.Parallel):
                 for var, extent in zip(stmt.vars, stmt.extents, strict=True):
                     self.learn_index(var, extent)
+            elif isinstance(stmt, ir.Let) and (masked := _masked(stmt.value)) and stmt.var.dtype not in _INDEX_TYPES:
+                self._bound(self._term(stmt.var), *masked)
             elif isinstance(stmt, ir.Let) and stmt.var.dtype in _INDEX_TYPES and stmt.var not in self._known:
                 residue = self._analyzer.modular_set(self._term(stmt.value))
                 self.learn_value(stmt.var, *self.bounds(stmt.value), residue.coeff, residue.base)
@@ -170,7 +180,8 @@ class Prover:
         leaf = tirx.Var(name, "bool" if value.dtype == ir.BOOL else "int64")
         if value.dtype.is_integer and not exact:
             largest = value.dtype.largest
-            self._bound(leaf, value.dtype.lowest, largest if largest < _LARGEST_UNKNOWN else math.inf)
+            low, high = value.dtype.lowest, largest if largest < _LARGEST_UNKNOWN else math.inf
+            self._bound(leaf, *_masked(value) or (low, high))
         return leaf
 
     def _expr(self, term: Any, dtype: ir.DType) -> ir.Expr:

@@ -6,7 +6,7 @@ Every thread runs every other statement.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -161,9 +161,19 @@ class Copy(Stmt):
     src: Region
     dst: Region
     instruction: str = ""
+    gather: tuple[Var, ...] = ()
+    """Only with a per-thread `instruction`: `src` is then the one element that goes to this point of `dst`."""
 
     def operands(self) -> Iterable[Access]:
         return Access(self.src, False), Access(self.dst, True)
+
+    def source_at(self, offsets: Sequence[Expr]) -> tuple[Expr, ...]:
+        """The indices of the element that goes to this point of `dst`."""
+        from tilelang_core.ir.rewrite import substitute
+
+        if not self.gather:
+            return self.src.at(offsets)
+        return substitute(self.src.origin, dict(zip(self.gather, offsets, strict=True)))
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

@@ -53,12 +53,26 @@ def in_bounds(ctx: Context, buffer: ir.Buffer, indices: Sequence[ir.Expr], given
     return ir.all_of(test for test in tests if not ctx.prover.proves(test, given))
 
 
+def _lane_outside(ctx: Context, index: ir.Expr, lane: ir.Var, count: int) -> ir.Expr:
+    """Takes `lane` out of each quotient and remainder whose divisor an aligned vector cannot straddle."""
+
+    def rule(value: ir.Expr) -> ir.Expr | None:
+        match value:
+            case ir.Op("floordiv" | "floormod" as op, (dividend, ir.Const(by))) if by > 0 and by % count == 0:
+                start = ir.substitute(dividend, {lane: ir.Const(0, lane.dtype)})
+                if start is not dividend and ctx.prover.divides(count, start) and ctx.prover.slope(dividend, lane) == 1:
+                    return start // value.args[1] if op == "floordiv" else start % value.args[1] + lane
+        return None
+
+    return ir.rewrite(index, expr=rule) if ctx.prover.bounds(lane)[1] < count else index
+
+
 def vector_axis(ctx: Context, buffer: ir.Buffer, indices: Sequence[ir.Expr], lane: ir.Var, count: int) -> int | None:
     """The dimension along which `indices` cover one aligned vector of `count` elements as `lane` counts, if any."""
     prover, bits = ctx.prover, count * buffer.dtype.bits
     if bits % 8 or ctx.alignment(buffer) * 8 % bits:
         return None
-    indices = [prover.simplify(index) for index in indices]
+    indices = [prover.simplify(_lane_outside(ctx, index, lane, count)) for index in indices]
     moving = [axis for axis, index in enumerate(indices) if lane in ir.vars_in(index)]
     if len(moving) != 1:
         return None

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tilelang_core import ir
 from tilelang_core.layout import Layout
 from tilelang_core.layout.spread import spread
-from tilelang_core.passes import addressing, dataflow, elementwise, lay_out, stage_output
+from tilelang_core.passes import addressing, dataflow, elementwise, gathers, lay_out, stage_output
 from tilelang_core.passes.context import Context, Threads
 from tilelang_core.plugin.chip import CopyInstruction
 
@@ -33,6 +33,8 @@ def place_copies(ctx: Context, body: ir.Block) -> ir.Block:
                 del ctx.per_warp[copy.src.buffer]
 
     def apply(stmt: ir.Stmt, team: Threads) -> ir.Block | None:
+        if isinstance(stmt, ir.Parallel) and (gather := gathers.as_gather(ctx, stmt)):
+            return chooser.place_gather(gather, stmt, team)
         if not isinstance(stmt, ir.Copy):
             return None
         row, passed_over = choices[stmt]
@@ -89,12 +91,14 @@ def _why_no_producer(ctx: Context, body: ir.Block) -> str | None:
 
 def vector_layout(ctx: Context, copy: ir.Copy, row: CopyInstruction, team: Threads) -> tuple[Layout, int] | None:
     """The layout and vector length for a per-thread instruction, if every vector is aligned and never cut short."""
-    shape, src = ir.as_ints(copy.src.shape), copy.src
+    shape, tensor = ir.as_ints(copy.dst.shape), copy.src.buffer
     at = [ctx.index("i", extent) for extent in shape]
-    count = min(addressing.vector_width(ctx, side.buffer, side.at(at), at[-1], shape[-1]) for side in (src, copy.dst))
-    while count * src.buffer.dtype.bits // 8 in row.vector_bytes:
-        start = src.at([*at[:-1], ctx.index("run", shape[-1] // count) * count])
-        if addressing.is_whole_or_absent(ctx, src.buffer, start, src.axes[-1], count):
+    sides = (tensor, copy.source_at(at)), (copy.dst.buffer, copy.dst.at(at))
+    count = min(addressing.vector_width(ctx, buffer, indices, at[-1], shape[-1]) for buffer, indices in sides)
+    # A gather of single elements may run across the tensor's rows, and then its own loop coalesces better.
+    while count * tensor.dtype.bits // 8 in row.vector_bytes and (count > 1 or not copy.gather):
+        start = copy.source_at([*at[:-1], ctx.index("run", shape[-1] // count) * count])
+        if addressing.is_whole_or_absent(ctx, tensor, start, -1 if copy.gather else copy.src.axes[-1], count):
             layout = spread((*shape[:-1], shape[-1] // count), team.size, ctx.lanes.width)
             return layout, count
         count //= 2
@@ -128,16 +132,29 @@ class _Chooser:
                 passed_over.append(f"{row.name}: {reason}")
         return None, tuple(passed_over)
 
+    def place_gather(self, gather: ir.Copy, loop: ir.Parallel, team: Threads) -> ir.Block | None:
+        for row in self.ctx.chip.copy_instructions:
+            if (
+                row.vector
+                and (row.source, row.destination) == (ir.GLOBAL, ir.SHARED)
+                and not self.refusal(gather, row, team)
+            ):
+                text = f"the gather from {gather.src.buffer.name} to {gather.dst.buffer.name} uses {row.name}"
+                self.ctx.remark("instruction", text, loop.span, instruction=row.name)
+                return (dataclasses.replace(gather, instruction=row.name, engine=row.engine),)
+        return None
+
     def refusal(self, copy: ir.Copy, row: CopyInstruction, team: Threads) -> str | None:
         ctx, src, dst = self.ctx, copy.src.buffer, copy.dst.buffer
         if not ctx.options.async_copy or not ctx.options.barriers:
             return "the options forbid asynchronous copies"
         if src.dtype != dst.dtype:
             return "it cannot convert"
-        if not ir.is_constant(copy.src.shape) or not copy.src.shape:
+        if not ir.is_constant(copy.dst.shape) or not copy.dst.shape:
             return "the tile has no constant shape"
-        at = [ctx.index("i", extent) for extent in copy.src.shape]
-        if any(elementwise.on_chip_bounds(ctx, side, at) is not ir.TRUE for side in (copy.src, copy.dst)):
+        at = [ctx.index("i", extent) for extent in copy.dst.shape]
+        on_chip = (side for side in (copy.src, copy.dst) if side.buffer.memory != ir.GLOBAL)
+        if any(elementwise.on_chip_bounds(ctx, side, at) is not ir.TRUE for side in on_chip):
             return "the slice is not known to lie within its buffer"
         if any(buffer.storage is src.storage for buffer, _ in ctx.launch.safe_values):
             return "it pads with zeros only"

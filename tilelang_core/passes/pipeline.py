@@ -83,13 +83,15 @@ def lower(program: ir.Program, chip: Chip, options: Options, general: bool, obse
     remarks = check.check(program, chip, options)
     prover, assumed, compact = guards.assume(program, chip, general)
     kernels, workspaces = [], list(program.workspaces)
+    # The launcher allocates workspaces, so they need no guard.
+    aligned = dict(assumed.aligned) | {workspace: chip.lanes.vector_bytes for workspace in workspaces if chip.lanes}
     for number, launch in enumerate(program.launches):
         prover.learn_index(launch.thread, ir.as_expr(launch.threads))
         for block, extent in zip(launch.blocks, launch.grid, strict=True):
             prover.learn_index(block, extent)
 
         def context(choices: Fit, launch: ir.Launch = launch) -> Context:
-            return Context(chip, options, launch, prover, dict(assumed.aligned), compact, choices)
+            return Context(chip, options, launch, prover, aligned, compact, choices)
 
         ctx, body = _fitted(context, observe)
         kernels.append(_kernel(ctx, _run(ctx, body, ["lower"], observe), program, number))

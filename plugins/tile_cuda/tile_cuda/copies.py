@@ -97,6 +97,12 @@ def _box(ctx: Context, tile: ir.Region) -> list[int] | None:
     return [height, *box[1:]]
 
 
+def _is_known_at_launch(tensor: ir.Buffer) -> bool:
+    """Whether the tensor is an argument, or a view of one that needs no other sizes."""
+    own, given = ((each.shape, each.steps) for each in (tensor, tensor.storage))
+    return tensor.storage.pointer is None and not ir.loads_in(own) and ir.vars_in(own) <= ir.vars_in(given)
+
+
 def _refuse_tma(ctx: Context, copy: ir.Copy) -> str | None:
     (region, tile), prover = _sides(copy), ctx.prover
     tensor, per_16_bytes = region.buffer, 128 // region.buffer.dtype.bits
@@ -107,7 +113,7 @@ def _refuse_tma(ctx: Context, copy: ir.Copy) -> str | None:
             not tile.is_whole or (tile.buffer.base is not None and tile.buffer not in ctx.versions)
         ),
         "it describes at most five dimensions of an argument, in whole bytes": lambda: (
-            tensor.base or tensor.pointer is not None or len(tensor.shape) > 5 or tensor.dtype.bits < 8
+            not _is_known_at_launch(tensor) or len(tensor.shape) > 5 or tensor.dtype.bits < 8
         ),
         "the tile's rows are not contiguous in the tensor": lambda: (
             region.axes[-1] != len(tensor.shape) - 1

@@ -44,8 +44,9 @@ def _copy(ctx: Context, copy: ir.Copy, team: Threads, signal: ir.Signal | None) 
 
     def issue(run: tuple[ir.Var, ...]) -> list[ir.Stmt]:
         at = (*run[:-1], run[-1] * count)
-        ends = ir.Address(dst.buffer, dst.at(at), "w", count), ir.Address(src.buffer, src.at(at), "r", count)
-        return [ir.Call(operation, (*ends, addressing.in_bounds(ctx, src.buffer, src.at(at))), engine=copy.engine)]
+        source = copy.source_at(at)
+        ends = ir.Address(dst.buffer, dst.at(at), "w", count), ir.Address(src.buffer, source, "r", count)
+        return [ir.Call(operation, (*ends, addressing.in_bounds(ctx, src.buffer, source)), engine=copy.engine)]
 
     loop = ctx.parallel(layout.shape, issue)
     ctx.loop_layouts[loop.vars] = layout

@@ -12,6 +12,9 @@ from tilelang_core import ir
 from tilelang_core.errors import UnsupportedError
 from tilelang_core.passes.context import Context
 
+_EXACT = {ir.FLOAT16: 2048, ir.BFLOAT16: 256}
+"""The type holds every integer up to this."""
+
 
 def is_narrow_float(dtype: ir.DType) -> bool:
     return dtype.is_float and dtype.bits < 32
@@ -26,11 +29,11 @@ def legalise(ctx: Context, body: ir.Block) -> ir.Block:
 def _operator(ctx: Context, value: ir.Op) -> ir.Expr | None:
     op, args, source = value.op, value.args, value.args[-1].dtype
     if op == "cast":
-        return _cast(args[0], value.dtype)
+        return _cast(_unrounded(ctx, args[0]), value.dtype)
     if is_narrow_float(source) and op not in ("select", "reinterpret"):
         if op.startswith("ieee") and not op.endswith("rn"):
             raise UnsupportedError(f"{source} has no directed rounding", ctx.launch.span, "compute in float32")
-        return ir.cast(ir.apply(op, *(ir.cast(arg, ir.FLOAT32) for arg in args)), value.dtype)
+        return ir.cast(ir.apply(op, *(ir.cast(_unrounded(ctx, arg), ir.FLOAT32) for arg in args)), value.dtype)
     if op in ("floordiv", "floormod"):
         divisor = ir.as_int(args[1]) or 0
         if divisor > 0 and divisor & (divisor - 1) == 0:
@@ -42,6 +45,15 @@ def _operator(ctx: Context, value: ir.Op) -> ir.Expr | None:
         if source.kind == "uint" or all(ctx.prover.bounds(arg)[0] >= 0 for arg in args):
             return ir.apply(op.replace("floor", "trunc"), *args)
     return None
+
+
+def _unrounded(ctx: Context, value: ir.Expr) -> ir.Expr:
+    """Skips the rounding of an integer that the narrow float holds exactly, as when weights are unpacked."""
+    match value:
+        case ir.Op("cast", (ir.Op("cast", (whole,)) as wide,)) if value.dtype in _EXACT and whole.dtype.is_integer:
+            if wide.dtype == ir.FLOAT32 and max(map(abs, ctx.prover.bounds(whole))) <= _EXACT[value.dtype]:
+                return wide
+    return value
 
 
 def _cast(value: ir.Expr, dtype: ir.DType) -> ir.Expr:
