@@ -147,6 +147,8 @@ class Cores(Model):
     """The flags that the compiler may use between cores, out of `counter_count`. Each counts to `counter_limit`."""
     counter_count: PositiveInt
     counter_limit: PositiveInt
+    trusts_author: bool = False
+    """In a kernel that has events or drains of its own, none are added for the tiles that its author placed."""
 
     def instruction(self, op: str, dtype: str, form: pipes.Form, result: str | None = None) -> VectorInstruction | None:
         rows = (row for row in self.instructions if row.op == op and (row.dtype, row.form) == (dtype, form))
