@@ -39,6 +39,7 @@ class Fit:
     producer: bool = True
     operands_in_registers: bool = False
     splits: int = 0
+    spill_scratch: bool = False
 
 
 @dataclass

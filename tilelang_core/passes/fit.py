@@ -32,6 +32,9 @@ def concessions(launch: ir.Launch) -> Iterator[Fit]:
         yield from (
             dataclasses.replace(fit, operands_in_registers=True, splits=count) for count in range(_MOST_SPLITS + 1)
         )
+    yield dataclasses.replace(fit, spill_scratch=True)
+    if multiplies:
+        yield dataclasses.replace(fit, spill_scratch=True, operands_in_registers=True, splits=_MOST_SPLITS)
 
 
 def describe(fit: Fit) -> str:
@@ -42,6 +45,7 @@ def describe(fit: Fit) -> str:
         "no warps load ahead": not fit.producer,
         "left operands that never change stay in registers": fit.operands_in_registers,
         f"operands are loaded and multiplied in up to {1 << fit.splits} parts": fit.splits > 0,
+        "fragments change layout, and scans run, through global memory": fit.spill_scratch,
     }
     return "; ".join(text for text, applies in given_up.items() if applies)
 

@@ -29,6 +29,7 @@ from tilelang_core.passes import (
     prefetch,
     schedule,
     sequential,
+    spill,
     stage_output,
     synchronise,
     teams,
@@ -60,7 +61,7 @@ def _stages(chip: Chip) -> dict[str, list[Pass]]:
         ],
         # Which copies remain for the chip's engines is known only once results have been staged.
         "layout": [
-            *with_lanes(lay_out.lay_out, convert.convert_layouts, stage_output.stage_output),
+            *with_lanes(lay_out.lay_out, convert.convert_layouts, spill.spill_scratch, stage_output.stage_output),
             *with_lanes(copies.place_copies, arrange.arrange_tiles, finalize.combine_copies, masks.skip_masks),
         ],
         "schedule": [
