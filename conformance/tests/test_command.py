@@ -63,6 +63,11 @@ def test_a_wrong_result_fails_and_a_random_program_shrinks_to_a_script(conform, 
     assert "Mismatched elements" in python(tmp_path / "script.py").stderr
 
 
+def test_cases_after_the_deadline_are_counted_apart(conform):
+    results = conform("reference", "test_add[1] or test_promotion", "--seconds", "0")
+    assert (results.cases, results.not_started) == ([], 2)
+
+
 def test_a_crash_hides_no_other_result(conform):
     results = conform("crashing", "test_add[1] or names_are_unique")
     assert [case.outcome for case in results.cases] == ["failed", "passed"]

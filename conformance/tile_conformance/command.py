@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -46,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--pass-config", type=_pass_config, action="append", default=[], metavar="KEY=VALUE", help="for every kernel")
     add("--programs", type=_count, metavar="N", help="how many random programs (default 20, or 200 with --full)")
     add("--seed", type=_count, default=0, metavar="S", help="of the random programs")
+    add("--seconds", type=_count, metavar="N", help="start nothing new after so long, and report what ran")
     add("--no-shrink", action="store_true", help="report a failing random program as it was drawn")
     return parser
 
@@ -65,6 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             programs=(200 if given.full else 20) if given.programs is None else given.programs,
             seed=given.seed,
             shrink=not given.no_shrink,
+            deadline=None if given.seconds is None else time.time() + given.seconds,
             json_file=given.json and given.json.resolve(),
             scratch=Path(scratch),
         )

@@ -16,7 +16,7 @@ from tile_conformance import crashes
 from tile_conformance.results import Recorder
 from tile_conformance.settings import VARIABLE, Settings
 from tile_conformance.subject import Subject
-from tile_conformance.trial import Built, Trial
+from tile_conformance.trial import TOO_LATE, Built, Trial
 
 
 @functools.cache
@@ -38,6 +38,11 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     items[:] = [item for item in items if left_out.isdisjoint(mark.name for mark in item.iter_markers())]
     for item in items:
         item.user_properties.append(("base", item.get_closest_marker("base") is not None))
+
+
+def pytest_runtest_setup() -> None:
+    if subject().settings.is_late:
+        pytest.skip(TOO_LATE)
 
 
 @pytest.hookimpl(wrapper=True)

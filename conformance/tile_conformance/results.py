@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel
 
 from tile_conformance.subject import Subject
-from tile_conformance.trial import DECLINED
+from tile_conformance.trial import DECLINED, TOO_LATE
 
 Outcome = Literal["passed", "declined", "failed"]
 OUTCOMES: tuple[Outcome, ...] = ("passed", "declined", "failed")
@@ -35,6 +35,8 @@ class Results(BaseModel):
     seed: int
     programs: int = 0
     """How many different random programs passed."""
+    not_started: int = 0
+    """How many cases `--seconds` left out."""
     cases: list[Case] = []
 
     def counts(self, area: str | None = None) -> Counter[Outcome]:
@@ -55,6 +57,7 @@ class Recorder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         properties: dict[str, Any] = dict(report.user_properties)
         reason = report.longrepr[2].partition(DECLINED)[2] if isinstance(report.longrepr, tuple) else ""
+        self.results.not_started += report.skipped and TOO_LATE in report.longreprtext
         if not (report.failed or reason or (report.passed and report.when == "call")):
             return
         self.results.programs += properties.get("programs", 0)
@@ -81,5 +84,7 @@ class Recorder:
             write(f"{area or 'all':16}" + "".join(f"{results.counts(area)[outcome]:10}" for outcome in OUTCOMES))
         base = [case.outcome for case in results.cases if case.base]
         write(f"base: {base.count('passed')} of {len(base)} passed; random programs: {results.programs} passed")
+        if results.not_started:
+            write(f"{TOO_LATE}: {results.not_started} cases")
         for reason, count in Counter(case.detail for case in results.cases if case.outcome == "declined").most_common():
             write(f"declined, and refused at compile time: {reason} ({count})")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -18,5 +19,11 @@ class Settings(BaseModel, frozen=True):
     programs: int = 0
     seed: int = 0
     shrink: bool = True
+    deadline: float | None = None
+    """The `time.time()` after which no case or program starts."""
     json_file: Path | None = None
     scratch: Path = Path()
+
+    @property
+    def is_late(self) -> bool:
+        return self.deadline is not None and time.time() > self.deadline

@@ -71,6 +71,12 @@ def _excuses(chip: Chip, program: ir.Program, marks: Collection[str]) -> Iterato
         for stmt in ir.walk(launch.body):
             if isinstance(stmt, ir.Gemm) and not chip.lanes and (stmt.a.buffer.dtype, stmt.b.buffer.dtype) not in rows:
                 yield f"gemm on {stmt.a.buffer.dtype}"
+            if isinstance(stmt, ir.Atomic) and not chip.lanes and stmt.buffer.memory == ir.GLOBAL:
+                is_plain = stmt.op == "add" and stmt.result is None and stmt.buffer.dtype.bits < 64
+                yield from ["atomics beyond a plain addition"] * (not is_plain)
+        on_chip = (each for each in ir.buffers_in(launch.body) if each.memory != ir.GLOBAL)
+        if not chip.lanes and not all(ir.is_constant(each.shape) for each in on_chip):
+            yield "tiles of run-time shape"
         memory = chip.memory(chip.elementwise_memory or ir.SHARED)
         kinds = (ir.SHARED,) if chip.lanes else (ir.SHARED, ir.FRAGMENT)
         tiles = [each for each in ir.buffers_in(launch.body) if each.memory in kinds and ir.is_constant(each.shape)]

@@ -17,7 +17,7 @@ from tilelang_core import ir
 from tilelang_core.errors import ResourceError, UnsupportedError
 from tilelang_core.runtime.kernel import JITKernel, as_program
 
-DECLINED = "declined: "
+DECLINED, TOO_LATE = "declined: ", "not started in time"
 
 
 class Built(Exception):

@@ -114,6 +114,8 @@ class Search:
 
     def _fails(self, source: str) -> bool:
         if source not in self._verdicts:
+            if self._trial.subject.settings.is_late:
+                return False
             if self._deadline and (time.process_time() > self._deadline or len(source) > len(self._smallest)):
                 return False
             self._announce(as_script(source, self._trial.subject.settings))

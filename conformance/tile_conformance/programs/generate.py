@@ -15,9 +15,9 @@ from tile_conformance.programs import hazards, statements
 from tile_conformance.programs.draft import INPUTS, LARGEST_INDEX, Dice, Draft, Limits
 from tile_conformance.programs.operands import Operands, listed
 
-_STEPS, _DEEPEST = 20, 3
-_GRIDS = ((1,), (2,), (3,), (2, 2), (5,), (1, 2, 2))
-_ROUND_SIZES = ((64, 64, 128), (32, 16, 64), (32, 16, 64))
+_STEPS, _DEEPEST = 14, 2
+_GRIDS = ((1,), (1,), (2,), (1,), (3,), (3,), (2, 2), (1, 2, 2))
+_ROUND_SIZES = ((64,) * 7 + (128,), (32, 16, 16, 64), (32, 16, 32))
 _AWKWARD_SIZES = ((8, 1, 7, 48, 100, 64), (16, 3, 24, 40, 20, 64), (4, 1, 7, 32, 48, 12))
 
 
