@@ -45,6 +45,7 @@ def allocate(ctx: Context, body: ir.Block) -> ir.Block:
                 if start + fixed[buffer] > low:
                     start = max(start, -(-high // alignment) * alignment)
             spans[buffer] = (start, start + fixed[buffer])
+        ctx.packed.update(spans)
         ctx.addresses.update({buffer: ir.Const(start) for buffer, (start, _) in spans.items()})
         ctx.memory_use[memory.name] = ir.Const(max((end for _, end in spans.values()), default=0))
         for buffer in sizes:
@@ -58,6 +59,14 @@ def append(ctx: Context, buffer: ir.Buffer) -> None:
     alignment = ctx.alignment(buffer)
     ctx.addresses[buffer] = ir.ceildiv(ctx.memory_use[buffer.memory], alignment) * alignment
     ctx.memory_use[buffer.memory] = ctx.addresses[buffer] + total_bytes(ctx, buffer)
+
+
+def overlap(ctx: Context, one: ir.Buffer, other: ir.Buffer) -> bool:
+    """Whether two buffers were given bytes in common. Only those that were packed can have any."""
+    if one is other or one.memory != other.memory or one not in ctx.packed or other not in ctx.packed:
+        return one is other
+    (low, high), (other_low, other_high) = ctx.packed[one], ctx.packed[other]
+    return low < other_high and other_low < high
 
 
 def sharing_bytes(ctx: Context) -> list[list[ir.Buffer]]:

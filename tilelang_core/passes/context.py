@@ -67,6 +67,8 @@ class Context:
     pinned: set[ir.Buffer] = field(default_factory=set)
     """Buffers that share their bytes with no other."""
     addresses: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
+    packed: dict[ir.Buffer, tuple[int, int]] = field(default_factory=dict)
+    """Where each buffer that may share bytes with another starts and ends."""
     memory_use: dict[str, ir.Expr] = field(default_factory=dict)
     descriptors: list[ir.Descriptor] = field(default_factory=list)
     workspaces: list[ir.Buffer] = field(default_factory=list)

@@ -29,6 +29,8 @@ class Footprint:
     """For each element, the one thread that touches it, `_NOBODY` or `_SEVERAL`."""
     pattern: object = None
     """Equal for two accesses to global memory in which each element is touched by one and the same thread."""
+    accumulates: bool = False
+    """It is a gemm's use of its accumulator."""
     stmt: ir.Stmt | None = field(default=None, compare=False)
 
 
@@ -56,7 +58,8 @@ class Footprints:
                 if buffer.storage not in self._watched:
                     continue
                 if buffer.memory in (ir.LOCAL, ir.FRAGMENT):
-                    found.append(Footprint(buffer.storage, writes, engine, stmt=stmt))
+                    sums = isinstance(stmt, ir.Gemm) and buffer is stmt.c.buffer
+                    found.append(Footprint(buffer.storage, writes, engine, accumulates=sums, stmt=stmt))
                     continue
                 # The language orders a thread's own accesses to global memory no further than the hardware does.
                 is_global = buffer.memory == ir.GLOBAL
@@ -69,12 +72,10 @@ class Footprints:
                 ahead = ctx.versions[buffer].ahead if buffer in ctx.versions else 0
                 owners = None if is_global else self._owners(stmt, team, region)
                 pattern = self._pattern(stmt, team, region) if is_global else None
-                atomic = isinstance(inner, ir.Atomic) and inner.buffer is buffer and inner.op
-                commutes = (
-                    atomic not in (False, "load", "store") and isinstance(inner, ir.Atomic) and inner.result is None
-                )
+                updates = isinstance(inner, ir.Atomic) and inner.buffer is buffer and inner.result is None
+                commutes = is_global and updates and isinstance(inner, ir.Atomic) and inner.op != "store"
                 view = buffer.storage if buffer in ctx.versions else buffer
-                found.append(Footprint(view, writes, engine, box, ahead, commutes and is_global, owners, pattern, stmt))
+                found.append(Footprint(view, writes, engine, box, ahead, commutes, owners, pattern, stmt=stmt))
         return found
 
     def _pattern(self, stmt: ir.Stmt, team: Threads, region: ir.Region) -> object:
@@ -111,7 +112,7 @@ class Footprints:
             return False
         one, other = earlier.buffer, later.buffer
         if one.storage is not other.storage:
-            return self.overlap(one.storage, other.storage)
+            return allocate.overlap(self.ctx, one.storage, other.storage)
         if (
             one.storage in self.ctx.versions
             and (earlier.ahead - later.ahead) % self.ctx.versions[one.storage].ring.slots
@@ -119,20 +120,6 @@ class Footprints:
             return False
         sides = zip(earlier.box, later.box, strict=False)
         return one is not other or all(a[0] <= b[1] and b[0] <= a[1] for a, b in sides)
-
-    def overlap(self, one: ir.Buffer, other: ir.Buffer) -> bool:
-        """Whether two buffers were given bytes in common."""
-        if one.memory != other.memory or one not in self.ctx.addresses:
-            return one is other
-        ends = [
-            [ir.as_int(start), ir.as_int(start + allocate.total_bytes(self.ctx, buffer))]
-            for buffer in (one, other)
-            for start in [self.ctx.addresses[buffer]]
-        ]
-        match ends:
-            case [[int(low), int(high)], [int(other_low), int(other_high)]]:
-                return low < other_high and other_low < high
-        return one is other
 
     def between_threads(self, earlier: Footprint, later: Footprint) -> bool:
         """Whether a conflict may involve two threads."""

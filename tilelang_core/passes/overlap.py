@@ -7,9 +7,10 @@ right behind the next iteration's first. Waits are placed as late as they can be
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 from tilelang_core import ir
-from tilelang_core.passes import dataflow, hand_over, schedule
+from tilelang_core.passes import allocate, dataflow, hand_over, schedule
 from tilelang_core.passes.context import Context
 
 _WORKING_REGISTERS = 28
@@ -75,7 +76,8 @@ def _can_wait(ctx: Context, loop: ir.For, head: list[ir.Stmt], tail: list[ir.Stm
     has_slots = all(
         tile in ctx.versions and (tile in awaited or s.channel.ring.slots > 2) for s in signals for tile in s.buffers
     )
-    conflicts = (ir.writes(tail) & ir.touches(head)) | (ir.reads(tail) & ir.writes(head))
+    pairs = (*itertools.product(ir.writes(tail), ir.touches(head)), *itertools.product(ir.reads(tail), ir.writes(head)))
+    conflicts = any(allocate.overlap(ctx, *pair) for pair in pairs)
     is_lagged = any(isinstance(stmt, ir.Signal) and stmt.when is not ir.TRUE for stmt in loop.body)
     return has_slots and not (
         others or conflicts or is_lagged or ir.vars_in(product) & named or ir.loads_in(loop.extent)

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tilelang_core import ir
-from tilelang_core.passes import dataflow, hand_over
+from tilelang_core.passes import allocate, dataflow, hand_over
 from tilelang_core.passes.context import Context, Threads
 from tilelang_core.passes.footprints import Footprint, Footprints
 
@@ -79,6 +79,9 @@ class _Synchroniser:
             for stmt in ir.walk(body)
             for access in ir.own_accesses(stmt)
         }
+        loads = ir.loads_in(*ir.walk(body))
+        operands = (s for s in ir.walk(body) if isinstance(s, ir.Gemm | ir.Call) and not s.engine)
+        self.read_by_threads = {load.buffer.storage for load in loads} | ir.reads(operands)
         self.fences: dict[tuple[ir.Buffer, str], str | None] = {}
         self.jumps: list[_State] = []
         self.diverged = False
@@ -92,7 +95,7 @@ class _Synchroniser:
             rules = (
                 self.chip.rule(key[1], engine)
                 for buffer, engine in self.used_by
-                if self.footprints.overlap(buffer, key[0])
+                if allocate.overlap(self.ctx, buffer, key[0])
             )
             self.fences[key] = min((rule.fence for rule in rules if rule and rule.fence), default=None)
         return self.fences[key]
@@ -245,9 +248,10 @@ class _Synchroniser:
         steps, state = self.order(given, state, team, agent=signal.channel.sender)
         handed = [key for key in state if any(self.footprints.conflict(key, each) for each in given)]
         # A signal can overtake loads that are still under way, and the receiver would overwrite what they read.
-        rules = (self.chip.rule(key.engine, signal.channel.receiver) for key in handed if not key.writes)
-        fenced = {step.name for step in steps if isinstance(step, ir.Fence)}
-        fences = sorted({rule.fence for rule in rules if rule and rule.fence} - fenced)
+        main = self.chip.engine("").name
+        is_read = signal.channel.sender == main and any(key.buffer in self.read_by_threads for key in given)
+        rule = self.chip.rule(main, signal.channel.receiver) if is_read and self.chip.lanes else None
+        fences = [rule.fence] if rule and rule.fence and not dataflow.contains(steps, ir.Fence) else []
         kept = {key: value for key, value in state.items() if key not in handed}
         return (*steps, *map(ir.Fence, fences), signal), kept
 
@@ -268,7 +272,9 @@ class _Synchroniser:
                     continue
                 rule = self.chip.rule(earlier.engine, later.engine)
                 private = earlier.buffer.memory in (ir.FRAGMENT, ir.LOCAL)
-                if progress.age != _FINISHED and not (private and rule and rule.in_order):
+                if progress.age != _FINISHED and not (
+                    earlier.accumulates and later.accumulates and rule and rule.in_order
+                ):
                     waits[earlier.engine] = min(progress.age, waits.get(earlier.engine, progress.age))
                 fence = rule.fence if rule and (earlier.writes or not self.chip.lanes) and not private else None
                 if fence and not progress.fenced:

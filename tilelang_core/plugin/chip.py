@@ -91,7 +91,7 @@ class SyncRule(Model):
     Without lanes, a rule is from a pipe to itself, and its fence goes between any two accesses that conflict.
     """
     in_order: bool = False
-    """The hardware keeps the two in order on a thread's registers, so nothing need be waited for."""
+    """The hardware keeps the two in order on an accumulator that both update, so nothing need be waited for."""
 
 
 class Signals(Model):

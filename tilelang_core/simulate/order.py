@@ -56,7 +56,7 @@ class Order:
         return int(self._owner[agent]) if agent < self.first_slot else None
 
     def visible_to(self, engine: str, agents: Value) -> Value:
-        """The agents to ask about writes that `engine` is to see: the fences after them, where it needs one."""
+        """The agents to ask about accesses that `engine` is to follow: the fences after them, where it needs one."""
         return self._fenced[engine][agents] if engine in self._fenced else agents
 
     def unordered(self, threads: Value, agents: Value, times: Value) -> Value:

@@ -145,7 +145,7 @@ class History:
         self._visitor[cells] = -1
         if positions.size:
             logged, agents, times = log.entries[:, positions]
-            asked = self._order.visible_to(event.engine, agents) if log is self._updates else agents
+            asked = self._order.visible_to(event.engine, agents)
             for rows in numerics.turns(cells[:, 0]) if is_shared else [slice(None)]:
                 self._visitor[cells[rows]] = threads[rows, None]
                 visitors = self._visitor[logged]

@@ -35,6 +35,11 @@ def _rows(threads: Value) -> Any:
     return slice(first, last + 1) if last - first + 1 == len(threads) else threads
 
 
+def _accumulates(stmt: ir.Stmt, storage: ir.Buffer) -> bool:
+    addresses = (arg for arg in stmt.args if isinstance(arg, ir.Address)) if isinstance(stmt, ir.Call) else ()
+    return any(address.buffer.storage is storage and address.mode == "rw" for address in addresses)
+
+
 class Registers:
     def __init__(self, core: Core, watched: set[ir.Buffer]) -> None:
         """`watched` holds the buffers that asynchronous engines use."""
@@ -96,7 +101,7 @@ class Registers:
         event = Event(core.stmt, buffer, engine.name, kind)
         for name, work in self._in_flight[storage].items():
             rule = core.chip.rule(name, engine.name)
-            if rule and rule.in_order:
+            if rule and rule.in_order and _accumulates(core.stmt, storage):
                 continue
             times = work.times[int(kind != "reads")][place].max(axis=1)
             if (late := times > core.order.finished(name, threads)).any():

@@ -31,7 +31,7 @@ def build(missing_tool, tmp_path_factory):
         cubin.write_bytes(kernel.binary)
         listing = subprocess.run([tools[0], "-c", cubin], capture_output=True, text=True, check=True).stdout
         words = re.findall(r"/\*[0-9a-f]+\*/\s+(?:@\S+ )?([A-Z][\w.]*)", listing)
-        return kernel, Counter(name for word in words for name in {word, word.split(".")[0]})
+        return kernel, Counter(name for word in words for name in {word.removesuffix(".SYS"), word.split(".")[0]})
 
     return run
 

@@ -39,7 +39,7 @@ def fetch_ahead(ctx: Context, body: ir.Block) -> ir.Block:
 
 
 def _stretches(ctx: Context, body: ir.Block) -> Iterator[tuple[ir.Load, ir.Load, int]]:
-    """The first and last elements, and the bytes, of what a block surely reads, if the next block reads on from there."""
+    """The first and last elements, and the bytes, that a block surely reads, if the next reads on from there."""
     written, block = ir.writes(body), ctx.launch.blocks[0]
     for loop in (stmt for stmt in body if isinstance(stmt, ir.Parallel)):
         count = math.prod(ir.as_ints(loop.extents))

@@ -96,7 +96,7 @@ class _Flattener:
             case ir.Load(buffer, indices):
                 loaded: ir.Expr = self.element(buffer, indices, facts)
                 if buffer.dtype.bits < 8:
-                    nibble = ir.binary("shr", loaded, self.nibble_shift(buffer, indices, facts, ir.UINT8))
+                    nibble = ir.binary("shr", loaded, self.nibble_shift(buffer, indices, facts))
                     loaded = ir.apply("reinterpret", ir.cast(nibble, ir.UINT4), dtype=buffer.dtype)
                 guard = self.guard(buffer, indices, facts)
                 return loaded if guard is ir.TRUE else ir.select(guard, loaded, self.padding(buffer))
@@ -108,8 +108,8 @@ class _Flattener:
                 return ir.apply(op, *(self.expr(arg, facts) for arg in args), dtype=value.dtype)
         return value
 
-    def nibble_shift(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], facts: Facts, word: ir.DType) -> ir.Expr:
-        return ir.cast(self.position(buffer, indices, facts) % (word.bits // 4) * 4, word)
+    def nibble_shift(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], facts: Facts) -> ir.Expr:
+        return ir.cast(self.position(buffer, indices, facts) % 2 * 4, ir.UINT8)
 
     def unproven(self, condition: ir.Expr, facts: Facts) -> list[ir.Expr]:
         return [term for term in dataflow.conjuncts(condition) if not self.ctx.prover.proves(term, facts)]
@@ -151,17 +151,13 @@ class _Flattener:
         element = self.element(buffer, indices, facts)
         if buffer.dtype.bits >= 8:
             return (ir.Store(element.buffer, element.indices, value),)
-        word = ir.UINT8 if buffer.memory == ir.LOCAL else ir.UINT32
-        shift, bits = self.nibble_shift(buffer, indices, facts, word), ir.Var("nibble", word)
-        name = ir.Let(bits, ir.binary("shl", ir.cast(ir.apply("reinterpret", value, dtype=ir.UINT4), word), shift))
-        others = ir.apply("bitnot", ir.binary("shl", 15, shift))
+        shift, bits = self.nibble_shift(buffer, indices, facts), ir.Var("nibble", ir.UINT8)
+        name = ir.Let(bits, ir.binary("shl", ir.cast(ir.apply("reinterpret", value, dtype=ir.UINT4), ir.UINT8), shift))
+        byte, at, others = element.buffer, element.indices, ir.apply("bitnot", ir.binary("shl", 15, shift))
         if buffer.memory == ir.LOCAL:
-            return name, ir.Store(
-                element.buffer, element.indices, ir.binary("bitor", ir.binary("bitand", element, others), bits)
-            )
+            return name, ir.Store(byte, at, ir.binary("bitor", ir.binary("bitand", element, others), bits))
         # Another thread may be storing the other half of the byte.
-        words, at = self.flat(buffer, word), (self.position(buffer, indices, facts) // 8,)
-        return name, ir.Atomic("bitand", words, at, others), ir.Atomic("bitor", words, at, bits)
+        return name, ir.Atomic("bitand", byte, at, others), ir.Atomic("bitor", byte, at, bits)
 
     def atomic(self, stmt: ir.Atomic, facts: Facts) -> ir.Block:
         element, guard = self.element(stmt.buffer, stmt.indices, facts), self.guard(stmt.buffer, stmt.indices, facts)
