@@ -156,3 +156,15 @@ def test_code_for_another_processor_builds_but_does_not_load():
     kernel = tilelang.compile(main, target=foreign)
     with pytest.raises(TargetError, match=f"cannot run {foreign} code"):
         kernel(torch.zeros(1, dtype=torch.int32))
+
+
+def test_an_export_for_the_least_processor_runs_on_this_one(tmp_path):
+    @T.prim_func
+    def main(X: T.Tensor((3,), "float16")):
+        with T.Kernel(3) as i:
+            X[i] = T.exp2(X[i])
+
+    tilelang.compile(main, target=toolchain.host_architectures()[-1]).export(tmp_path / "powers")
+    x = torch.tensor([0, 1, 5]).half()
+    tilelang.load(tmp_path / "powers")(x)
+    assert x.tolist() == [1, 2, 32]

@@ -65,6 +65,12 @@ def tilelang_build(source: str, target: Target) -> Binary:
 
 
 @hookimpl
+def tilelang_runs_on(target: Target, arch: str) -> bool:
+    built, present = ARCHITECTURES[target.arch], ARCHITECTURES[arch]
+    return built.family == present.family and built.features <= present.features
+
+
+@hookimpl
 def tilelang_load(binary: Binary, entry_points: Sequence[EntryPoint], target: Target) -> list[Function]:
     from tile_cpu.launch import load
 

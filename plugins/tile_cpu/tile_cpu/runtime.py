@@ -1,6 +1,7 @@
 """What the threads of a launch share, and the functions with which they take blocks and wait for one another.
 
-A kernel's entry takes a table with a pointer to each field of the header, and then to each argument.
+A kernel's entry takes a table with a pointer to each field of the header, and then to each argument. Exported
+kernels have that convention built in, so the header cannot change.
 """
 
 from __future__ import annotations
