@@ -6,10 +6,10 @@ import os
 from types import SimpleNamespace
 
 import torch
-from tile_hip.launch import load
 
 import tilelang
 from examples.plain_kernels import gemm
+from tile_hip.launch import load
 from tilelang_core.errors import TargetError
 from tilelang_core.plugin import Argument, Binary, EntryPoint
 from tilelang_core.plugin.discovery import registry

@@ -6,12 +6,12 @@ import re
 
 import pytest
 import torch
-from tile_hip import code_objects, matrices, printer, toolchain
-from tile_hip.architectures import ARCHITECTURES
 
 import tilelang
 from examples import plain_kernels
 from examples.plain_kernels import FAST_MATH, add_layer_norm, attention, gemm, softmax
+from tile_hip import code_objects, matrices, printer, toolchain
+from tile_hip.architectures import ARCHITECTURES
 from tilelang_core import ir
 from tilelang_core.errors import ArgumentError, TargetError
 from tilelang_core.plugin import Options

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from tile_hip import runtime
 
+from tile_hip import runtime
 from tilelang_core.errors import TargetError
 
 if sys.platform != "linux":

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tile_hip import chip, matrices, semantics
-from tile_hip.architectures import ARCHITECTURES
 
 import tilelang
 import tilelang.language as T
+from tile_hip import chip, matrices, semantics
+from tile_hip.architectures import ARCHITECTURES
 from tilelang_core.errors import ArgumentError, UnsupportedError
 from tilelang_core.layout import tables
 

@@ -1,5 +1,7 @@
 """Thread-level code written for 32 lanes, and the mathematics that stands in for AMD's library."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -129,3 +131,28 @@ def test_series_are_within_a_few_units_in_the_last_place(clang):
         torch.stack([cubes, roots]), torch.stack([x**-3, x**0.7]), rtol=3e-13, atol=0, equal_nan=True
     )
     assert tilelang.compile(main, target="gfx90a").binary.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_directed_rounding_equals_the_reference(dtype, clang):
+    limits = torch.finfo(getattr(torch, dtype))
+    sizes = torch.tensor([0, 1, 0.1, 3.3, 1e-30, limits.max, limits.tiny / 8, torch.inf], dtype=getattr(torch, dtype))
+    x = torch.cat([sizes, -sizes])
+    cases = list(itertools.product((T.ieee_add, T.ieee_sub, T.ieee_mul), ("rn", "rz", "ru", "rd")))
+
+    def apply_each(X, Y, i, j):
+        for row, (function, mode) in enumerate(cases):
+            Y[row, i, j] = function(X[i], X[j], mode)
+
+    @T.prim_func
+    def main(X: T.Tensor((16,), dtype), Y: T.Tensor((12, 16, 16), dtype)):
+        with T.Kernel(1, threads=64):
+            for i, j in T.Parallel(16, 16):
+                apply_each(X, Y, i, j)
+
+    got, want = (
+        tilelang.compile(main, -1, target=each)(x).nan_to_num(7, 8, -8) for each in ("host:gfx942", "reference")
+    )
+    assert torch.equal(got, want)
+    assert torch.equal(got.signbit(), want.signbit())
+    assert tilelang.compile(main, target="gfx942").binary.startswith(b"\x7fELF")

@@ -159,9 +159,27 @@ extern "C" __device__ __attribute__((used)) __attribute__((address_space(1))) ch
 #endif"""
 
 ROUNDED = """
-#define TL_ROUNDED(name, symbol) \\
-  template <class T> TL_FUNCTION T name(T a, T b) { _Pragma("clang fp contract(off)") return a symbol b; }
-TL_ROUNDED(tl_add_rn, +) TL_ROUNDED(tl_sub_rn, -) TL_ROUNDED(tl_mul_rn, *)"""
+// `mode` is 'n' for nearest, 'z' for zero, 'u' for up or 'd' for down. `error` has the sign of exact - nearest.
+template <class T> TL_FUNCTION T tl_rounded(char mode, T nearest, double error) {
+  bool negative = __builtin_signbit(nearest), up = mode == 'u' || (mode == 'z' && negative);
+  if (mode == 'n' || !(up ? error > 0 : error < 0)) return nearest;
+  int step = up == negative ? -1 : 1;
+  if constexpr (sizeof(T) == 4) return tl_bits_as<T>(tl_bits_as<unsigned>(nearest) + step);
+  else return tl_bits_as<T>(tl_bits_as<unsigned long long>(nearest) + step);
+}
+template <char MODE, class T> TL_FUNCTION T tl_ieee_add(T a, T b) {
+#pragma clang fp contract(off)
+  T sum = a + b;
+  if (MODE == 'd' && sum == 0 && (__builtin_signbit(a) || __builtin_signbit(b))) return -T(0);
+  return tl_rounded(MODE, sum, __builtin_fabs(a) < __builtin_fabs(b) ? a - (sum - b) : b - (sum - a));
+}
+template <char MODE, class T> TL_FUNCTION T tl_ieee_sub(T a, T b) { return tl_ieee_add<MODE>(a, -b); }
+template <char MODE, class T> TL_FUNCTION T tl_ieee_mul(T a, T b) {
+#pragma clang fp contract(off)
+  int m, n;  // without the exponents, the error cannot underflow
+  double x = __builtin_frexp(a, &m), y = __builtin_frexp(b, &n);
+  return tl_rounded(MODE, a * b, __builtin_fma(x, y, -__builtin_ldexp(a * b, -m - n)));
+}"""
 
 FOREIGN_NAMES = """
 using half_t = _Float16;

@@ -29,7 +29,7 @@ class HipPrinter(Printer):
             ("popcount", dtype): "__builtin_popcount" + "ll" * (dtype.bits == 64)
             for dtype in (*_WORDS.values(), ir.INT32, ir.INT64)
         },
-        **{(f"ieee_{op}_rn", dtype): f"tl_{op}_rn" for op in ("add", "sub", "mul") for dtype in _FLOATS},
+        **{(op, dtype): f"tl_{op[:-3]}<'{op[-1]}'>" for op in ir.ARITY if op.startswith("ieee") for dtype in _FLOATS},
     }
 
     def __init__(self, arch: str) -> None:
@@ -51,7 +51,8 @@ class HipPrinter(Printer):
         return library.conversions(dtype, self.arch)
 
     def operator(self, value: ir.Op) -> tuple[str, int]:
-        self.require(library.ROUNDED if value.op.startswith("ieee") else "")
+        if value.op.startswith("ieee"):
+            self.require(portable.BITS_AS, library.ROUNDED)
         return super().operator(value)
 
     def signature(self) -> str:

@@ -1,0 +1,40 @@
+"""The last way to make a kernel fit: the large buffers that the passes added for themselves go to global memory."""
+
+from __future__ import annotations
+
+import math
+
+from tilelang_core import ir
+from tilelang_core.passes import lay_out
+from tilelang_core.passes.context import Context
+
+_WORTH_SPILLING = 2048
+"""In bytes."""
+
+
+def spill_scratch(ctx: Context, body: ir.Block) -> ir.Block:
+    if not ctx.fit.spill_scratch:
+        return body
+    # Accesses to global memory are synchronised only between `Parallel` loops.
+    outside = {access.region.buffer for stmt, _ in lay_out.thread_level(ctx, body) for access in ir.own_accesses(stmt)}
+    grid = [ir.binary("max", extent, 0) for extent in ctx.launch.grid]
+    block = ir.flatten(ctx.launch.blocks[::-1], grid[::-1])
+    homes = {
+        buffer: ir.Buffer(buffer.name, (ir.product(grid), *buffer.shape), buffer.dtype, ir.GLOBAL)
+        for buffer in ir.buffers_in(body)
+        if buffer.memory == ir.SHARED and buffer in ctx.scratch - outside and ir.is_constant(buffer.shape)
+        if math.prod(buffer.dims) * buffer.dtype.bytes > _WORTH_SPILLING
+    }
+    ctx.workspaces += homes.values()
+
+    def load(value: ir.Expr) -> ir.Expr | None:
+        if isinstance(value, ir.Load) and value.buffer in homes:
+            return homes[value.buffer][(block, *value.indices)]
+        return None
+
+    def store(stmt: ir.Stmt) -> ir.Stmt | None:
+        if isinstance(stmt, ir.Store) and stmt.buffer in homes:
+            return ir.Store(homes[stmt.buffer], (block, *stmt.indices), stmt.value)
+        return None
+
+    return ir.rewrite(body, expr=load, stmt=store)
