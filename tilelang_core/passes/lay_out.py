@@ -81,7 +81,8 @@ def _seed_gemm(ctx: Context, gemm: ir.Gemm, team: Threads) -> list[ir.Stmt]:
             continue
         dtype, wanted = ir.as_dtype(matrix.operand(tiling.row, side).dtype), tiling.layout(side)
         if (
-            given.is_whole
+            given.buffer.memory == ir.FRAGMENT
+            and given.is_whole
             and given.buffer.base is None
             and (given.buffer.dtype, given.buffer.dims[-2:]) == (dtype, wanted.shape)
         ):
