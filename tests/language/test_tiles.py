@@ -214,3 +214,17 @@ def test_wide_atomics_give_the_old_values(run, add, width):
     total = torch.arange(8.0)
     assert torch.equal(run(main, total, torch.ones(8)), torch.arange(8.0))
     assert torch.equal(total, torch.arange(8.0) + 1)
+
+
+def test_iterations_on_one_thread_share_its_element():
+    @T.prim_func
+    def main(X: T.Tensor(256), Y: T.Tensor(32)):
+        with T.Kernel(1, threads=32):
+            partial = T.alloc_fragment(32, "float32")
+            T.annotate_layout({partial: T.Fragment((32,), lambda i: (i, 0))})
+            for i in T.Parallel(256):
+                partial[i % 32] += X[i]
+            T.copy(partial, Y)
+
+    kernel = tilelang.compile(main, out_idx=1, pass_configs={"tl.disable_data_race_check": True})
+    assert torch.equal(kernel(counting(256)), counting(8, 32).sum(0))

@@ -59,12 +59,14 @@ class _Loop(NamedTuple):
 
 def _plan(loop: ir.Parallel, launch: ir.Launch) -> _Loop:
     stateful = (*thread_operations.RANDOM, *thread_operations.WARP_WIDE)
-    in_turns = any(buffer.memory == ir.LOCAL for buffer in ir.writes(loop.body)) or any(
+    maps = dict(launch.thread_maps)
+    # An element of a fragment that is laid out by hand is its thread's own too, and may gather many iterations.
+    updated = maps.keys() & ir.reads(loop.body)
+    in_turns = any(buffer.memory == ir.LOCAL or buffer in updated for buffer in ir.writes(loop.body)) or any(
         isinstance(stmt, ir.Call) and stmt.operation in stateful for stmt in ir.walk(loop.body)
     )
     if loop.thread_map is not None:
         return _Loop(loop.thread_map, loop.vars, in_turns)
-    maps = dict(launch.thread_maps)
     for region, _ in ir.accesses(loop.body):
         if region.buffer in maps and ir.vars_in(region.origin) == set(loop.vars) and not ir.loads_in(region.origin):
             return _Loop(maps[region.buffer], region.origin, in_turns)
