@@ -41,6 +41,7 @@ class JITImpl:
         functools.update_wrapper(self, func)
         self.func, self._settings, self._debug_root_path = func, settings, debug_root_path
         self.signature, self.out_idx = inspect.signature(func), settings["out_idx"]
+        self.target, self.__jit_impl__ = settings["target"] or "auto", self
         self._eager = EagerFunction(func)
         self._lazy: bool | None = None
         self._kernels: dict[Hashable, JITKernel] = {}
