@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 
 from tilelang_core.ir.expr import Address, Buffer, Load
-from tilelang_core.ir.rewrite import parts, walk
+from tilelang_core.ir.rewrite import blocks_of, parts, walk
 from tilelang_core.ir.stmt import Access, Region, Stmt
 
 
@@ -26,13 +27,20 @@ def accesses(block: Iterable[Stmt]) -> Iterator[Access]:
 
 def reads(block: Iterable[Stmt]) -> set[Buffer]:
     """The storage that is read."""
-    return {access.region.buffer.storage for access in accesses(block) if not access.writes}
+    return {buffer for stmt in block for buffer in _storage(stmt, False)}
 
 
 def writes(block: Iterable[Stmt]) -> set[Buffer]:
     """The storage that is written."""
-    return {access.region.buffer.storage for access in accesses(block) if access.writes}
+    return {buffer for stmt in block for buffer in _storage(stmt, True)}
 
 
 def touches(block: Iterable[Stmt]) -> set[Buffer]:
-    return {access.region.buffer.storage for access in accesses(block)}
+    return {buffer for stmt in block for written in (False, True) for buffer in _storage(stmt, written)}
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _storage(stmt: Stmt, written: bool) -> frozenset[Buffer]:
+    """Remembered, since passes ask about the same statements once for each buffer."""
+    own = frozenset(access.region.buffer.storage for access in own_accesses(stmt) if access.writes == written)
+    return own.union(*(_storage(inner, written) for block in blocks_of(stmt) for inner in block))

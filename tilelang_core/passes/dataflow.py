@@ -61,19 +61,19 @@ def _sweeps(store: ir.Store, extents: dict[ir.Var, ir.Expr]) -> bool:
 
 def needs_old_value(block: Iterable[ir.Stmt], buffer: ir.Buffer) -> bool | None:
     """True if `block` may read what `buffer` held before it, False if it surely overwrites that, else `None`."""
-    may_have_left = False
+    passed: list[ir.Stmt] = []
     for stmt in block:
         if buffer in ir.touches([stmt]):
             if overwrites(stmt, buffer):
-                return None if may_have_left else False
+                return None if contains(passed, ir.Jump) else False
             if any(not writes and region.buffer.storage is buffer for region, writes in ir.own_accesses(stmt)):
                 return True
             arms = [needs_old_value(nested, buffer) for nested in ir.blocks_of(stmt)]
             if True in arms:
                 return True
             if isinstance(stmt, ir.If) and arms == [False, False]:
-                return None if may_have_left else False
-        may_have_left = may_have_left or contains([stmt], ir.Jump)
+                return None if contains(passed, ir.Jump) else False
+        passed.append(stmt)
     return None
 
 

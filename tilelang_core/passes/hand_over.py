@@ -58,7 +58,10 @@ class _Passing:
         return any(access.region.buffer.storage in self.resource for access in ir.own_accesses(stmt))
 
     def agents(self, stmt: ir.Stmt) -> list[str]:
-        return [agent_of(self.ctx, inner.engine) for inner in ir.walk([stmt]) if self.uses(inner)]
+        if ir.touches([stmt]).isdisjoint(self.resource):
+            return []
+        own = [agent_of(self.ctx, stmt.engine)] if self.uses(stmt) else []
+        return own + [agent for block in ir.blocks_of(stmt) for inner in block for agent in self.agents(inner)]
 
     def outermost(self, block: ir.Block, loop: ir.Stmt | None) -> ir.Block:
         """Descends to the smallest block that holds all uses. `loop` is the innermost loop around it."""

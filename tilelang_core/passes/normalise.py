@@ -11,6 +11,7 @@ from tilelang_core.passes import dataflow
 from tilelang_core.passes.context import Context
 
 _INLINED_NODES = 40
+_DIVISIONS = ("floordiv", "floormod", "truncdiv", "truncmod")
 
 
 def normalise(ctx: Context, body: ir.Block) -> ir.Block:
@@ -24,16 +25,23 @@ def normalise(ctx: Context, body: ir.Block) -> ir.Block:
 def _inline_indices(body: ir.Block) -> ir.Block:
     """Puts small index expressions in place of their names, where layouts and the prover can see through them."""
     values: dict[ir.Var, ir.Expr] = {}
-    in_buffers = ir.vars_in(ir.buffers_in(body))
+    in_buffers, outermost = ir.vars_in(ir.buffers_in(body)), set(body)
     for stmt in ir.walk(body):
         if isinstance(stmt, ir.Let) and not stmt.var.dtype.is_float:
             value = ir.substitute(stmt.value, {var: values[var] for var in ir.vars_in(stmt.value) if var in values})
             parts = list(ir.parts(value))
+            # Nothing sees through a run-time divisor, and each address would divide again, often in 64 bits.
+            if stmt in outermost and any(map(_divides_at_run_time, parts)):
+                continue
             if len(parts) <= _INLINED_NODES and not any(isinstance(part, ir.Load) for part in parts):
                 values[stmt.var] = value
     unused = values.keys() - in_buffers
     body = ir.rewrite(body, stmt=lambda stmt: () if isinstance(stmt, ir.Let) and stmt.var in unused else None)
     return ir.substitute(body, {var: values[var] for var in unused})
+
+
+def _divides_at_run_time(part: object) -> bool:
+    return isinstance(part, ir.Op) and part.op in _DIVISIONS and not isinstance(part.args[1], ir.Const)
 
 
 def _decide(ctx: Context, stmt: ir.Stmt) -> ir.Block | None:

@@ -14,7 +14,18 @@ from tilelang_core.passes.context import Context, Threads
 
 
 def find_teams(ctx: Context, body: ir.Block) -> ir.Block:
-    return _narrow(ctx, body, ctx.everyone)
+    # Conditions are read with every name that stands for arithmetic on the thread index written out.
+    named: dict[ir.Var, ir.Expr] = {}
+    for stmt in ir.walk(body):
+        if isinstance(stmt, ir.Let) and not ir.loads_in(stmt) and ir.vars_in(stmt) & {ctx.launch.thread, *named}:
+            named[stmt.var] = ir.substitute(stmt.value, named)
+
+    def write_out(stmt: ir.Stmt) -> ir.Stmt | None:
+        if isinstance(stmt, ir.If) and ir.vars_in(stmt) & named.keys() and dataflow.contains([stmt], ir.Collective):
+            return dataclasses.replace(stmt, condition=ir.substitute(stmt.condition, named))
+        return None
+
+    return _narrow(ctx, ir.rewrite(body, stmt=write_out) if named else body, ctx.everyone)
 
 
 def _narrow(ctx: Context, block: ir.Block, team: Threads) -> ir.Block:

@@ -91,6 +91,8 @@ def _supply(param: KernelParam, kind: TensorSupplyType, device: torch.device | s
 
     from tilelang_core.runtime import tensors
 
+    if not isinstance(param, KernelParam):  # libraries pass stand-ins of their own
+        param = KernelParam(param.dtype, list(param.shape))
     if param.scalar:
         raise ArgumentError(f"a value for the scalar {param.name} cannot be made up", fix="pass input_tensors")
     if dynamic := [n for n in (*param.shape, *(param.strides or ())) if isinstance(n, ir.Expr)]:
