@@ -33,18 +33,18 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @functools.cache
-def bindings() -> Any:
-    """The module `hip.hip`, once ROCm has answered through it."""
+def bindings(library: str = "hip") -> Any:
+    """hip-python's module `hip` or `hiprtc`, once ROCm has answered through it."""
     try:
-        from hip import hip
+        module = getattr(__import__("hip", fromlist=[library]), library)
     except ImportError as error:
         raise TargetError(f"hip-python did not load: {error}", fix="pip install hip-python") from None
     try:
-        hip.hipRuntimeGetVersion()
+        module.hipRuntimeGetVersion() if library == "hip" else module.hiprtcVersion()
     except (RuntimeError, OSError) as error:
         fix = "install ROCm or a ROCm build of torch, and name its folder in ROCM_PATH if it is not found"
-        raise TargetError(f"ROCm is missing: its HIP runtime did not load ({error})", fix=fix) from None
-    return hip
+        raise TargetError(f"ROCm is missing: its {library} library did not load ({error})", fix=fix) from None
+    return module
 
 
 def version() -> tuple[int, int]:

@@ -62,21 +62,15 @@ def _sort_flags(words: Sequence[str]) -> tuple[list[str], list[str]]:
 def _why_not_hiprtc(arch: str) -> str | None:
     """An old hiprtc crashes on an architecture that it does not know."""
     try:
+        runtime.bindings("hiprtc")
         found, oldest = runtime.version(), ARCHITECTURES[arch].oldest_hip
     except TargetError as error:
         return error.cause
-    from hip import hiprtc
-
-    try:
-        hiprtc.hiprtcVersion()
-    except (RuntimeError, OSError) as error:
-        return f"ROCm's hiprtc did not load ({error})"
     return "{} needs HIP {}.{}, and {}.{} is installed".format(arch, *oldest, *found) if found < oldest else None
 
 
 def _with_hiprtc(source: str, arguments: Sequence[str]) -> bytes:
-    from hip import hiprtc
-
+    hiprtc = runtime.bindings("hiprtc")
     program = runtime.call(hiprtc.hiprtcCreateProgram, source.encode(), b"kernel.hip", 0, [], [])
     try:
         (status,) = hiprtc.hiprtcCompileProgram(program, len(arguments), [each.encode() for each in arguments])
