@@ -172,7 +172,7 @@ def test_the_result_is_right_however_few_events_there_are(events):
     assert not machine.run(lowered, target, None, arguments).early_sets
     a, b, c = (arguments[param].astype(float) for param in program.params)
     np.testing.assert_array_equal(c, np.maximum(a @ b, 0))
-    assert any("no event" in remark.text for remark in lowered.remarks) == (events < 2)
+    assert any("no flag" in remark.text for remark in lowered.remarks) == (events < 2)
 
 
 def test_every_flag_is_needed(compiled):
@@ -180,6 +180,27 @@ def test_every_flag_is_needed(compiled):
     mutants = list(mutate(lowered, chip(), None, arguments_for(program, lowered)))
     flags = [mutant for mutant in mutants if isinstance(mutant.deleted, pipes.Flag)]
     assert len(flags) > 20 and all(mutant.error for mutant in flags)
+
+
+def test_hand_overs_outnumber_the_counters():
+    @T.prim_func
+    def main(A: T.Tensor((16, 16), "float16"), C: T.Tensor((16, 16), "float32")):
+        with T.Kernel(1):
+            a, total = T.alloc_shared((16, 16), "float16"), T.alloc_fragment((16, 16), "float32")
+            T.copy(A, a)
+            for _ in T.serial(5):
+                for _flip in (0, 1):
+                    T.gemm(a, a, total)
+                    for i, j in T.Parallel(16, 16):
+                        total[i, j] = T.max(total[i, j], 0)
+            T.copy(total, C)
+
+    lowered, _ = lower(main, chip())
+    arguments = arguments_for(main, lowered)
+    machine.run(lowered, chip(), None, arguments)
+    a, c = (arguments[param].astype(float) for param in main.params)
+    np.testing.assert_array_equal(c, np.maximum(a @ a, 0) * 10)
+    assert any("no flag from unload to load" in remark.text for remark in lowered.remarks)
 
 
 @T.prim_func

@@ -32,8 +32,7 @@ class _Accumulators(Memory):
 
 
 _MEMORIES = (
-    # PTO keeps the top 8 KiB of the 192 for itself.
-    Memory(name="UB", capacity=184 * 1024, alignment=32, row_bytes=32),
+    Memory(name="UB", capacity=192 * 1024, alignment=32, row_bytes=32),
     Memory(name="L1", capacity=524032, alignment=512, row_bytes=32, square=16),
     Memory(name="L0A", capacity=64 * 1024, alignment=512, row_bytes=32, square=16),
     Memory(name="L0B", capacity=64 * 1024, alignment=512, row_bytes=32, square=16),
@@ -41,7 +40,7 @@ _MEMORIES = (
 )
 _PRODUCTS = {"float16": "float32", "bfloat16": "float32", "float32": "float32", "int8": "int32"}
 _NARROWED = {"float32": ("float32", "float16", "bfloat16"), "int32": ("int32",)}
-_ADDED = ("float32", "float16", "bfloat16", "int32", "int16", "int8")
+_ADDED = ("float32", "float16", "bfloat16", "int32", "uint32", "int16", "int8")
 
 _FLOATS = ("float16", "float32")
 _NUMBERS = (*_FLOATS, "int16", "int32")
@@ -84,6 +83,22 @@ def _vector_instructions() -> Iterator[VectorInstruction]:
         yield from (VectorInstruction(name="TCVT", op="cast", dtype=source, result=result) for result in results)
 
 
+def _matrix_instructions() -> Iterator[MatrixInstruction]:
+    for dtype, total in _PRODUCTS.items():
+        yield MatrixInstruction(
+            name=f"mmad.{dtype}",
+            shape=(16, 16, 32 // ir.as_dtype(dtype).bytes),
+            a=MatrixOperand(dtype=dtype, memories=("L0A",)),
+            b=MatrixOperand(dtype=dtype, memories=("L0B",)),
+            c=MatrixOperand(dtype=total, memories=("L0C",)),
+            engine="cube.M",
+            overwrites=True,
+        )
+    # The Cube has no wider integers, so the Vector cores multiply those.
+    in_ub = MatrixOperand(dtype="int32", memories=("UB",))
+    yield MatrixInstruction(name="vector.int32", shape=(1, 1, 1), a=in_ub, b=in_ub, c=in_ub)
+
+
 def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
     src, dst = copy.src.buffer, copy.dst.buffer
     if dst.dtype not in (_NARROWED.get(src.dtype, ()) if src.memory == "L0C" else (src.dtype,)):
@@ -98,8 +113,17 @@ def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
     return None
 
 
+def _reserve_pto_scratch(ctx: Context, body: ir.Block) -> ir.Block:
+    """PTO overwrites the top 8 KiB of UB in some instructions. Only the plainest are taken to leave it alone."""
+    work = (stmt for stmt in ir.walk(body) if isinstance(stmt, pipes.Apply))
+    if any(stmt.form in ("rows", "columns") or stmt.scratch or stmt.op in ("cast", *ROUNDINGS) for stmt in work):
+        ub, *others = ctx.chip.memories
+        ctx.chip = ctx.chip.model_copy(update={"memories": (ub.model_copy(update={"capacity": 184 * 1024}), *others)})
+    return body
+
+
 @functools.cache
-def describe(arch: str) -> Chip:
+def describe(arch: str, trusts_author: bool = False) -> Chip:
     engines = tuple(
         Engine(name=f"{core}.{pipe}", role=core, completion="immediate" if pipe == "S" else "signalled")
         for core in PIPES
@@ -130,19 +154,9 @@ def describe(arch: str) -> Chip:
             counters=tuple(range(11)),
             counter_count=16,
             counter_limit=15,
+            trusts_author=trusts_author,
         ),
-        matrix_instructions=tuple(
-            MatrixInstruction(
-                name=f"mmad.{dtype}",
-                shape=(16, 16, 32 // ir.as_dtype(dtype).bytes),
-                a=MatrixOperand(dtype=dtype, memories=("L0A",)),
-                b=MatrixOperand(dtype=dtype, memories=("L0B",)),
-                c=MatrixOperand(dtype=total, memories=("L0C",)),
-                engine="cube.M",
-                overwrites=True,
-            )
-            for dtype, total in _PRODUCTS.items()
-        ),
+        matrix_instructions=tuple(_matrix_instructions()),
         copy_instructions=tuple(
             CopyInstruction(name=name, source=source, destination=destination, engine=engine, refuses=_refusal)
             for name, source, destination, engine in paths
@@ -151,5 +165,6 @@ def describe(arch: str) -> Chip:
         sync_rules=tuple(
             SyncRule(first=e.name, then=e.name, fence=e.name) for e in engines if e.completion != "immediate"
         ),
+        passes=(("schedule", _reserve_pto_scratch),),
         dtypes=frozenset({*_MOVED, "int8", "uint8", "int64", "uint64", "bool"}),
     )

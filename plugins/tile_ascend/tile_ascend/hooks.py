@@ -53,7 +53,7 @@ def tilelang_detect() -> str | None:
 def tilelang_chip(target: Target, options: Options) -> Chip:
     from tile_ascend.chip import describe
 
-    return describe(target.arch)
+    return describe(target.arch, trusts_author=not options.plugin.get(PASS_CONFIGS["TL_ASCEND_AUTO_SYNC"], True))
 
 
 @hookimpl

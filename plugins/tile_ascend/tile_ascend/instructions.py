@@ -93,12 +93,12 @@ class Writer:
         self.call("TL_TILE", name, address, *map(self.expr, valid), kind)
         return name
 
-    def vector(self, region: ir.Region, as_type: str = "", column: bool = False) -> str:
+    def vector(self, region: ir.Region, as_type: str = "", column: bool = False, rows: int = 0) -> str:
         tile, element = _rows(region), as_type or _type(region.buffer.dtype)
         offset = self.printer.offset(region.buffer, region.origin)
         if column:
             return self.declare(region.buffer, offset, (tile.columns, ir.ONE), f"tl_column<{element}, {tile.pitch}>")
-        kind = f"tl_ub<{element}, {tile.most_rows}, {tile.pitch}>"
+        kind = f"tl_ub<{element}, {rows or tile.most_rows}, {tile.pitch}>"
         return self.declare(region.buffer, offset, (tile.rows, tile.columns), kind)
 
     def matrix(self, region: ir.Region, part: tuple[ir.Expr, ...] = (), transposed: bool = False) -> str:
@@ -141,10 +141,12 @@ class Writer:
     def move(self, copy: ir.Copy, rows: ir.Expr, columns: ir.Expr, pitch: ir.Expr) -> list[str]:
         loads = copy.src.buffer.memory == ir.GLOBAL
         tensor, tile = (copy.src, copy.dst) if loads else (copy.dst, copy.src)
-        name = self.vector(tile) if tile.buffer.memory == "UB" else self.matrix(tile, (rows, columns))
+        # Adding has no unsigned form, and the signed one gives the same bits.
+        element = "int32_t" if tensor.buffer.dtype == ir.UINT32 else _type(tensor.buffer.dtype)
+        name = self.vector(tile, element) if tile.buffer.memory == "UB" else self.matrix(tile, (rows, columns))
         offset = self.printer.offset(tensor.buffer, tensor.origin) * tensor.buffer.dtype.bytes
         start = f"{self.printer.name(tensor.buffer.storage)} + {self.expr(offset, 12)}"
-        self.call("TL_TENSOR", "tl_tensor", start, *map(self.expr, (rows, columns, pitch)), _type(tensor.buffer.dtype))
+        self.call("TL_TENSOR", "tl_tensor", start, *map(self.expr, (rows, columns, pitch)), element)
         options = ""
         if isinstance(copy, pipes.Transfer):
             atomic = f"AtomicType::Atomic{'Add' if copy.add else 'None'}"
@@ -195,15 +197,19 @@ class Writer:
             args.append(f"RoundMode::CAST_{mode}")
         elif (stmt.op, stmt.form) == ("copy", "rows"):  # TROWEXPAND is a scalar loop, and adding -0 changes nothing
             self.call("TEXPANDS", dst, self.scalar(ir.Const(-0.0, result)))
-            self.call("pipe_barrier", "PIPE_V")
             args.insert(0, dst)
+        if stmt.form == "rows":  # it also writes PTO's own scratch bytes, which the one before may be reading
+            self.call("pipe_barrier", "PIPE_V")
         return self.call(row.name, dst, *args)
 
     def reduce(self, stmt: pipes.Apply, name: str) -> None:
         (src,) = stmt.args
         assert isinstance(src, ir.Region)
-        dst, source = self.vector(stmt.dst, column=stmt.form == "rows"), self.vector(src)
-        self.call(name, dst, source, *([self.vector(stmt.scratch)] if stmt.scratch else []))
+        # The types of a row reduction's tiles should agree in their rows, which a column rounds up to a block.
+        rows = _rows(stmt.dst).pitch if stmt.form == "rows" else 0
+        rows *= rows * _rows(src).pitch * src.buffer.dtype.bytes <= _CHIP.memories[0].capacity
+        tiles = [self.vector(region, rows=rows) for region in (src, stmt.scratch) if region]
+        self.call(name, self.vector(stmt.dst, column=stmt.form == "rows"), *tiles)
 
     def select(self, stmt: pipes.Apply, comparison: str, dst: str, args: list[str]) -> None:
         """The scratch bytes hold a block for TSEL's own use, and then the mask."""

@@ -20,6 +20,10 @@ _PRELUDE, _MATH = (resources.files(__package__).joinpath(name).read_text() for n
 _RESERVED = """half bfloat16_t float16_t Tile Shape Stride DYNAMIC CmpMode RoundMode AtomicType ReluPreMode event_t pto
 set_flag wait_flag pipe_barrier wait_flag_dev ffts_cross_core_sync get_block_idx get_subblockid block_idx block_num"""
 
+_HALF = """
+TL_FUNCTION float tl_widen(tl_float16 value) { return (float)tl_bits_as<half>(value.bits); }
+TL_FUNCTION tl_float16 tl_to_float16(float value) { return {tl_bits_as<unsigned short>((half)value)}; }"""
+
 
 def _pipe(engine: str) -> str:
     return f"PIPE_{engine.partition('.')[2]}"
@@ -32,6 +36,9 @@ class PtoPrinter(Printer):
 
     def source(self, kernels: Sequence[ir.Kernel]) -> str:
         return f"{_PRELUDE}\n{super().source(kernels)}"
+
+    def conversions(self, dtype: ir.DType) -> str:
+        return _HALF if dtype == ir.FLOAT16 else super().conversions(dtype)
 
     def function(self, kernel: ir.Kernel) -> Iterator[str]:
         yield from super().function(kernel)

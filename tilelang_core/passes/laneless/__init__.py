@@ -6,6 +6,7 @@ from tilelang_core.passes.laneless.ordering import hand_over, pack
 from tilelang_core.passes.lower import scalars
 
 PLACE = (
+    products.multiply_elementwise,
     prepare.prepare,
     route.route,
     products.stage_operands,

@@ -49,7 +49,8 @@ class _Edges:
 
     def through(self, copy: ir.Copy, user: ir.Stmt) -> ir.Block:
         if (placed := tiles.direct(self.ctx, copy)) is None:
-            raise UnsupportedError(f"{self.ctx.chip.name} cannot do this to {copy.src.buffer.dtype}", user.span)
+            cause = f"{self.ctx.chip.name} cannot add {copy.src.buffer.dtype} atomically"
+            raise UnsupportedError(cause, user.span, "use int32 or float32")
         return self.copy(placed)
 
     def load(self, value: ir.Expr, before: list[ir.Stmt], user: ir.Stmt) -> ir.Expr | None:
@@ -117,7 +118,11 @@ class _Edges:
                 askew = ir.negate(starts_inside)  # the rest of each row would not be aligned in the tile
             elif starts_inside is not ir.TRUE:
                 skipped = ir.binary("max", 0 - start, 0)
-            cuts[axis] = (skipped, end - skipped)
+            # A cut to one element stays an expression, so that the region keeps its rows and its columns.
+            cuts[axis] = (
+                skipped,
+                ir.Op("min", (extent, ir.ONE), end.dtype) if end - skipped is ir.ONE else end - skipped,
+            )
             some += [] if proves(skipped < end) else [skipped < end]
 
         part_of_tensor, part_of_tile = _cut(tensor, cuts), _cut(tile, {paired[axis]: cut for axis, cut in cuts.items()})

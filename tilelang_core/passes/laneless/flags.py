@@ -18,7 +18,7 @@ _COUNTERS = ("", "")
 
 def number_flags(ctx: Context, body: ir.Block) -> ir.Block:
     body = roles.turn_rings(ctx, _merged(ctx, body))
-    ids = _number(ctx, body)
+    ids, spare = _number(ctx, body)
 
     def signal(channel: ir.Channel, slot: ir.Expr) -> ir.Stmt:
         number, engine = slot + ids[channel], channel.sender
@@ -32,11 +32,20 @@ def number_flags(ctx: Context, body: ir.Block) -> ir.Block:
             return pipes.Take(number, engine=engine)
         return pipes.WaitEvent(channel.sender, number, engine=engine)
 
+    def meet(channel: ir.Channel) -> list[ir.Stmt]:
+        """The signal came earlier in the program, so it is enough for its core to finish all that it has begun."""
+        ends = (channel.sender, channel.receiver)
+        steps: list[ir.Stmt] = [pipes.Drain(engine=channel.sender)]
+        for sender, receiver in (ends, ends[::-1]) if _crosses(ctx, channel) else ():  # the reply bounds the count
+            number = ir.Const(spare[ctx.chip.engine(sender).role == ctx.chip.engine("").role])
+            steps += [pipes.Post(number, engine=sender), pipes.Take(number, engine=receiver)]
+        return steps
+
     def rule(stmt: ir.Stmt) -> list[ir.Stmt] | None:
         if isinstance(stmt, ir.Signal):
             return [signal(stmt.channel, stmt.slot)] if stmt.channel in ids else []
         if isinstance(stmt, ir.Await):
-            return [wait(stmt.channel, stmt.slot) if stmt.channel in ids else pipes.Drain(engine=stmt.engine)]
+            return [wait(stmt.channel, stmt.slot)] if stmt.channel in ids else meet(stmt.channel)
         return None
 
     # A wait consumes its flag: so a primed channel is set beforehand, and the last signals are waited for.
@@ -81,8 +90,8 @@ def _merged(ctx: Context, block: ir.Block) -> ir.Block:
     return tuple(stmt for at, stmt in enumerate(statements) if at not in dropped)
 
 
-def _number(ctx: Context, body: ir.Block) -> dict[ir.Channel, int]:
-    """The first flag of each channel. The busiest choose first, and one that gets none drains its core instead."""
+def _number(ctx: Context, body: ir.Block) -> tuple[dict[ir.Channel, int], list[int]]:
+    """The first flag of each channel, the busiest choosing first; and two counters for all those that get none."""
     taken: dict[tuple[str, str], set[int]] = defaultdict(set)
     urgency: dict[ir.Channel, tuple[bool, int]] = {}
     spans = {}
@@ -98,6 +107,9 @@ def _number(ctx: Context, body: ir.Block) -> dict[ir.Channel, int]:
             pair = (stmt.engine, stmt.receiver) if isinstance(stmt, pipes.SetEvent) else _COUNTERS
             taken[pair] |= {n for n in (*ctx.cores.events, *ctx.cores.counters) if low <= n <= high}
     ids: dict[ir.Channel, int] = {}
+    counters = [number for number in ctx.cores.counters if number not in taken[_COUNTERS]]
+    spare = counters[:2] if sum(_crosses(ctx, channel) for channel in urgency) > len(counters) else []
+    taken[_COUNTERS].update(spare)
     for channel in sorted(urgency, key=urgency.__getitem__, reverse=True):
         crosses, count = _crosses(ctx, channel), channel.ring.slots
         pair = _COUNTERS if crosses else (channel.sender, channel.receiver)
@@ -105,10 +117,10 @@ def _number(ctx: Context, body: ir.Block) -> dict[ir.Channel, int]:
         if runs := [first for first in sorted(free) if free.issuperset(range(first, first + count))]:
             ids[channel] = runs[0]
             taken[pair].update(range(runs[0], runs[0] + count))
-        elif crosses:
+        elif crosses and len(spare) < 2:
             cause = f"the kernel needs more than the {len(ctx.cores.counters)} flags that join the cores of a block"
-            raise ResourceError(cause, spans[channel], "split it in two, or pass fewer tiles to and from gemms")
+            raise ResourceError(cause, spans[channel], "leave two of them to the compiler")
         elif urgency[channel][0]:
-            text = f"no event from {pair[0]} to {pair[1]} is left, so all pipes are waited for"
+            text = f"no flag from {channel.sender} to {channel.receiver} is left, so all pipes are waited for"
             ctx.remark("schedule", text, spans[channel])
-    return ids
+    return ids, spare

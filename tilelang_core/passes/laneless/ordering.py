@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from tilelang_core import ir
 from tilelang_core.ir import pipes
-from tilelang_core.passes import allocate
+from tilelang_core.passes import allocate, dataflow
 from tilelang_core.passes import hand_over as shared
 from tilelang_core.passes.context import Context
 
@@ -33,16 +33,37 @@ def pack(ctx: Context, body: ir.Block) -> ir.Block:
 
 
 def hand_over(ctx: Context, body: ir.Block) -> ir.Block:
-    """An author who writes signals between cores orders the tensors that they share, and more could deadlock.
+    """Where the author orders the uses of a buffer, each user gets a stand-in, so that no signals are added.
 
-    Each kind of core then has a stand-in for the tensor, so that only its own pipes are ordered.
+    One who writes signals between cores orders the tensors that those share: more signals could deadlock.
     """
-    if not any(isinstance(stmt, pipes.Post | pipes.Take) for stmt in ir.walk(body)):
+    owners: dict[ir.Buffer, str] = {}
+    if dataflow.contains(body, pipes.Post | pipes.Take):
+        owners |= {b: "role" for b in ir.buffers_in(body) if b.memory == ir.GLOBAL and b not in ctx.workspaces}
+    if ctx.cores.trusts_author and dataflow.contains(body, pipes.SetEvent | pipes.Drain):
+        owners |= dict.fromkeys(_as_written(ctx, body), "name")
+    stand_ins: dict[tuple[ir.Buffer, str], ir.Buffer] = {}
+
+    def separate(stmt: ir.Stmt) -> ir.Stmt | None:
+        engine = ctx.chip.engine(stmt.engine)
+        keys = [(b, getattr(engine, owners[b])) for b in ir.parts(stmt) if isinstance(b, ir.Buffer) and b in owners]
+        own = {key[0]: stand_ins.setdefault(key, dataclasses.replace(key[0], base=None)) for key in keys}
+        return ir.substitute(stmt, own) if own and not ir.blocks_of(stmt) else None
+
+    if not owners:
         return shared.hand_over(ctx, body)
-    main = ctx.chip.engine("").role
-    tensors = [b for b in ir.buffers_in(body) if b.memory == ir.GLOBAL and b not in ctx.workspaces]
-    stand_ins = {tensor: dataclasses.replace(tensor, base=None) for tensor in tensors}
-    body = ir.rewrite(
-        body, stmt=lambda stmt: None if ctx.chip.engine(stmt.engine).role == main else ir.substitute(stmt, stand_ins)
-    )
-    return ir.substitute(shared.hand_over(ctx, body), {stand_in: tensor for tensor, stand_in in stand_ins.items()})
+    body = shared.hand_over(ctx, ir.rewrite(body, stmt=separate))
+    return ir.substitute(body, {stand_in: buffer for (buffer, _), stand_in in stand_ins.items()})
+
+
+def _as_written(ctx: Context, body: ir.Block) -> set[ir.Buffer]:
+    """The tiles that the author placed, and that are used only by the pipes that the author would expect."""
+    placed = {buffer for buffer in ir.buffers_in(ctx.launch.body) if ctx.chip.memory(buffer.memory)}
+    placed -= {buffer for group in allocate.sharing_bytes(ctx) for buffer in group}
+    load_lines = {stmt.span for stmt in ir.walk(body) if isinstance(stmt, ir.Copy)}
+    for stmt in ir.walk(body):
+        staged = isinstance(stmt, ir.Copy | ir.Gemm) and ir.touches([stmt]) & ctx.scratch
+        zeroed = isinstance(stmt, pipes.Apply) and stmt.span in load_lines
+        if staged or zeroed or not stmt.engine:
+            placed -= {region.buffer.storage for region, _ in ir.own_accesses(stmt)}
+    return placed

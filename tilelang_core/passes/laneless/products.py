@@ -14,6 +14,31 @@ from tilelang_core.passes.laneless import tiles
 _STAGES = 2
 
 
+def multiply_elementwise(ctx: Context, body: ir.Block) -> ir.Block:
+    """A row of the table whose operands are on the workbench is elementwise work, with a step for each K."""
+    names = {row.name for row in ctx.chip.matrix_instructions if row.c.memories == (tiles.workbench(ctx),)}
+
+    def expand(gemm: ir.Stmt) -> ir.Block | None:
+        if not isinstance(gemm, ir.Gemm) or gemm.instruction not in names:
+            return None
+        (m, n, k), dtype = gemm.sizes, gemm.c.buffer.dtype
+        step = ctx.index("k", k)
+
+        def element(region: ir.Region, *at: ir.Expr, transposed: bool = False) -> ir.Load:
+            offsets = zip(region.origin[-2:], at[::-1] if transposed else at, strict=True)
+            return region.buffer[(*region.origin[:-2], *(start + offset for start, offset in offsets))]
+
+        def add(at: tuple[ir.Var, ...]) -> list[ir.Stmt]:
+            a = element(gemm.a, at[0], step, transposed=gemm.transpose_a)
+            b, c = element(gemm.b, step, at[1], transposed=gemm.transpose_b), element(gemm.c, *at)
+            return [ir.Store(c.buffer, c.indices, c + ir.cast(a, dtype) * ir.cast(b, dtype))]
+
+        steps = ir.For(step, ir.as_expr(k), (ctx.parallel((m, n), add),))
+        return (*ir.when(gemm.clear, [ir.Fill(gemm.c, ir.Const(0, dtype))]), steps)
+
+    return ir.rewrite(body, stmt=expand)
+
+
 def stage_operands(ctx: Context, body: ir.Block) -> ir.Block:
     count = sum(isinstance(stmt, ir.Gemm) for stmt in ir.walk(body))
     return ir.rewrite(body, stmt=lambda stmt: _sliced(ctx, stmt, count) if isinstance(stmt, ir.Gemm) else None)

@@ -85,7 +85,9 @@ class _Router:
         gemms = [stmt for stmt in writers if isinstance(stmt, ir.Gemm) and stmt.c.is_whole]
         if gemms and gemms == writers and (self.ctx.launch.dialect or _begins(self.ctx, body, buffer)):
             c = self.row(gemms[0]).c
-            return dataclasses.replace(buffer, memory=c.memories[0], dtype=ir.as_dtype(c.dtype))
+            # Copies convert, so only they can read it in a wider type than it was given.
+            if buffer.dtype == c.dtype or all(stmt in gemms or isinstance(stmt, ir.Copy) for stmt, _ in users):
+                return dataclasses.replace(buffer, memory=c.memories[0], dtype=ir.as_dtype(c.dtype))
         wanted = {self.wanted(stmt, access.region) for stmt, access in users if not access.writes}
         if len(wanted) == 1 and (memory := wanted.pop()) != self.bench:
             home = dataclasses.replace(buffer, memory=memory)

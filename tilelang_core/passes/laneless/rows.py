@@ -73,16 +73,19 @@ def share_rows(ctx: Context, body: ir.Block) -> ir.Block:
         if shared == (shared := [work for work in shared if not work.by_rows & whole]):
             break
     divided = {work.stmt for work in shared}
-    if not divided or _cores_may_meet(ctx, body, [work.stmt for work in works], divided):
+    written = {work.stmt: {r.buffer.memory for r, writes in _accesses(work.stmt) if writes} for work in works}
+    stores = {stmt for stmt, memories in written.items() if ir.GLOBAL in memories} - divided
+    # What only the first core runs must leave nothing on chip.
+    mixed = any(len(written[stmt]) > 1 for stmt in stores)
+    if mixed or not divided or _cores_may_meet(ctx, body, [work.stmt for work in works], divided):
         if any(work.by_rows or work.whole or isinstance(work.stmt, ir.Parallel) for work in works):
-            cause = "rows of the same tensor would be in several" if divided else f"no rows divide by {ctx.cores.count}"
+            cause = "several would meet in a tensor" if divided else f"no rows divide by {ctx.cores.count}"
             ctx.remark("schedule", f"one core of each block does the elementwise work: {cause}", ctx.launch.span)
         return body
 
     ctx.remark("schedule", f"{ctx.cores.count} cores share the rows of elementwise work", ctx.launch.span)
     parts = {b: dataclasses.replace(b, shape=_cut(ctx, b.shape, _lead(b))) for work in shared for b in work.by_rows}
     ctx.scratch |= {part for buffer, part in parts.items() if buffer in ctx.scratch}
-    stores = {work.stmt for work in works if any(w and r.buffer.memory == ir.GLOBAL for r, w in _accesses(work.stmt))}
 
     def block(statements: ir.Block) -> ir.Block:
         return tuple(result for stmt in statements for result in ir.located(statement(stmt), stmt))

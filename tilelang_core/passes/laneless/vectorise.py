@@ -12,8 +12,8 @@ from tilelang_core.passes.context import Context
 from tilelang_core.passes.laneless import prepare, reductions, tiles
 from tilelang_core.passes.laneless.expressions import Axis, NoInstruction, Plane, serially
 
-_STRIP = 8192
-"""The most elements of an intermediate result. Larger loops go in strips."""
+_STRIP, _THRIFTY_STRIP = 8192, 1024
+"""The most elements of an intermediate result, and that when memory is short. Larger loops go in strips."""
 _STRIP_GRAIN = 16
 _MOST_ROWS = 2048
 
@@ -59,6 +59,7 @@ def vectorise(ctx: Context, body: ir.Block) -> ir.Block:
 class Vectoriser:
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
+        self.strip = _THRIFTY_STRIP if ctx.fit.chunk_output or not ctx.fit.stage_output else _STRIP
         self.tables: dict[object, tuple[ir.Buffer, ir.Block]] = {}
         """Functions of an index alone, with the statements that fill them when the kernel starts."""
 
@@ -93,7 +94,7 @@ class Vectoriser:
             self.block(plane, body, ir.TRUE)
         except NoInstruction as refusal:
             plane.statements, plane.reasons = list(serially(self.ctx, axes, body)), [str(refusal)]
-        if plane.largest > _STRIP:
+        if plane.largest > self.strip:
             return self.in_strips(axes, body)
         if plane.reasons and len(axes) == 2 and not (by_rows := self.by_rows(axes, body))[1]:
             return by_rows
@@ -106,7 +107,7 @@ class Vectoriser:
 
     def in_strips(self, axes: list[Axis], body: ir.Block) -> tuple[ir.Block, list[str]]:
         (var, extent, _), *rest = axes
-        size = int(_STRIP / math.prod(axis.limit for axis in rest)) // _STRIP_GRAIN * _STRIP_GRAIN
+        size = int(self.strip / math.prod(axis.limit for axis in rest)) // _STRIP_GRAIN * _STRIP_GRAIN
         if not size:
             return self.by_rows(axes, body)
         size = min(size, _MOST_ROWS) if rest else size

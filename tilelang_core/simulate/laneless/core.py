@@ -1,87 +1,38 @@
-"""Runs each core of a block as a coroutine, and stops at the first fault."""
+"""One core: its pipes, its memories, and the checks on every access to them."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from tilelang_core import ir
-from tilelang_core.errors import CompilerBug, SimulationError, Span
+from tilelang_core.errors import CompilerBug, SimulationError
 from tilelang_core.ir import pipes
-from tilelang_core.passes.result import Lowered
-from tilelang_core.plugin.chip import Chip
-from tilelang_core.simulate import host_memory, numerics, tile_operations
-from tilelang_core.simulate.findings import Findings
-from tilelang_core.simulate.host_memory import Arguments
-from tilelang_core.simulate.interpreter import Code, Interpreter
-from tilelang_core.simulate.laneless import work
-from tilelang_core.simulate.laneless.flags import Counter, Event, Events
-from tilelang_core.simulate.laneless.order import Clock, History, Pipe, Touch, join
+from tilelang_core.simulate import host_memory, numerics
+from tilelang_core.simulate.interpreter import Interpreter
+from tilelang_core.simulate.laneless.order import Clock, Counter, Event, Events, History, Pipe, Touch, join
 from tilelang_core.simulate.lanes import Lanes
 from tilelang_core.simulate.numerics import Value
-from tilelang_core.simulate.scheduler import Grid, Task, together
+from tilelang_core.simulate.scheduler import Task
 
-_GARBAGE = 0xFF
+if TYPE_CHECKING:
+    from tilelang_core.simulate.laneless.machine import Launch
+
+GARBAGE = 0xFF
 """Unwritten bytes. As floats they are NaN, and so show in the result."""
 
 
-@dataclass
-class PipeFindings(Findings):
-    early_sets: set[Span | None] = field(default_factory=set)
-    """The lines at which an event is set again while nothing but timing says that its last wait is over."""
-
-    def __str__(self) -> str:
-        lines = (f"{span or 'no line'}: an event may be set before its last wait is over" for span in self.early_sets)
-        return "\n".join(sorted(lines)) or "no findings"
-
-
-def run(lowered: Lowered, chip: Chip, arguments: Arguments) -> PipeFindings:
-    """Runs the kernels on the arrays in `arguments`, in place."""
-    findings = PipeFindings()
-    for kernel in lowered.kernels:
-        launch = _Launch(kernel, chip, arguments, findings)
-        launch.grid.run(launch.block)
-    return findings
-
-
-class _Launch:
-    def __init__(self, kernel: ir.Kernel, chip: Chip, arguments: Arguments, findings: PipeFindings) -> None:
-        assert chip.cores
-        self.kernel, self.chip, self.cores, self.findings = kernel, chip, chip.cores, findings
-        self.tensors, self.scalars = host_memory.tensors_of(arguments), host_memory.scalars_of(arguments)
-        self.code = Code(kernel.body, [*self.scalars, *kernel.blocks, kernel.thread])
-        host: Any = None
-        with np.errstate(all="ignore"):
-            self.grid = Grid(
-                [int(self.code.evaluators[e](host, Lanes(np.arange(1), self.scalars))) for e in kernel.grid]
-            )
-        self.teams = [stmt for stmt in kernel.body if isinstance(stmt, ir.Team)]
-        self.counters: dict[object, Counter] = {}
-        self.rises: dict[tuple[str, int], list[Clock]] = defaultdict(list)
-        """Of the counters that join the whole grid, by role and number."""
-
-    def block(self, index: tuple[int, ...]) -> Task:
-        histories: dict[object, History] = defaultdict(History)
-        cores: list[_Core] = []
-        cores += (_Core(self, index, team, rank, cores, histories) for team in self.teams for rank in range(team.count))
-        yield from together([core.run_program() for core in cores])
-        for core in cores:
-            core.require_no_counts()
-
-
-class _Core(Interpreter):
+class Core(Interpreter):
     def __init__(
         self,
-        launch: _Launch,
+        launch: Launch,
         index: tuple[int, ...],
         team: ir.Team,
         rank: int,
-        cores: list[_Core],
+        cores: list[Core],
         histories: dict[object, History],
     ) -> None:
         super().__init__(launch.code, launch.grid, index, 1, 1)
@@ -100,19 +51,6 @@ class _Core(Interpreter):
         self.arrays: dict[ir.Buffer, Value] = {}
         self.elements: dict[tuple[ir.Buffer, bool], list[Any]] = {}
         """The stretch of each buffer that scalar code has read or written since it last signalled."""
-        self.handlers |= {
-            ir.Copy: self._copy,
-            ir.Gemm: self._gemm,
-            ir.Fence: self._fence,
-            pipes.Transfer: self._copy,
-            pipes.Apply: self._apply,
-            pipes.Pad: self._pad,
-            pipes.SetEvent: self._set,
-            pipes.WaitEvent: self._wait,
-            pipes.Post: self._post,
-            pipes.Take: self._take,
-            pipes.Drain: self._drain,
-        }
 
     def run_program(self) -> Task:
         kernel = self.launch.kernel
@@ -136,11 +74,9 @@ class _Core(Interpreter):
         """The pipe that is given the running statement."""
         if engine not in self.pipes:
             self.fail(f"the {self.team.role} core has no pipe {engine}")
-        self._record_elements()
+        self.record_elements()
         join(self.pipes[engine].knows, self.scalar.knows)
         return self.pipes[engine]
-
-    # Memory
 
     def array(self, buffer: ir.Buffer) -> Value:
         if buffer not in self.arrays:
@@ -152,7 +88,7 @@ class _Core(Interpreter):
                 if start % memory.alignment or start + reach > memory.capacity:
                     self.fail(f"{buffer.name} is misaligned or out of bounds, at byte {start} of {memory.name}")
                 if memory.name not in self.octets:
-                    self.octets[memory.name] = np.full(memory.capacity, _GARBAGE, np.uint8)
+                    self.octets[memory.name] = np.full(memory.capacity, GARBAGE, np.uint8)
                 octets = self.octets[memory.name]
             elif buffer.memory == ir.LOCAL:
                 octets = self.local_bytes(buffer.storage)
@@ -214,7 +150,7 @@ class _Core(Interpreter):
             stretch[:2] = list(map(min, stretch[0], at)), list(map(max, stretch[1], at))
         return element
 
-    def _record_elements(self) -> None:
+    def record_elements(self) -> None:
         self.scalar.time += bool(self.elements)
         for (buffer, writes), (low, high, stmt) in self.elements.items():
             box = self.array(buffer)[(*(slice(first, last + 1) for first, last in zip(low, high, strict=True)), ...)]
@@ -230,8 +166,6 @@ class _Core(Interpreter):
         self.changes += buffer.memory != ir.LOCAL
         self._element(buffer, indices, True)[()] = value
 
-    # Work
-
     def begin(self, stmt: ir.Stmt) -> Pipe:
         pipe = self.pipe(stmt.engine)
         pipe.time += 1
@@ -246,102 +180,6 @@ class _Core(Interpreter):
     def write(self, pipe: Pipe, region: ir.Region, elements: Value, new: Value) -> None:
         self.touch(pipe, region.buffer, elements, True, new)
         elements[...] = new
-
-    def _copy(self, stmt: ir.Copy, lanes: Lanes) -> None:
-        pipe, dst = self.begin(stmt), self.view(stmt.dst)
-        new = work.transfer(stmt, self.read(pipe, stmt.src), dst)
-        memory = self.chip.memory(stmt.dst.buffer.memory)
-        if memory and memory.name == self.chip.elementwise_memory:  # a load ends each row with zeros, to the alignment
-            rows = work.as_matrix(dst, stmt.dst)
-            shape = (len(rows), rows.shape[1] + -rows.shape[1] % (memory.alignment // dst.itemsize))
-            padded = np.lib.stride_tricks.as_strided(rows, shape, (rows.strides[0], dst.itemsize))
-            self.write(pipe, stmt.dst, padded, np.zeros((), dst.dtype))
-        self.write(pipe, stmt.dst, dst, new)
-
-    def _pad(self, stmt: pipes.Pad, lanes: Lanes) -> None:
-        pipe = self.begin(stmt)
-        matrix = self.array(stmt.dst.buffer)[tuple(map(self.number, stmt.dst.origin[:-2]))]
-        for part in (matrix[self.number(stmt.rows) :], matrix[:, self.number(stmt.columns) :]):
-            self.write(pipe, stmt.dst, part, np.zeros((), matrix.dtype))
-
-    def _gemm(self, stmt: ir.Gemm, lanes: Lanes) -> None:
-        pipe, c = self.begin(stmt), self.view(stmt.c)
-        a, b = (self.read(pipe, side) for side in (stmt.a, stmt.b))
-        old = None if self.evaluate(stmt.clear, lanes) else c
-        self.write(pipe, stmt.c, c, tile_operations.multiply_add(a, b, old, stmt.c.buffer.dtype))
-
-    def _apply(self, stmt: pipes.Apply, lanes: Lanes) -> None:
-        pipe, dst = self.begin(stmt), self.view(stmt.dst)
-        args = [
-            work.as_matrix(self.read(pipe, arg), arg) if isinstance(arg, ir.Region) else self.evaluate(arg, lanes)
-            for arg in stmt.args
-        ]
-        if stmt.scratch:
-            self.write(pipe, stmt.scratch, self.view(stmt.scratch), np.uint8(_GARBAGE))
-        rows = work.as_matrix(dst, stmt.dst)
-        self.write(pipe, stmt.dst, dst, np.broadcast_to(work.apply(stmt, args), rows.shape).reshape(dst.shape))
-
-    # Flags
-
-    def _fence(self, stmt: ir.Fence, lanes: Lanes) -> None:
-        pipe = self.pipe(stmt.engine)
-        pipe.knows = pipe.done()
-
-    def _drain(self, stmt: pipes.Drain, lanes: Lanes) -> None:
-        self._record_elements()
-        for pipe in self.pipes.values():
-            join(self.scalar.knows, pipe.done())
-
-    def _event(self, sender: Pipe, receiver: Pipe, value: ir.Expr) -> tuple[Event, str]:
-        number = self.number(value)
-        if sender is receiver or not 0 <= number < self.launch.cores.event_count:
-            self.fail(f"there is no event {number} from {sender.name} to {receiver.name}")
-        return self.events[sender, receiver, number], f"event {number} from {sender.name} to {receiver.name}"
-
-    def _set(self, stmt: pipes.SetEvent, lanes: Lanes) -> None:
-        sender, receiver = self.pipe(stmt.engine), self.pipe(stmt.receiver)
-        event, name = self._event(sender, receiver, stmt.id)
-        if event.setter:
-            self.fail(f"{name} holds one bit, and is set again with no wait since {event.setter.span or 'no line'}")
-        if receiver is not self.scalar and sender.knows.get(receiver, 0) < event.cleared:
-            self.launch.findings.early_sets.add(stmt.span)
-        event.setter, event.clock = stmt, sender.done()
-
-    def _wait(self, stmt: pipes.WaitEvent, lanes: Lanes) -> None:
-        receiver = self.pipe(stmt.engine)
-        event, name = self._event(self.pipe(stmt.sender), receiver, stmt.id)
-        if not event.setter:
-            self.fail(f"deadlock: {name} is waited for, but has not been set")
-        join(receiver.knows, event.clock)
-        receiver.time += 1
-        event.setter, event.cleared = None, receiver.time
-
-    def _post(self, stmt: pipes.Post, lanes: Lanes) -> None:
-        pipe, number, launch = self.pipe(stmt.engine), self.number(stmt.id), self.launch
-        if pipe is self.scalar or not 0 <= number < launch.cores.counter_count:
-            self.fail(f"{pipe.name} cannot set flag {number} of other cores")
-        self.grid.progress += 1
-        everywhere, kin = stmt.to == "grid", [core for core in self.cores if core.team is self.team]
-        counters, senders = (launch.counters, math.prod(self.grid.extents)) if everywhere else (kin[0].counters, 1)
-        counter = counters.setdefault((self.team.role, number, stmt.to), Counter(senders * len(kin)))
-        if (known := counter.post(self, pipe.done())) is None:
-            return
-        if everywhere:
-            launch.rises[self.team.role, number].append(known)
-            return
-        for core in kin if stmt.to == "kin" else (core for core in self.cores if core not in kin):
-            core.counts[number].append(known)
-            if len(core.counts[number]) > launch.cores.counter_limit:
-                self.fail(f"flag {number} of {core.label} overflows: it is set too often before it is waited for")
-
-    def _take(self, stmt: pipes.Take, lanes: Lanes) -> Iterator[Any]:
-        number = self.number(stmt.id)
-        own, rises = self.counts[number], self.launch.rises[self.team.role, number]
-        while not own and len(rises) == self.taken[number]:
-            yield self.stall(stmt, lanes, f"the {self.label} waits for flag {number}, which too few cores set")
-        self.taken[number] += not own
-        join(self.scalar.knows, own.popleft() if own else rises[self.taken[number] - 1])
-        self.grid.progress += 1
 
     def _needs_lanes(self, *_: object) -> NoReturn:
         raise CompilerBug(f"{self.chip.name} cannot run this statement", self.stmt.span)

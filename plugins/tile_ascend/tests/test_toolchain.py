@@ -1,0 +1,140 @@
+"""The build command and the launch, against stand-ins for bisheng, CANN's runtime and torch-npu."""
+
+import json
+import math
+import sys
+
+import pytest
+import torch
+
+import tilelang
+import tilelang.language as T
+from tile_ascend import hooks, toolchain
+from tile_ascend.chip import describe
+from tile_ascend.printer import PtoPrinter
+from tilelang_core import ir
+from tilelang_core.errors import CompilerBug, TargetError
+from tilelang_core.ir import pipes
+
+rows = T.dynamic("rows")
+
+
+@T.prim_func
+def scale(X: T.Tensor((2, rows, 40), "float32"), by: T.float32, shift: T.int64, Y: T.Tensor((2, rows, 40), "float32")):
+    with T.Kernel(T.ceildiv(rows, 4), 2, 2) as (x, y, z):
+        for i, j in T.Parallel(4, 24):
+            Y[z, x * 4 + i, y * 24 + j] = X[z, x * 4 + i, y * 24 + j] * by + T.cast(shift >> 33, "float32")
+
+
+def test_the_command_and_the_launch(npu, cann, monkeypatch):
+    assert hooks.tilelang_detect() == hooks.A2
+    kernel = tilelang.compile(scale, out_idx=-1, target="ascend", compile_flags="-DMINE")
+    words = json.loads((cann / "command.json").read_text())
+    assert {"--cce-aicore-arch=dav-c220", "-xcce", "-std=gnu++17", "--shared", "-lruntime", "-DMINE"} <= set(words)
+    assert next(word for word in words if word.startswith("-I")) == f"-I{cann}/include" and f"-L{cann}/lib64" in words
+    assert all(words[at - 1] == "-mllvm" for at, word in enumerate(words) if word.startswith("-cce-"))
+
+    for count in (7, 1):
+        x = torch.randn(2, count, 40)
+        assert torch.equal(kernel(x, 0.5, 3 << 33), x * 0.5 + 3)
+    assert npu.launches.value == 2
+
+    monkeypatch.setenv("STAND_IN_STATUS", "507000")
+    with pytest.raises(TargetError, match="507000"):
+        kernel(x, 0.5, 0)
+
+
+def test_without_cann_there_is_still_source(monkeypatch):
+    for name in ("ASCEND_HOME_PATH", "ASCEND_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(TargetError, match=r"(?s)ASCEND_HOME_PATH.*set_env\.sh"):
+        tilelang.compile(scale, target="ascend")
+    assert "TMULS(" in tilelang.compile(scale, target="sim:ascend").get_kernel_source()
+    assert "torch_npu" not in sys.modules
+
+
+def test_missing_parts_of_cann_are_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(TargetError, match="TILE_PTO_INCLUDE"):
+        toolchain.build("")
+    (tmp_path / "own/pto").mkdir(parents=True)
+    (tmp_path / "own/pto/pto-inst.hpp").touch()
+    monkeypatch.setenv("TILE_PTO_INCLUDE", str(tmp_path / "own"))
+    with pytest.raises(TargetError, match="no bisheng"):
+        toolchain.build("")
+
+
+def kernel_of(statements):
+    buffers = [buffer for buffer in ir.buffers_in(statements) if buffer.memory == "UB"]
+    blocks = tuple(map(ir.Var, "xyz"))
+    team = ir.Team(0, 2, tuple(statements), "vector")
+    one = (ir.ONE,) * 3
+    return ir.Kernel(
+        "table",
+        (),
+        one,
+        blocks,
+        blocks[0],
+        (1, 1, 1),
+        ir.Var("core"),
+        blocks[0],
+        (team,),
+        dict.fromkeys(buffers, ir.ZERO),
+    )
+
+
+def statement_of(row):
+    def tile(dtype, *shape):
+        return ir.Region.whole(ir.Buffer("tile", ir.as_exprs(shape), ir.as_dtype(dtype), "UB"))
+
+    kind, full = row.op.partition("_")[0], tile(row.dtype, 32, 64)
+    vectors = {"rows": tile(row.dtype, 32), "columns": tile(row.dtype, 64)}
+    last = {"tiles": full, "scalar": ir.Const(1, full.buffer.dtype), **vectors}[row.form]
+    if kind == "reduce":
+        return pipes.Apply(row.op, last, (full,), row.form, full if row.form == "rows" else None)
+    count = 4 if kind == "select" else ir.ARITY.get(row.op, 1)
+    mask = tile("uint8", 128) if kind == "select" else None
+    return pipes.Apply(row.op, tile(row.result or row.dtype, 32, 64), (*[full] * (count - 1), last), row.form, mask)
+
+
+def test_huaweis_headers_take_every_row_of_the_vector_table(cann):
+    table = describe(hooks.A2).cores.instructions
+    source = PtoPrinter().source([kernel_of([statement_of(row) for row in table])])
+    assert toolchain.build(source, ["-DONLY_CHECK"]).code == b"checked"
+
+
+def test_huaweis_headers_refuse_what_the_device_lacks(cann):
+    row = describe(hooks.A2).cores.instruction("div", "float32", "tiles")
+    source = PtoPrinter().source([kernel_of([statement_of(row)])])
+    with pytest.raises(CompilerBug, match="TDIV"):
+        toolchain.build(source.replace("<float,", "<int32_t,"))
+
+
+FUNCTIONS = {
+    **{name: getattr(torch, name) for name in ("exp", "exp2", "tanh", "sin", "cos", "erf", "floor", "ceil", "trunc")},
+    **{name: getattr(torch, name) for name in ("log", "log2", "log10", "log1p", "sqrt", "rsqrt")},
+}
+
+
+def test_scalar_code(npu):
+    x = torch.cat([torch.linspace(-9, 9, 73), torch.tensor([1e-6, -1e-3, 80, -120, 1e3, math.nan])])
+
+    @T.prim_func
+    def main(X: T.Tensor(x.shape, "float32"), H: T.Tensor(x.shape, "float16"), Y: T.Tensor((17, len(x)), "float32")):
+        with T.Kernel(1):
+            for i in T.serial(len(x)):
+                for row, name in enumerate(FUNCTIONS):
+                    Y[row, i] = getattr(T, name)(X[i])
+                Y[15, i] = T.pow(X[i], X[40])
+                Y[16, i] = H[i] * H[i + 1]
+
+    result, half = tilelang.compile(main, out_idx=-1, target="ascend")(x, x.half()), x.half()
+    expected = [
+        *(function(x.double()) for function in FUNCTIONS.values()),
+        x ** x[40],
+        half * torch.cat([half[1:], half[:1] * 0]),
+    ]
+    torch.testing.assert_close(
+        result, torch.stack([each.float() for each in expected]), rtol=2e-6, atol=1e-7, equal_nan=True
+    )
