@@ -236,3 +236,26 @@ def test_a_value_cannot_leave_its_scope_in_a_list():
                 for i in range(4):
                     kept.append(i)
                 Y[0] = kept[0]
+
+
+@pytest.mark.parametrize("items", [(1, 5), {1, 5}, {1: "a", 5: "b"}, range(1, 6, 4)])
+def test_membership_of_a_run_time_value(run, items):
+    @T.prim_func
+    def main(Y: T.Tensor((2, 3), "int32")):
+        with T.Kernel(1):
+            for n in T.Parallel(6):
+                Y[divmod(n, 3)] = 1 if n in items else 2 if n not in [9, 10] and 0 not in items else 3
+
+    assert run(main).tolist() == [[2, 1, 2], [2, 2, 1]]
+
+
+def test_a_huge_loop_stays_rolled():
+    @T.prim_func
+    def main(Y: T.Tensor((2000, 2000))):
+        with T.Kernel(1):
+            for i in T.unroll(2000):
+                for j in T.unroll(2000):
+                    Y[i, j] = 0
+
+    (outer,) = main.launches[0].body
+    assert (outer.kind, outer.body[0].kind) == ("serial", "unrolled")

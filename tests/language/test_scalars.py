@@ -1,5 +1,6 @@
 """Dtypes, literals and promotion."""
 
+import functools
 import math
 import pickle
 
@@ -143,3 +144,30 @@ def test_narrow_arithmetic_keeps_its_bits_until_it_is_named(run):
 
     inputs = torch.tensor([0xAB, 1], dtype=torch.uint8), torch.tensor([0x4E], dtype=torch.int8)
     assert run(main, *inputs).tolist() == [0xB0, 0xAB00001, 0xAB01, 1 - 0xAB, 0x4E**2 + 1, 0xB0, -2]
+
+
+def looked_up(x):
+    result = 0
+    for key in range(256):
+        result = T.if_then_else(x == key, key * key, result)
+    return result
+
+
+def repeated(step, count):
+    return lambda x: functools.reduce(lambda value, _: step(value), range(count), x)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [(looked_up, 49), (repeated(T.abs, 600), 7), (repeated(lambda x: (x + x) * 0.5, 50), 7)],
+    ids=["selects", "calls", "shared operands"],
+)
+def test_helpers_can_build_large_expressions(monkeypatch, run, function, expected):
+    monkeypatch.setenv("TILELANG_FORCE_TARGET", "sim:sm_80")
+
+    @T.prim_func
+    def main(X: T.Tensor(1), Y: T.Tensor(1)):
+        with T.Kernel(1, threads=1):
+            Y[0] = function(X[0])
+
+    assert run(main, torch.tensor([7.0])).item() == expected

@@ -6,6 +6,7 @@ import bisect
 import difflib
 import functools
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -124,13 +125,21 @@ def user_facing(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return wrapper
 
 
-def explained(error: TypeError | NameError) -> KernelError:
+def _fix_for(error: Exception) -> str:
+    if re.search(r"\b(Buffer|Slice)\b", str(error)):
+        return "A tile has `.shape` and `.dtype`, but no arithmetic: use T.copy, T.gemm, or its elements in T.Parallel."
+    if re.search(r"\bValue\b", str(error)):
+        return "Torch and NumPy cannot work on a run-time value: use T.* functions, and pass tensors as arguments."
+    return "Check the arguments and operands on this line."
+
+
+def explained(error: TypeError | NameError | AttributeError) -> KernelError:
     """A Python error from a kernel's body, as one of our family."""
     span, traceback = None, users_frames(error.__traceback__)
     result = (
         UndefinedName(f"{error}.", fix="Define the name before this line.")
         if isinstance(error, NameError)
-        else WrongType(f"{error}.", fix="Check the arguments and operands on this line.")
+        else (WrongType if isinstance(error, TypeError) else NoSuchName)(f"{error}.", fix=_fix_for(error))
     ).with_traceback(traceback)
     while traceback is not None:
         span = Span(traceback.tb_frame.f_code.co_filename, traceback.tb_lineno, span)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
@@ -125,6 +127,14 @@ class Frame:
 
     def either(self, left: Any, right: Callable[[], object]) -> object:
         return control.short_circuit("or", left, right) if is_run_time(left) else left or right()
+
+    def contains(self, item: Any, items: Any) -> object:
+        """`item in items`. Python would look a run-time value up in a set by its identity, and never find it."""
+        if not is_run_time(item) and not (isinstance(items, tuple | list | set) and any(map(is_run_time, items))):
+            return item in items
+        if not is_scalar(item):
+            return any(each is item for each in items)
+        return functools.reduce(operator.or_, (item == each for each in items), False)
 
     def negate(self, operand: object) -> object:
         return Value(ir.negate(truth(operand))) if is_run_time(operand) else not operand

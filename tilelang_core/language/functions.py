@@ -29,7 +29,7 @@ def run_body(
         return source.traced(functools.partial(Frame, is_program=True), provided)(*args, **kwargs)
     except TileLangError:
         raise
-    except (TypeError, NameError) as error:
+    except (TypeError, NameError, AttributeError) as error:
         raise explained(error) from None
     except RecursionError:
         fix = "Check for a macro that calls itself without end, or split the expression into named values."

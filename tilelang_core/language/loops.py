@@ -16,6 +16,7 @@ from tilelang_core.language.values import Scalar, Value, constant, index
 
 Kind = Literal["serial", "unrolled", "vectorized"]
 Hints = dict[str, Any] | None
+MOST_UNROLLED = 4096
 
 
 class Loop:
@@ -42,7 +43,19 @@ def _counted(extent: ir.Expr, kind: Kind = "serial", stages: int = 0) -> Iterato
     trace.open()
     yield var
     trace.loops.pop()
-    trace.emit(ir.For(var, extent, trace.close(), kind, stages, span=span))
+    body = trace.close()
+    if kind == "unrolled" and (ir.as_int(extent) or 1) * _unrolled_size(body) > MOST_UNROLLED:
+        kind = "serial"
+    trace.emit(ir.For(var, extent, body, kind, stages, span=span))
+
+
+def _unrolled_size(block: ir.Block) -> int:
+    """The statements that the vendor's compiler will see."""
+
+    def copies(stmt: ir.Stmt) -> int:
+        return ir.as_int(stmt.extent) or 1 if isinstance(stmt, ir.For) and stmt.kind == "unrolled" else 1
+
+    return sum(copies(stmt) * max(sum(map(_unrolled_size, ir.blocks_of(stmt))), 1) for stmt in block)
 
 
 def nested(extents: Sequence[ir.Expr], innermost: Kind) -> Iterator[tuple[ir.Expr, ...]]:

@@ -223,6 +223,9 @@ class _Rewriter(ast.NodeTransformer):
         )
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
+            found = self.call("contains", self.visit(node.left), self.visit(node.comparators[0]))
+            return found if isinstance(node.ops[0], ast.In) else self.call("negate", found)
         if len(node.ops) == 1:
             return self.generic_visit(node)
         return self.chain(self.visit(node.left), node.ops, list(map(self.visit, node.comparators)))

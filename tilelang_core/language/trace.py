@@ -15,6 +15,7 @@ from tilelang_core.language.diagnostics import here, invalid
 
 MOST_STATEMENTS = 50_000
 DEEPEST_NESTING = 64
+_DEEPEST_EXPRESSION, _LARGEST_EXPRESSION = 64, 1024
 _Named = TypeVar("_Named", ir.Var, ir.Buffer)
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
@@ -72,6 +73,7 @@ class Trace:
         self._blocks: list[list[ir.Stmt]] = []
         self._unnamed: set[ir.Var | ir.Buffer] = set()
         self._statements = 0
+        self._measures: dict[ir.Expr, tuple[int, int]] = {}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -161,6 +163,18 @@ class Trace:
         self.emit(ir.Let(var, value))
         self.facts.define(var, value)
         return var
+
+    def manageable(self, value: ir.Expr) -> ir.Expr:
+        """`value`, named if it is too deep for passes that recurse, or too large to print with its repeats."""
+        depth, size = self._measure(value)
+        return self.let(value) if depth > _DEEPEST_EXPRESSION or size > _LARGEST_EXPRESSION else value
+
+    def _measure(self, value: ir.Expr) -> tuple[int, int]:
+        operands = value.args if isinstance(value, ir.Op) else value.indices if isinstance(value, ir.Load) else ()
+        if operands and value not in self._measures:
+            depths, sizes = zip(*map(self._measure, operands), strict=True)
+            self._measures[value] = max(depths) + 1, sum(sizes) + 1
+        return self._measures.get(value, (0, 1))
 
     def frozen(self, values: Sequence[ir.Expr]) -> tuple[ir.Expr, ...]:
         """`values`, safe from later stores."""

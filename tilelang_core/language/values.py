@@ -19,8 +19,6 @@ _WRAPPING = ("add", "sub", "mul", "shl", "bitand", "bitor", "bitxor")
 """The low bits of these do not depend on the width that they are computed in."""
 _FLOAT_OPS = {op: ir.INTEGER_OPS[op] for op in ("add", "sub", "mul", "min", "max", *ir.COMPARISONS)}
 _FLOAT_OPS["div"] = operator.truediv
-_DEEPEST_EXPRESSION = 64
-"""A longer chain of operators, such as `sum` of a long list, is cut into named parts, since passes recurse."""
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Value, Scalar], Value]:
@@ -36,12 +34,11 @@ def _operator(op: str, swapped: bool = False) -> Callable[[Value, Scalar], Value
 class Value:
     """A scalar that the kernel computes: an element, an index, a dynamic size, or an expression of them."""
 
-    __slots__ = ("depth", "element", "expr", "wide")
+    __slots__ = ("element", "expr", "wide")
     __array_ufunc__ = None  # a NumPy scalar on the left defers to us
 
-    def __init__(self, expr: ir.Expr, element: ir.Load | None = None, depth: int = 0) -> None:
-        self.expr, self.depth = expr, depth
-        self.wide = expr
+    def __init__(self, expr: ir.Expr, element: ir.Load | None = None) -> None:
+        self.expr = self.wide = expr
         """The value before it wraps. As in C, arithmetic on 8- and 16-bit integers keeps 32 bits until it is named."""
         self.element = expr if isinstance(expr, ir.Load) else element
         """Where it was read. As an operand of a copy or an atomic, it stands for that place."""
@@ -71,7 +68,7 @@ class Value:
         if not isinstance(self.expr, ir.Const):
             raise invalid(
                 f"`{self}` is only known when the kernel runs, but Python needs a number here.",
-                "Index a buffer rather than a Python list, and use T.* functions rather than Python's. "
+                "Use T.cast and T.exp rather than Python's `float` and `math.exp`, and a buffer rather than a list. "
                 "To expand a loop while compiling, write `for i in list(range(n))`.",
             )
         return self.expr.value
@@ -115,6 +112,9 @@ class Value:
     def __abs__(self) -> Value:
         return Value(ir.apply("abs", self.expr)) if self.expr.dtype.kind in ("int", "float") else self
 
+    def __divmod__(self, divisor: Scalar) -> tuple[Value, Value]:
+        return self // divisor, self % divisor
+
     def __pow__(self, exponent: Scalar) -> Value:
         return power(self, exponent)
 
@@ -157,10 +157,15 @@ def plain(expr: ir.Expr) -> Any:
     return expr.value if isinstance(expr, ir.Const) and expr.dtype == ir.INT32 else Value(expr)
 
 
+def _manageable(expr: ir.Expr) -> ir.Expr:
+    trace = tracing() if isinstance(expr, ir.Op) else None
+    return trace.manageable(expr) if trace else expr
+
+
 def expression(value: object) -> ir.Expr:
     """A scalar as IR. A Python int is int32 where it fits, and a Python float is float32."""
     if isinstance(value, Value):
-        return value.expr
+        return _manageable(value.expr)
     if isinstance(value, int | numbers.Integral):
         number = value if isinstance(value, bool) else int(value)
         if not ir.INT64.lowest <= number <= ir.UINT64.largest:
@@ -168,7 +173,12 @@ def expression(value: object) -> ir.Expr:
         return ir.as_expr(number, ir.UINT64 if number > ir.INT64.largest else None)
     if isinstance(value, float | numbers.Real):
         return ir.Const(float(value), ir.FLOAT32)
-    raise invalid(f"Expected a number or a scalar, but got `{value!r}`.", "Take one element of a buffer by index.")
+    fix = "Work on one element at a time, as in `X[i, j]` under `for i, j in T.Parallel(m, n)`."
+    if isinstance(value, tuple | list):
+        fix = "Give the items separately: `for i, j in T.Parallel(m, n)` has an extent and a name for each axis."
+    elif isinstance(value, str):
+        fix = "Check the order of the arguments: a shape comes before its dtype."
+    raise invalid(f"Expected a number or a scalar, but got `{value!r}`.", fix)
 
 
 def converted(value: object, dtype: ir.DType) -> ir.Expr:
@@ -178,8 +188,8 @@ def converted(value: object, dtype: ir.DType) -> ir.Expr:
     if isinstance(value, float) and (dtype.is_float or math.isfinite(value)):
         return ir.Const(value, dtype)
     expr = expression(value)
-    if isinstance(value, Value) and (dtype.is_float or dtype.bits > expr.dtype.bits):
-        expr = value.wide
+    if isinstance(value, Value) and value.wide is not value.expr and (dtype.is_float or dtype.bits > expr.dtype.bits):
+        expr = _manageable(value.wide)
     if isinstance(expr, ir.Const) and math.isfinite(expr.value) and dtype.lowest <= expr.value <= dtype.largest:
         return ir.Const(expr.value, dtype)
     return ir.cast(expr, dtype)
@@ -206,7 +216,8 @@ def truth(value: object) -> ir.Expr:
     """A condition; a number holds where it is not zero."""
     if not isinstance(value, Value) or isinstance(value.expr, ir.Const):
         return ir.TRUE if value else ir.FALSE
-    return value.expr if value.expr.dtype == ir.BOOL else ir.binary("ne", value.expr, 0)
+    expr = expression(value)
+    return expr if expr.dtype == ir.BOOL else ir.binary("ne", expr, 0)
 
 
 def _widen_bool(expr: ir.Expr) -> ir.Expr:
@@ -263,10 +274,7 @@ def operate(op: str, a: object, b: object) -> Value:
         x, y = left.value, right.value
         if op in _FLOAT_OPS and not math.isnan(x) and not math.isnan(y) and (op != "div" or y):
             return Value(ir.Const(_FLOAT_OPS[op](x, y), ir.BOOL if op in ir.COMPARISONS else dtype))
-    result, depth = ir.apply(op, left, right), max(getattr(a, "depth", 0), getattr(b, "depth", 0)) + 1
-    if depth > _DEEPEST_EXPRESSION and (trace := tracing()):
-        return Value(trace.let(result))
-    value = Value(result, depth=depth)
+    value = Value(ir.apply(op, left, right))
     if op in _WRAPPING and dtype.is_integer and dtype != ir.BOOL and dtype.bits < 32:
         value.wide = ir.apply(op, converted(a, ir.INT32), converted(b, ir.INT32))
     return value
