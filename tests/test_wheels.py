@@ -41,8 +41,8 @@ def main(A: T.Tensor((128, 64), "float16"), B: T.Tensor((64, 64), "float16"), C:
 assert tilelang.__file__.startswith(sys.prefix)
 kinds = sorted(backend.kind for backend in backends())
 assert kinds == [name.removeprefix("tile_") for name in sys.argv[2:]], kinds
-for kind in kinds:
-    assert "main" in tilelang.compile(main, -1, target="sim:" + kind).get_kernel_source()
+for backend in backends():
+    assert "main" in tilelang.compile(main, -1, target="sim:" + backend.default_architecture).get_kernel_source()
 if sys.argv[1] == "run":
     import torch
 
@@ -151,7 +151,8 @@ def test_the_core_and_a_plugin_run_the_main_job(repository, wheels, tmp_path, pl
     if source == "wheels":
         install(python, "--no-index", "--find-links", wheels[names[0]].parent, *names)
     else:
-        install(python, *(f"{name} @ git+{repository.as_uri()}#subdirectory={FOLDERS[name]}" for name in names))
+        url = f"git+{repository.as_uri()}"
+        install(python, url, *(f"{url}#subdirectory={FOLDERS[name]}" for name in plugins))
     main_job(python, tmp_path, "run", *plugins)
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tilelang_core.language.builder import range as range
     from tilelang_core.language.dtypes import DataType as DataType
     from tilelang_core.runtime.autotune import autotune as autotune
+    from tilelang_core.runtime.bundle import BundleError as BundleError
     from tilelang_core.runtime.cache import clear_cache as clear_cache
     from tilelang_core.runtime.cache import disable_cache as disable_cache
     from tilelang_core.runtime.cache import enable_cache as enable_cache
@@ -42,6 +43,7 @@ _EXPORTS = {
     "tilelang_core.language.builder": ("Program", "arange", "dot", "range"),
     "tilelang_core.language.dtypes": ("DataType",),
     "tilelang_core.runtime.autotune": ("autotune",),
+    "tilelang_core.runtime.bundle": ("BundleError",),
     "tilelang_core.runtime.cache": ("clear_cache", "disable_cache", "enable_cache"),
     "tilelang_core.runtime.compiled": ("CompiledKernel", "load"),
     "tilelang_core.runtime.kernel": ("JITKernel", "compile", "par_compile"),

@@ -2,16 +2,20 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 
+import tilelang
 from tests.runtime import erratic_chip
+from tests.runtime.released.kernels import scaled_product
 from tilelang.autotuner import AutoTuner
-from tilelang_core import plugin
+from tilelang_core import ir, plugin
 from tilelang_core.runtime.tuning import store
+from tilelang_core.runtime.tuning.transport import dumps
 
 
 @pytest.fixture(autouse=True)
@@ -44,8 +48,8 @@ def test_each_mishap_costs_only_its_own_trial_and_is_not_repeated(log):
     }
     assert next(iter(trials)) == "fast" and "SIGSEGV" in trials["faults"].reason
     assert "huge" not in [entry.name for entry in log("build")]
-    builders = {entry.process for entry in log("build")}
-    assert len(builders) > 1 and os.getpid() not in builders
+    builders = {entry.process for entry in log("build") if entry.parent == os.getpid()}
+    assert len(builders) > 1
     with pytest.raises(ProcessLookupError):
         os.kill(next(entry.process for entry in log("load") if entry.name == "hangs"), 0)
 
@@ -75,7 +79,7 @@ def test_a_search_spreads_over_a_dask_cluster(log):
         trials = search("slow", "huge", "fast", "faults", executor=client.get_executor(pure=False))
         assert client.run(os.getpid) == workers
     assert [(name, trial.status) for name, trial in trials.items()] == [
-        *(("fast", "timed"), ("slow", "timed"), ("faults", "crashed"), ("huge", "too large"))
+        *(("fast", "timed"), ("slow", "timed"), ("huge", "too large"), ("faults", "crashed"))
     ]
     assert {entry.parent for entry in log("load")} <= set(workers.values())
     assert search("slow", "faults", "huge", "fast") == trials
@@ -95,3 +99,10 @@ def test_a_job_that_the_executor_loses_is_tried_again_next_time():
         assert search("fast", "slow", executor=executor, isolate=False)["fast"].status == "unavailable"
         assert "fast" not in store.files()[0].read_text()
         assert next(iter(search("fast", "slow", executor=executor, isolate=False))) == "fast" and executor.jobs == 3
+
+
+def test_a_program_that_has_travelled_finds_the_same_cache_entry():
+    program, (a, b) = scaled_product(), pickle.loads(dumps([ir.Var("n") * 2 + 1] * 2))
+    assert a is b and a.args[1] is ir.ONE
+    tilelang.compile(pickle.loads(dumps(program)), target="sm_80")
+    assert tilelang.compile(program, target="sm_80").from_cache

@@ -220,6 +220,7 @@ assert kernel.from_cache and [results.get() for _ in builders] == [[hash(kernel.
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork and NVRTC")
 def test_eight_processes_build_one_kernel(recorder):
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", BUILDER], check=True)

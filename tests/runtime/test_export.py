@@ -123,6 +123,13 @@ def test_a_real_bundle_is_built_without_a_device_and_opens_without_a_compiler(tm
         tilelang.load(path)
 
 
+def test_a_bundle_for_this_processor_gives_the_right_numbers(tmp_path):
+    tilelang.compile(scaled_product(), out_idx=-1, target="cpu").export(tmp_path / "product.tilelang")
+    kernel = tilelang.load(tmp_path / "product.tilelang")
+    for given in (arguments(), arguments(rows=3, offset=1)):
+        assert kernel(*given).equal(torch.full((len(given[0]), 16), 32.0)) and given[-1].item() == 1
+
+
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.name)
 def test_bundles_of_every_released_format_open(path, monkeypatch):
     """The plugins' own tests launch them."""
