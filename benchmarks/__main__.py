@@ -76,7 +76,7 @@ def main() -> int:
 
     with contextlib.closing(processes.Worker(options.timeout)) as worker:
         machine = {**worker.call(catalogue.machine, device), "target": str(target)}
-        title = ", ".join(f"{name} {value}" for name, value in machine.items()).removeprefix("device ")
+        title = report.title(machine)
         print(title, flush=True)
 
         def show(*lines: str) -> None:

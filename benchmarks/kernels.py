@@ -54,8 +54,8 @@ def split_k(m: int, n: int, k: int) -> Work:
         a, b = randn(device, (m, k), (k, n))
         return Problem([a, b], gemm_split_k.reference(a, b), {"cuBLAS": lambda: torch.mm(a, b)})
 
-    choices = [(8, 128, 128, 64, 5, 256), (16, 128, 256, 64, 4, 256), (8, 128, 128, 128, 3, 256)]
-    choices = tiles(f"splits {GEMM_KEYWORDS}", *choices)
+    keywords = f"splits {GEMM_KEYWORDS}"
+    choices = tiles(keywords, (8, 128, 128, 64, 5, 256), (16, 128, 256, 64, 4, 256), (8, 128, 128, 128, 3, 256))
     return Work("gemm_split_k", by(m, n, k), gemm_split_k.gemm_split_k, (m, n, k), choices, problem, 2 * m * n * k)
 
 
@@ -64,7 +64,7 @@ def small_m(m: int, n: int, k: int) -> Work:
         x, w = randn(device, (m, k), (n, k))
         return Problem([x, w], gemm_small_m.reference(x, w), {"cuBLAS": lambda: F.linear(x, w)})
 
-    choices = tiles("bn bk stages threads", (64, 128, 4, 128), (64, 256, 4, 128), (128, 128, 5, 256), (64, 64, 8, 128))
+    choices = tiles("bn bk stages threads", (64, 128, 4, 128), (64, 64, 8, 128))
     return Work("gemm_small_m", by(m, n, k), gemm_small_m.gemm_small_m, (m, n, k), choices, problem, 2 * n * k, "TB/s")
 
 
@@ -114,7 +114,7 @@ def grouped(sizes: tuple[int, ...], n: int, k: int) -> Work:
         ends, y = offsets[1:].clone(), x.new_empty(sum(sizes), n)
         products = list(zip(x.split(sizes), w.mT, y.split(sizes), strict=True))
 
-        def one_by_one() -> torch.Tensor:
+        def one_by_one() -> object:
             for rows, weights, out in products:
                 torch.mm(rows, weights, out=out)
             return y
@@ -146,17 +146,17 @@ def attention_backward(batch: int, heads: int, kv_heads: int, seq: int, dim: int
 
     def problem(device: str) -> Problem:
         q, k, v, d_out = randn(device, *((batch, count, seq, dim) for count in (heads, kv_heads, kv_heads, heads)))
-        leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
+        leaves = q.clone().requires_grad_(), k.clone().requires_grad_(), v.clone().requires_grad_()
 
         def gradients(backend: SDPBackend) -> Runner:
-            out = rivals.attention(backend, leaves[0], leaves[1], leaves[2], True)
+            out = rivals.attention(backend, *leaves, True)
             return lambda: torch.autograd.grad(out, leaves, d_out, retain_graph=True)
 
         expected = torch.autograd.grad(flash_attention.reference(*leaves, True), leaves, d_out.float())
         others = _by_backend(lambda backend: rivals.prepared(functools.partial(gradients, backend)))
         return Problem([q, k, v, *flash_attention.forward(*shape, True)(q, k, v), d_out], expected, others)
 
-    choices = tiles("bm bn stages threads", (128, 64, 3, 256), (128, 64, 2, 256), (128, 64, 4, 256))
+    choices = tiles("bm bn bq stages threads", (128, 64, 64, 3, 256), (128, 128, 64, 2, 256), (128, 96, 64, 3, 256))
     name, factory = by(*shape) + "-causal", flash_attention.backward
     return Work("gqa_backward", name, factory, (*shape, True), choices, problem, flops, tolerance=4e-3)
 
@@ -167,11 +167,10 @@ def split_kv(batch: int, heads: int, kv_heads: int, seq: int, dim: int) -> Work:
         others = _by_backend(lambda backend: lambda: rivals.attention(backend, q[:, :, None], k, v, False)[:, :, 0])
         return Problem([q, k, v], split_kv_decoding.reference(q, k, v), others)
 
-    choices = [(4, 64, 64, 2, 128), (2, 64, 128, 3, 128), (2, 64, 64, 5, 128)]
+    choices = tiles("splits bm bn stages threads", (4, 64, 64, 2, 128), (2, 64, 128, 3, 128), (2, 64, 64, 5, 128))
     shape, factory = (batch, heads, kv_heads, seq, dim), split_kv_decoding.split_kv_decoding
     read = 4 * batch * kv_heads * seq * dim
-    keywords = "splits bm bn stages threads"
-    return Work("split_kv_decoding", by(*shape), factory, shape, tiles(keywords, *choices), problem, read, "TB/s")
+    return Work("split_kv_decoding", by(*shape), factory, shape, choices, problem, read, "TB/s")
 
 
 def mla(batch: int, heads: int, seq: int) -> Work:
@@ -211,10 +210,9 @@ def convolution_3x3(batch: int, side: int, channels: int, count: int) -> Work:
     def problem(device: str) -> Problem:
         image, filters = randn(device, (batch, side, side, channels), (count, 3, 3, channels))
 
-        def tuned() -> torch.Tensor:
+        def tuned() -> object:
             with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-                result: torch.Tensor = convolution.reference(image, filters, 1, 1)
-            return result
+                return convolution.reference(image, filters, 1, 1)
 
         return Problem([image, filters], convolution.reference(image.float(), filters.float(), 1, 1), {"cuDNN": tuned})
 

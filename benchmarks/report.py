@@ -13,6 +13,10 @@ from benchmarks.work import Goal
 HEADER = f"{'work':<52}{'rival':<22}{'its rate':>14}{'our speed':>11}  tile; the others' speeds"
 
 
+def title(machine: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in machine.items()).removeprefix("device ")
+
+
 def row(result: Result, verbose: bool) -> Iterator[str]:
     line = f"{result.family + ' ' + result.shape:<52}"
     if result.rival and (speed := result.speed()):
@@ -55,7 +59,7 @@ def _verdict(met: bool) -> str:
     return "met" if met else "MISSED"
 
 
-def plot(results: Sequence[Result], title: str, path: str) -> None:
+def plot(results: Sequence[Result], heading: str, path: str) -> None:
     from matplotlib.figure import Figure  # type: ignore[import-not-found, unused-ignore]
 
     figure = Figure(figsize=(10, 1.2 + 0.27 * len(results)), layout="constrained")
@@ -68,5 +72,5 @@ def plot(results: Sequence[Result], title: str, path: str) -> None:
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set(xlim=(0, max([1, *speeds]) * 1.3), ylim=(len(results) - 0.4, -0.6), xlabel="speed, relative to the rival")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(title, fontsize=10)
+    figure.suptitle(heading, fontsize=10)
     figure.savefig(path, dpi=150)

@@ -65,8 +65,8 @@ def forward(batch, heads, kv_heads, seq, dim, causal, dtype="float16", bm=128, b
 
 
 @tilelang.jit(out_idx=[-3, -2, -1], pass_configs=FAST_MATH)
-def backward(batch, heads, kv_heads, seq, dim, causal, dtype="float16", bm=128, bn=64, stages=3, threads=256):
-    """A block owns `bm` rows of a gradient, and goes through the other side `bn` rows at a time."""
+def backward(batch, heads, kv_heads, seq, dim, causal, dtype="float16", bm=128, bn=64, bq=64, stages=3, threads=256):
+    """A block owns `bm` rows of a gradient, and goes through the keys `bn` at a time, or the queries `bq`."""
     Queries, Keys = T.Tensor((batch, heads, seq, dim), dtype), T.Tensor((batch, kv_heads, seq, dim), dtype)
     Rows = T.Tensor((batch, heads, seq), "float32")
     group, scale = heads // kv_heads, dim**-0.5
@@ -115,30 +115,30 @@ def backward(batch, heads, kv_heads, seq, dim, causal, dtype="float16", bm=128, 
         # Here the scores are transposed: a row for each key.
         with T.Kernel(T.ceildiv(seq, bm), kv_heads, batch, threads=threads) as (tile, kv_head, item):
             k, v = (T.alloc_shared((bm, dim), dtype) for _ in range(2))
-            q, d_out = (T.alloc_shared((bn, dim), dtype) for _ in range(2))
-            log_sum, mean = (T.alloc_shared((bn,), "float32") for _ in range(2))
-            score, d_weight = (T.alloc_fragment((bm, bn), "float32") for _ in range(2))
-            weight, d_score = (T.alloc_fragment((bm, bn), dtype) for _ in range(2))
+            q, d_out = (T.alloc_shared((bq, dim), dtype) for _ in range(2))
+            log_sum, mean = (T.alloc_shared((bq,), "float32") for _ in range(2))
+            score, d_weight = (T.alloc_fragment((bm, bq), "float32") for _ in range(2))
+            weight, d_score = (T.alloc_fragment((bm, bq), dtype) for _ in range(2))
             d_k, d_v = (T.alloc_fragment((bm, dim), "float32") for _ in range(2))
 
             T.copy(K[item, kv_head, tile * bm, 0], k)
             T.copy(V[item, kv_head, tile * bm, 0], v)
             T.clear(d_k)
             T.clear(d_v)
-            first = tile * bm // bn * group if causal else 0
-            for step in T.Pipelined(first, T.ceildiv(seq, bn) * group, num_stages=stages):
-                head, top = kv_head * group + step % group, step // group * bn
+            first = tile * bm // bq * group if causal else 0
+            for step in T.Pipelined(first, T.ceildiv(seq, bq) * group, num_stages=stages):
+                head, top = kv_head * group + step % group, step // group * bq
                 T.copy(Q[item, head, top, 0], q)
                 T.copy(dOut[item, head, top, 0], d_out)
                 T.copy(LogSum[item, head, top], log_sum)
                 T.copy(Mean[item, head, top], mean)
                 T.gemm(k, q, score, transpose_B=True, clear_accum=True, policy=BY_ROWS)
                 T.gemm(v, d_out, d_weight, transpose_B=True, clear_accum=True, policy=BY_ROWS)
-                for i, j in T.Parallel(bm, bn):
+                for i, j in T.Parallel(bm, bq):
                     score[i, j] = masked(score[i, j], top + j, tile * bm + i, seq, causal)
-                for i, j in T.Parallel(bm, bn):
+                for i, j in T.Parallel(bm, bq):
                     score[i, j] = T.exp2(score[i, j] * (scale * LOG2_E) - log_sum[j])
-                for i, j in T.Parallel(bm, bn):
+                for i, j in T.Parallel(bm, bq):
                     weight[i, j] = score[i, j]
                     d_score[i, j] = score[i, j] * (d_weight[i, j] - mean[j])
                 T.gemm(weight, d_out, d_v, policy=BY_ROWS)

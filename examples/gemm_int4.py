@@ -1,7 +1,7 @@
 """A linear layer with 4-bit weights, which are unpacked in registers on their way to the matrix unit.
 
-A weight is (code - 8) × scale, with one scale for each group of 128 along K. A group takes 64 bytes: their low halves
-hold its first 64 codes, and their high halves the rest. As in `gemm_small_m.py`, the kernel computes W Xᵀ.
+A weight is (code - 8) × scale, with one scale for each group of 128 along K. A group takes 16 words, and its code k
+is the hexadecimal digit k // 16 of word k % 16. As in `gemm_small_m.py`, the kernel computes W Xᵀ.
 """
 
 import torch
@@ -10,7 +10,7 @@ import tilelang
 import tilelang.language as T
 
 GROUP = 128
-HALF = GROUP // 2
+WORDS = GROUP // 8
 
 
 @tilelang.jit(out_idx=[-1])
@@ -21,24 +21,26 @@ def gemm_int4(M, N, K, dtype="bfloat16", bm=16, bn=64, stages=4, threads=128):
     @T.prim_func
     def main(
         X: T.Tensor((M, K), dtype),
-        Packed: T.Tensor((N, K // 2), "uint8"),
+        Packed: T.Tensor((N, K // 8), "uint32"),
         Scales: T.Tensor((K // GROUP, N), dtype),
         Y: T.Tensor((M, N), dtype),
     ):
         with T.Kernel(T.ceildiv(N, bn), T.ceildiv(M, bm), threads=threads) as (col, row):
             x = T.alloc_shared((bm, GROUP), dtype)
-            packed = T.alloc_shared((bn, HALF), "uint8")
+            packed = T.alloc_shared((bn, WORDS), "uint32")
             scale = T.alloc_shared((bn,), dtype)
             w = T.alloc_fragment((bn, GROUP), dtype)
             total = T.alloc_fragment((bn, bm), "float32")
             T.clear(total)
             for group in T.Pipelined(K // GROUP, num_stages=stages):
                 T.copy(X[row * bm, group * GROUP], x)
-                T.copy(Packed[col * bn, group * HALF], packed)
+                T.copy(Packed[col * bn, group * WORDS], packed)
                 T.copy(Scales[group, col * bn], scale)
                 for j, k in T.Parallel(bn, GROUP):
-                    code = (packed[j, k % HALF] >> (k // HALF * 4)) & 15
-                    w[j, k] = T.cast(code - 8, dtype) * scale[j]
+                    # Chips multiply floats faster than they shift integers, so the digit is converted in its place.
+                    place = T.uint32(1) << T.uint32(k // WORDS * 4)
+                    code = T.float32(packed[j, k % WORDS] & (place * 15)) / T.float32(place)
+                    w[j, k] = (code - 8) * scale[j]
                 T.gemm(w, x, total, transpose_B=True)
             for j, i in T.Parallel(bn, bm):
                 Y[row * bm + i, col * bn + j] = total[j, i]
@@ -54,8 +56,8 @@ def quantise(w):
 
 
 def pack(codes):
-    low, high = codes.unflatten(1, (-1, 2, HALF)).unbind(2)
-    return (low | high << 4).flatten(1)
+    digits = codes.int().unflatten(1, (-1, 8, WORDS)).unbind(2)
+    return sum(digit << 4 * place for place, digit in enumerate(digits)).flatten(1).view(torch.uint32)
 
 
 def dequantise(codes, scales):

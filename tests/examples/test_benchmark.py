@@ -13,7 +13,7 @@ import pytest
 
 import tilelang
 import tilelang.language as T
-from benchmarks import contest, kernels, plain, processes, report, rivals
+from benchmarks import contest, document, kernels, plain, processes, report, rivals
 from benchmarks.work import Goal, tiles
 
 
@@ -94,6 +94,16 @@ def test_goals_are_judged_by_the_least_and_the_mean():
         "gemm: least 0.900, goal 0.95 MISSED; geometric mean of 2 1.200, goal 1.00 met"
     ]
     assert "MISSED" in next(report.summary([results[1], contest.Result("gemm", "", 1, "")], goals))
+
+
+def test_figures_replace_only_their_part_of_the_page():
+    result = contest.Result("gemm", "8x8", 2e9, "TFLOP/s", "cuBLAS", {"cuBLAS": 1, "Triton": 2, contest.OURS: 0.8})
+    result.chosen[contest.OURS] = "64/64"
+    old = "above\n<!-- table -->\nstale\n<!-- end -->\n<!-- host -->\nkept\n<!-- end -->\n"
+    row = "| `gemm` | 8×8 | cuBLAS | 2 TFLOP/s | **1.250** | 64/64 | Triton 0.50 |"
+    assert document.fill(old, "table", list(document.speeds([result]))[2:]) == old.replace("stale", row)
+    with pytest.raises(ValueError, match="no part marked 'goals'"):
+        document.fill(old, "goals", [])
 
 
 def test_the_worker_outlives_a_crash_and_a_hang():
