@@ -171,9 +171,20 @@ class _Chooser:
     def only_stored_apart(self, copy: ir.Copy) -> bool:
         """Whether all other uses of the destination tensor are copies to other parts of it."""
         others = [other.dst for other in self.paths if other.dst.buffer is copy.dst.buffer and other is not copy]
-        return len(others) + 1 == self.uses[copy.dst.buffer.storage] and all(
+        return len(others) + 1 + self.uses_instead(copy) == self.uses[copy.dst.buffer.storage] and all(
             self.apart(copy.dst, other) for other in others
         )
+
+    def uses_instead(self, copy: ir.Copy) -> int:
+        """How often the destination tensor is used, other than by copies, in branches that exclude this copy."""
+        path, count = self.paths[copy], 0
+        for outer, (taken, _) in zip(dataflow.enclosing(path), path[1:], strict=True):
+            if not isinstance(outer, ir.If):
+                break
+            other = ir.walk(outer.otherwise if taken is outer.then else outer.then)
+            accesses = (access for stmt in other if not isinstance(stmt, ir.Copy) for access in ir.own_accesses(stmt))
+            count += sum(access.region.buffer.storage is copy.dst.buffer.storage for access in accesses)
+        return count
 
     def apart(self, one: ir.Region, other: ir.Region) -> bool:
         if ir.loads_in(one.origin, other.origin):

@@ -41,7 +41,7 @@ def _version(ctx: Context, loop: ir.Parallel) -> ir.Block | None:
         if isinstance(part, ir.Op) and part.op == "select" and _rarity(part.args[1]) != _rarity(part.args[2]):
             condition, truth = part.args[0], _rarity(part.args[1]) < _rarity(part.args[2])
             by_indices = not (ir.loads_in(condition) or ir.vars_in(condition) & inner)
-            if by_indices and not isinstance(test := _everywhere(ctx, loop, condition, truth), ir.Const):
+            if by_indices and not isinstance(test := everywhere(ctx, loop, condition, truth), ir.Const):
                 usual[condition] = ir.as_expr(truth)
                 tests.append(test)
     if not tests:
@@ -59,16 +59,16 @@ def _rarity(arm: ir.Expr) -> int:
     return (1 + (abs(arm.value) > 1e3 or math.isnan(arm.value))) if isinstance(arm, ir.Const) else 0
 
 
-def _everywhere(ctx: Context, loop: ir.Parallel, condition: ir.Expr, truth: bool) -> ir.Expr:
+def everywhere(ctx: Context, loop: ir.Parallel, condition: ir.Expr, truth: bool) -> ir.Expr:
     """A test that passes only if `condition` equals `truth` at every point of the loop."""
     if not ir.vars_in(condition) & set(loop.vars):
         return condition if truth else ir.negate(condition)
     match condition:
         case ir.Op("not", (inner,)):
-            return _everywhere(ctx, loop, inner, not truth)
+            return everywhere(ctx, loop, inner, not truth)
         case ir.Op("and" | "or" as op, args):
             return ir.apply(
-                "and" if (op == "and") == truth else "or", *(_everywhere(ctx, loop, arg, truth) for arg in args)
+                "and" if (op == "and") == truth else "or", *(everywhere(ctx, loop, arg, truth) for arg in args)
             )
         case ir.Op("lt" | "le" as op, (left, right)) if left.dtype in (ir.INT32, ir.INT64):
             shortfall = left - right + int(op == "lt") if truth else right - left + int(op == "le")

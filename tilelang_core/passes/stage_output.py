@@ -8,7 +8,7 @@ from collections import Counter
 
 from tilelang_core import ir
 from tilelang_core.layout import SLOT, THREAD, Layout
-from tilelang_core.passes import dataflow, normalise, place
+from tilelang_core.passes import dataflow, masks, normalise, place
 from tilelang_core.passes.context import Context
 
 _WELL_COALESCED_BYTES = 64
@@ -19,7 +19,9 @@ _CHUNK_BYTES = 16384
 def stage_output(ctx: Context, body: ir.Block) -> ir.Block:
     if not ctx.fit.stage_output:
         return body
-    return ir.rewrite(body, stmt=lambda stmt: _stage(ctx, stmt) if isinstance(stmt, ir.Parallel) else None)
+    return ir.rewrite(
+        body, stmt=lambda s: (_stage(ctx, s) or _stage_unmasked(ctx, s)) if isinstance(s, ir.Parallel) else None
+    )
 
 
 def _coalesced_elements(layout: Layout) -> int:
@@ -59,6 +61,21 @@ def _stage(ctx: Context, loop: ir.Parallel) -> list[ir.Stmt] | None:
         ):
             return _in_chunks(ctx, loop, store, target)
     return None
+
+
+def _stage_unmasked(ctx: Context, loop: ir.Parallel) -> list[ir.Stmt] | None:
+    """A loop that stores under a condition is staged in the tiles where that holds throughout."""
+    if len(loop.body) != 1 or not isinstance(mask := loop.body[0], ir.If) or mask.otherwise:
+        return None
+    # All threads must come to the same verdict.
+    if ctx.launch.thread in ir.vars_in(mask.condition) or ir.loads_in(mask.condition):
+        return None
+    if (is_whole := masks.everywhere(ctx, loop, mask.condition, True)) is ir.FALSE:
+        return None
+    (unmasked,) = ctx.clone((dataclasses.replace(loop, body=mask.then),))
+    assert isinstance(unmasked, ir.Parallel)
+    staged = _stage(ctx, unmasked)
+    return staged and list(ir.when(is_whole, ir.located(staged, loop), [loop]))
 
 
 def _chunk_layout(layout: Layout, element_bytes: int) -> tuple[int, Layout] | None:
