@@ -89,7 +89,7 @@ class Advance(Stmt):
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Need(Stmt):
-    """Does nothing, but counts as reading `buffers`, so that synchronisation for them comes here."""
+    """Does nothing, but counts as its engine's reading `buffers`, so that synchronisation for them comes here."""
 
     buffers: tuple[Buffer, ...]
 

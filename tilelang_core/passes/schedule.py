@@ -129,11 +129,16 @@ def _prefetch(ctx: Context, loop: ir.For, tiles: list[ir.Buffer]) -> ir.Block:
         return [*guarded, *map(ir.Commit, dict.fromkeys(copy.engine for copy in early.values()))]
 
     work = ir.substitute(ir.replace_statements(loop.body, dict.fromkeys(early.values(), ())), storage)
-    ahead = load(loop.var + (slots - 1), slots - 1)
+    products = (stmt for stmt in ir.walk(work) if isinstance(stmt, ir.Gemm) and ir.reads([stmt]) & {*storage.values()})
+    reader = next((product.engine for product in products if _completion(ctx, product) == "counted"), "")
+    # Such an engine is still reading the previous slot. Its fence may wait for loads, so they come just after it.
+    distance = max(1, slots - 2) if reader else slots - 1
+    ahead = load(loop.var + distance, distance)
     # Waiting first lets one barrier both publish this stage and free the previous one. With slots to spare the loads
     # come last, where they fill the gaps between the work's final instructions.
-    steady = (ir.Need(tuple(storage.values())), *((*work, *ahead) if slots > 2 else (*ahead, *work)), ir.Advance(ring))
-    prologue = [stmt for first in range(slots - 1) for stmt in load(ir.Const(first, loop.var.dtype), first)]
+    ordered = (*work, *ahead) if slots > 2 and not reader else (*ahead, *work)
+    steady = (ir.Need(tuple(storage.values()), engine=reader), *ordered, ir.Advance(ring))
+    prologue = [stmt for first in range(distance) for stmt in load(ir.Const(first, loop.var.dtype), first)]
     pipelined = dataclasses.replace(loop, extent=count, body=ir.located(steady, loop))
     result = (*opening, *prologue, pipelined, ir.Drained(ring))
     ctx.prover.learn(result)

@@ -49,7 +49,7 @@ def _commit(ctx: Context, block: ir.Block) -> ir.Block:
     following: list[ir.Stmt] = []
     for stmt in reversed(block):
         joins = isinstance(stmt, ir.Copy) and _is_grouped(ctx, stmt, following)
-        if ctx.chip.engine(stmt.engine).completion == "counted" and not joins:
+        if ctx.chip.engine(stmt.engine).completion == "counted" and not (joins or isinstance(stmt, ir.Need)):
             following.append(ir.Commit(stmt.engine, span=stmt.span))
         following.append(ir.map_blocks(stmt, lambda nested: _commit(ctx, nested)))
     return tuple(reversed(following))
