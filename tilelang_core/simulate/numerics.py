@@ -105,7 +105,7 @@ def _extreme(op: str, a: Value, b: Value) -> Value:
 
 
 def _power(base: Value, exponent: Value) -> Value:
-    return np.power(base.astype(np.float64), exponent.astype(np.float64))
+    return np.float_power(base.astype(np.float64), exponent.astype(np.float64))
 
 
 _BASIC: dict[str, Callable[..., Value]] = {

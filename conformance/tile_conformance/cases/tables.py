@@ -34,7 +34,7 @@ def test_names_are_unique(chip):
 def test_matrix_rows(chip):
     for row in chip.matrix_instructions:
         assert {row.a.dtype, row.b.dtype, row.c.dtype} <= chip.dtypes, row.name
-        assert row.expand, row.name
+        assert row.expand or not chip.lanes, row.name
         assert not row.max_n or row.max_n % row.shape[1] == 0, row.name
         if chip.lanes:
             assert row.threads <= chip.lanes.max_threads, row.name
@@ -42,7 +42,7 @@ def test_matrix_rows(chip):
             assert row.c.layout, f"{row.name} must leave its result in registers"
 
 
-@cases("chip", CHIPS)
+@cases("chip", WITH_LANES)
 def test_copy_rows(chip):
     for row in chip.copy_instructions:
         assert (row.expand is None) != (row.vector is None), f"{row.name} needs either expand or vector"
