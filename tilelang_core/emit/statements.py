@@ -158,7 +158,9 @@ class Printer(ExpressionPrinter, abc.ABC):
             start, limit = f"{start}, {end} = {limit}", end
         # A loop that waits for other engines gains nothing from unrolling, and its registers are scarce.
         waits = any(isinstance(stmt, ir.Await | ir.Wait) for stmt in ir.walk(loop.body))
-        hint = ["#pragma unroll"] if loop.kind == "unrolled" else ["#pragma unroll 1"] * waits
+        hint = ["#pragma unroll 1"] * waits
+        if loop.kind == "unrolled":
+            hint = ["#pragma unroll 1" if _sweeps_spilled_array(loop) else "#pragma unroll"]
         lines = [*hint, *self.braced(f"for ({start}; {var} < {limit}; ++{var})", loop.body)]
         self.names.release(loop.var)
         return lines
@@ -206,3 +208,10 @@ class Printer(ExpressionPrinter, abc.ABC):
                 pattern += "%lld" if is_signed else "%llu"
                 values.append(ir.cast(piece, ir.INT64 if is_signed else ir.UINT64))
         return f"printf({self.arguments([pattern + chr(10), *values])})"
+
+
+def _sweeps_spilled_array(loop: ir.For) -> bool:
+    """An array of over 512 words is in memory whatever we do, and unrolling over it takes minutes to compile."""
+    arrays = (buffer for buffer in ir.touches(loop.body) if buffer.memory == ir.LOCAL)
+    large = any((ir.as_int(array.size) or 0) * array.dtype.bits > 512 * 32 for array in arrays)
+    return large and (ir.as_int(loop.extent) or 0) > 16

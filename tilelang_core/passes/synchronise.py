@@ -84,6 +84,7 @@ class _Synchroniser:
         self.read_by_threads = {load.buffer.storage for load in loads} | ir.reads(operands)
         self.fences: dict[tuple[ir.Buffer, str], str | None] = {}
         self.jumps: list[_State] = []
+        self.iterated: dict[object, tuple[ir.Block, _State]] = {}
         self.diverged = False
 
     def fence_after(self, access: Footprint) -> str | None:
@@ -222,6 +223,13 @@ class _Synchroniser:
         return (*steps, *result), _merge(state, left)
 
     def iterate(self, loop: ir.For | ir.While, entry: _State, team: Threads) -> tuple[ir.Block, _State]:
+        """Remembered, since each enclosing loop comes here several times."""
+        key = (loop, self.diverged, *((access, access.stmt, progress) for access, progress in entry.items()))
+        if key not in self.iterated:
+            self.iterated[key] = self.fixed_point(loop, entry, team)
+        return self.iterated[key]
+
+    def fixed_point(self, loop: ir.For | ir.While, entry: _State, team: Threads) -> tuple[ir.Block, _State]:
         outer_jumps = self.jumps
         while True:
             self.jumps = []
