@@ -6,7 +6,7 @@ SOURCES := tilelang tilelang_core $(patsubst %/__init__.py,%,$(wildcard plugins/
 TESTS := tests $(wildcard plugins/*/tests conformance)
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-slow lint wheels install
+.PHONY: demo test test-slow lint docs wheels install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(SOURCES)
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
 
 install: $(INSTALLED)
 
