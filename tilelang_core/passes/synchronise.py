@@ -234,6 +234,11 @@ class _Synchroniser:
         while True:
             self.jumps = []
             body, left = self.block(loop.body, entry, team)
+            if isinstance(loop, ir.For) and ir.as_int(loop.extent) is None and dataflow.contains(loop.body, ir.Need):
+                # Compilers copy registers that threads update round such a loop, so those must be at rest by its end.
+                own = [key for key in self.in_registers(loop.body, team) if key.engine == self.chip.engine("").name]
+                steps, left = self.order(own, left, team)
+                body = (*body, *ir.located(steps, loop))
             if isinstance(loop, ir.While):
                 steps, left = self.order(self.footprints.of(loop, team), left, team)
                 body, left = (*body, *ir.located(steps, loop)), self.record(self.footprints.of(loop, team), left)
