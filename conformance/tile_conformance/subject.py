@@ -74,6 +74,10 @@ def _excuses(chip: Chip, program: ir.Program, marks: Collection[str]) -> Iterato
             if isinstance(stmt, ir.Atomic) and not chip.lanes and stmt.buffer.memory == ir.GLOBAL:
                 is_plain = stmt.op == "add" and stmt.result is None and stmt.buffer.dtype.bits < 64
                 yield from ["atomics beyond a plain addition"] * (not is_plain)
+            if isinstance(stmt, ir.Atomic) and chip.lanes and stmt.buffer.dtype.bits > chip.lanes.atomic_bits:
+                yield from ["wide atomics beyond a plain addition"] * (stmt.op != "add" or stmt.result is not None)
+            if isinstance(stmt, ir.Barrier) and stmt.count is not None and chip.lanes and chip.lanes.barriers == 1:
+                yield "a barrier for part of a block"
         on_chip = (each for each in ir.buffers_in(launch.body) if each.memory != ir.GLOBAL)
         if not chip.lanes and not all(ir.is_constant(each.shape) for each in on_chip):
             yield "tiles of run-time shape"

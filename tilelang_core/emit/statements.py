@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import itertools
 import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
@@ -164,6 +165,15 @@ class Printer(ExpressionPrinter, abc.ABC):
         lines = [*hint, *self.braced(f"for ({start}; {var} < {limit}; ++{var})", loop.body)]
         self.names.release(loop.var)
         return lines
+
+    def before_global_writes(self) -> set[ir.Stmt]:
+        """The kernel's statements at which no access to global memory can need ordering."""
+        body = self.kernel.body
+        written = {buffer for buffer in ir.writes(body) if buffer.memory == ir.GLOBAL}
+        opaque = any(isinstance(stmt, ir.Call) and stmt.operation == ir.operations.EXTERN for stmt in ir.walk(body))
+        if opaque or written & ir.reads(body):
+            return set()
+        return set(ir.walk(itertools.takewhile(lambda stmt: not written & ir.writes([stmt]), body)))
 
     def swapping_atomic(self, stmt: ir.Atomic, compare_and_swap: str) -> str:
         """Any relaxed update, by a function `(word*, expected, wanted)` that returns the word it found."""

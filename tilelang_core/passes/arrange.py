@@ -1,6 +1,6 @@
 """Chooses how tiles lie in shared memory, on chips whose instructions do not dictate it.
 
-An operand's neighbours along K become adjacent, since a thread reads several at once. Then panels and swizzles are
+The elements that a lane reads together, mostly neighbours along K, become adjacent. Then panels and swizzles are
 tried against every access to the tile, and those that keep the banks busy for the fewest turns are taken.
 """
 
@@ -54,9 +54,14 @@ def _adjacent_dims(ctx: Context, body: ir.Block) -> dict[ir.Buffer, int]:
     depths: dict[ir.Buffer, set[int]] = {buffer: set() for buffer in ir.buffers_in(body) if buffer in ctx.scratch}
     for gemm, team in ctx.walk(body):
         if isinstance(gemm, ir.Gemm):
-            by_warps = matrix.tiling_of(ctx, gemm, team).row.threads > 1
-            for buffer, k_last in ((gemm.a.buffer, not gemm.transpose_a), (gemm.b.buffer, gemm.transpose_b)):
-                depths.setdefault(buffer, set()).add(len(buffer.shape) - (1 if k_last or not by_warps else 2))
+            row = matrix.tiling_of(ctx, gemm, team).row
+            for buffer, layout, k_dim, transposed in (
+                (gemm.a.buffer, row.a.layout, 1, gemm.transpose_a),
+                (gemm.b.buffer, row.b.layout, 0, gemm.transpose_b),
+            ):
+                along = next((digit.dim for digit in layout.on(SLOT) if digit.extent > 1), k_dim) if layout else k_dim
+                is_last = row.threads == 1 or (along == 1) != transposed
+                depths.setdefault(buffer, set()).add(len(buffer.shape) - (1 if is_last else 2))
     plain = place.plain_buffers(body)
     return {
         tile: max(dims, default=len(tile.shape) - 1)

@@ -118,6 +118,8 @@ class Lanes(Model):
     """What the blocks on one core share. Reports estimate occupancy from these."""
     barriers: PositiveInt = 1
     """Numbered barriers. With more than one, part of a block can synchronise alone."""
+    atomic_bits: PositiveInt = 64
+    """On wider elements, the plugin may refuse every atomic but an addition that returns nothing."""
     max_grid: tuple[int, int, int] = (2**31 - 1, 2**31 - 1, 2**31 - 1)
 
 

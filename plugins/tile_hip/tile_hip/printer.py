@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
@@ -86,7 +85,7 @@ class HipPrinter(Printer):
         return "extern __shared__ __attribute__((aligned(16))) char tl_memory[];", "tl_memory"
 
     def declarations(self, statements: list[ir.Stmt]) -> Iterator[str]:
-        self.lds_barriers = _before_global_writes(self.kernel.body)
+        self.lds_barriers = self.before_global_writes()
         yield from super().declarations(statements)
         if any(waves.is_partial(stmt, self.threads) for stmt in statements):
             self.require(library.BARRIER, library.LANE, library.partial_barrier(waves.BARRIERS))
@@ -170,12 +169,3 @@ class HipPrinter(Printer):
         text = f"{call.args[0]}({', '.join(map(argument, call.args[1:]))})"
         gives_half = call.result is not None and call.result.dtype == ir.FLOAT16
         return f"tl_bits_as<{self.type(ir.FLOAT16)}, half_t>({text})" if gives_half else text
-
-
-def _before_global_writes(body: ir.Block) -> set[ir.Stmt]:
-    """The statements at which no access to global memory can need ordering."""
-    written = {buffer for buffer in ir.writes(body) if buffer.memory == ir.GLOBAL}
-    opaque = any(isinstance(stmt, ir.Call) and stmt.operation == _OPERATIONS.EXTERN for stmt in ir.walk(body))
-    if opaque or written & ir.reads(body):
-        return set()
-    return set(ir.walk(itertools.takewhile(lambda stmt: not written & ir.writes([stmt]), body)))

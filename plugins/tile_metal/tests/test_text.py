@@ -46,6 +46,9 @@ def test_gemm_in_fewer_stages(plain, checked, dtype, b_is_nk):
     a, b = (torch.randint(-4, 5, shape).to(getattr(torch, dtype)) for shape in ((70, 256), (256, 72)))
     assert torch.equal(kernel(a, b.T.contiguous() if b_is_nk else b), a.float() @ b.float())
     assert f"simdgroup_8x8x8_{dtype}" in [remark.instruction for remark in kernel.report]
+    # Both of a lane's elements come in one read, and barriers leave the prefetches in flight.
+    assert not re.search(r"_operand\[[^=\n]* = [ab]\[", kernel.get_kernel_source())
+    assert "mem_device" not in kernel.get_kernel_source()
 
 
 def test_attention(plain, checked):

@@ -54,7 +54,7 @@ class MetalPrinter(Printer):
         super().__init__()
         self.fast_math = fast_math
         self.is_coherent = False
-        self.fenced = ""
+        self.local_barriers: set[ir.Stmt] = set()
 
     def source(self, kernels: Sequence[ir.Kernel]) -> str:
         return f"{library.HEADING.strip()}\n{super().source(kernels)}"
@@ -64,8 +64,6 @@ class MetalPrinter(Printer):
 
     def function(self, kernel: ir.Kernel) -> Iterator[str]:
         self.is_coherent = any(isinstance(s, ir.Atomic) and s.order != "relaxed" for s in ir.walk(kernel.body))
-        writes_global = any(buffer.memory == ir.GLOBAL for buffer in ir.writes(kernel.body))
-        self.fenced = "mem_flags::mem_threadgroup" + " | mem_flags::mem_device" * writes_global
         return super().function(kernel)
 
     def type(self, dtype: ir.DType) -> str:
@@ -128,6 +126,7 @@ class MetalPrinter(Printer):
         return f"threadgroup ulong2 tl_memory[{words}];", "(threadgroup char*)&tl_memory[0]"
 
     def declarations(self, statements: list[ir.Stmt]) -> Iterator[str]:
+        self.local_barriers = self.before_global_writes()
         for position, var in enumerate(each for each in self.kernel.arguments if isinstance(each, ir.Var)):
             word = f"tl_scalars[{position}]"
             value = f"as_type<float>(uint({word}))" if var.dtype.is_float else word
@@ -145,10 +144,14 @@ class MetalPrinter(Printer):
             return [*before, *super().statement(stmt), *after]
         return super().statement(stmt)
 
+    def fenced(self, barrier: ir.Stmt) -> str:
+        """Device memory is left out where it can be, so that prefetches stay in flight."""
+        return "mem_flags::mem_threadgroup" + " | mem_flags::mem_device" * (barrier not in self.local_barriers)
+
     def synchronisation(self, stmt: ir.Stmt) -> Iterable[str]:
         if not isinstance(stmt, ir.Barrier):
             raise CompilerBug(f"Metal cannot print `{stmt}`", stmt.span)
-        return [f"threadgroup_barrier({self.fenced});"]
+        return [f"threadgroup_barrier({self.fenced(stmt)});"]
 
     def atomic(self, stmt: ir.Atomic) -> str:
         dtype, space, change = stmt.buffer.dtype, self.space(stmt.buffer), "given"
@@ -172,7 +175,7 @@ class MetalPrinter(Printer):
             self.require(library.VOTES)
             return f"tl_{operation.name}({self.arguments(args)}, tl_lane)"
         if operation == _OPERATIONS.SYNC_WARP:
-            return f"simdgroup_barrier({self.fenced})"
+            return f"simdgroup_barrier({self.fenced(call)})"
         if operation == _OPERATIONS.EXTERN:
             return f"{args[0]}({self.arguments(args[1:])})"
         raise CompilerBug(f"Metal cannot print {operation.name}", call.span)
