@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from tilelang_core import ir
-from tilelang_core.passes import lay_out
+from tilelang_core.passes import lay_out, matrix
 from tilelang_core.passes.context import Context
 
 _WORTH_SPILLING = 2048
@@ -15,8 +16,11 @@ _WORTH_SPILLING = 2048
 def spill_scratch(ctx: Context, body: ir.Block) -> ir.Block:
     if not ctx.fit.spill_scratch:
         return body
-    # Accesses to global memory are synchronised only between `Parallel` loops.
-    outside = {access.region.buffer for stmt, _ in lay_out.thread_level(ctx, body) for access in ir.own_accesses(stmt)}
+    # Accesses to global memory are synchronised only between `Parallel` loops, and here around scalar products.
+    scalar = {row.name for row in matrix.scalar_rows()}
+    statements = (stmt for stmt, _ in lay_out.thread_level(ctx, body))
+    others = (stmt for stmt in statements if not (isinstance(stmt, ir.Gemm) and stmt.instruction in scalar))
+    outside = {access.region.buffer for stmt in others for access in ir.own_accesses(stmt)}
     grid = [ir.binary("max", extent, 0) for extent in ctx.launch.grid]
     block = ir.flatten(ctx.launch.blocks[::-1], grid[::-1])
     homes = {
@@ -32,7 +36,13 @@ def spill_scratch(ctx: Context, body: ir.Block) -> ir.Block:
             return homes[value.buffer][(block, *value.indices)]
         return None
 
-    def store(stmt: ir.Stmt) -> ir.Stmt | None:
+    def move(region: ir.Region) -> ir.Region:
+        home = homes.get(region.buffer)
+        return ir.Region(home, (block, *region.origin), (ir.ONE, *region.extents)) if home else region
+
+    def store(stmt: ir.Stmt) -> ir.Stmt | ir.Block | None:
+        if isinstance(stmt, ir.Gemm) and homes.keys() & {stmt.a.buffer, stmt.b.buffer}:
+            return ir.TeamBarrier(), dataclasses.replace(stmt, a=move(stmt.a), b=move(stmt.b)), ir.TeamBarrier()
         if isinstance(stmt, ir.Store) and stmt.buffer in homes:
             return ir.Store(homes[stmt.buffer], (block, *stmt.indices), stmt.value)
         return None
