@@ -138,3 +138,36 @@ def test_scalar_code(npu):
     torch.testing.assert_close(
         result, torch.stack([each.float() for each in expected]), rtol=2e-6, atol=1e-7, equal_nan=True
     )
+
+
+def test_transposed_float32_with_a_run_time_pitch(npu):
+    @T.prim_func
+    def main(A: T.Tensor((20, rows), "float32"), B: T.Tensor((20, 24), "float32"), C: T.Tensor((24,), "float32")):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((20, 40), "float32"), T.alloc_shared((20, 24), "float32")
+            product, sums = T.alloc_fragment((40, 24), "float32"), T.alloc_fragment((24,), "float32")
+            T.copy(A[0, 0], a)
+            T.copy(B, b)
+            T.gemm(a, b, product, transpose_A=True, clear_accum=True)
+            T.reduce_sum(product, sums, dim=0)
+            T.copy(sums, C)
+
+    a, b = torch.randint(-3, 4, (20, 33)).float(), torch.randint(-3, 4, (20, 24)).float()
+    assert torch.equal(tilelang.compile(main, out_idx=-1, target="ascend")(a, b), (a.T @ b).sum(0))
+
+
+def test_huaweis_headers_take_stores_that_add_or_clamp(cann):
+    """The CPU simulator ignores both, so they cannot be run."""
+
+    @T.prim_func
+    def main(A: T.Tensor((32, 32), "bfloat16"), C: T.Tensor((32, 32), "bfloat16"), Sum: T.Tensor(32, "float32")):
+        with T.Kernel(1, is_npu=True, threads=2):
+            a, c = T.alloc_L1((32, 32), "bfloat16"), T.alloc_L0C((32, 32), "float32")
+            T.copy(A, a)
+            T.gemm_v0(a, a, c, init=True)
+            T.copy(c, C, enable_relu=True)
+            for j in T.Parallel(32):
+                T.atomic_add(Sum[j], A[0, j] * A[1, 0])
+
+    kernel = tilelang.compile(main, compile_flags="-DONLY_CHECK")
+    assert "AtomicAdd" in kernel.get_kernel_source() and "NormalRelu" in kernel.get_kernel_source()

@@ -158,7 +158,13 @@ def describe(arch: str, trusts_author: bool = False) -> Chip:
         ),
         matrix_instructions=tuple(_matrix_instructions()),
         copy_instructions=tuple(
-            CopyInstruction(name=name, source=source, destination=destination, engine=engine, refuses=_refusal)
+            CopyInstruction(
+                name=f"{name} {source} to {destination}",
+                source=source,
+                destination=destination,
+                engine=engine,
+                refuses=_refusal,
+            )
             for name, source, destination, engine in paths
         ),
         # A pipe is not ordered even against itself.

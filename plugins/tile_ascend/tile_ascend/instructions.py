@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 _CHIP = chip.describe("either")
 assert _CHIP.cores
 _CORES = _CHIP.cores
-NAMES = {row.name for row in _CORES.instructions} | {row.name for row in _CHIP.copy_instructions}
-NAMES |= {"TASSIGN", "TFILLPAD", "TMATMUL", "TMATMUL_ACC", "TSEL"}
+NAMES = {row.name for row in _CORES.instructions}
+NAMES |= {"TASSIGN", "TLOAD", "TSTORE", "TEXTRACT", "TFILLPAD", "TMATMUL", "TMATMUL_ACC", "TSEL"}
 
 _TYPES = {"float16": "half", "float32": "float", "bool": "uint8_t"}
 _BLOCK_BYTES = 32
