@@ -95,6 +95,23 @@ def test_functions_that_metal_lacks(checked):
     torch.testing.assert_close(got.double(), expected, atol=0, rtol=5e-7, equal_nan=True)
 
 
+def test_directed_rounding(checked):
+    functions = [(f, mode) for f in (T.ieee_add, T.ieee_sub, T.ieee_mul) for mode in ("rn", "rz", "ru", "rd")]
+
+    @T.prim_func
+    def main(X: T.Tensor((512, 2), "float32"), Y: T.Tensor((12, 512), "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(512):
+                for row, (function, mode) in enumerate(functions):
+                    Y[row, i] = function(X[i, 0], X[i, 1], mode)
+
+    edges = torch.tensor([0, 1, 1e-45, 1e-20, 3.4e38, torch.inf])
+    x = torch.cat([torch.cartesian_prod(*[torch.cat([edges, -edges])] * 2), torch.randn(368, 2)])
+    got = checked(tilelang.compile(main, out_idx=-1, target="host:metal"))(x)
+    expected = tilelang.compile(main, out_idx=-1, target="reference")(x)
+    torch.testing.assert_close(got, expected, atol=0, rtol=0, equal_nan=True)
+
+
 def test_atomics_that_metal_lacks(checked):
     @T.prim_func
     def main(X: T.Tensor((64,), "int64"), Sum: T.Tensor((1,), "int64"), Counts: T.Tensor((3,), "bfloat16")):
