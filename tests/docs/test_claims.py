@@ -30,6 +30,14 @@ def test_the_readme_installs_every_plugin(page):
     assert sorted(named) == sorted(path.parent.name for path in ROOT.glob("plugins/*/pyproject.toml"))
 
 
+def test_our_plugins_use_only_the_documented_members_of_context():
+    documented = set(re.findall(r"`([\w.]+)`", read("docs/plugins.md").split("| Of `Context` |")[1]))
+    sources = "".join(map(read, ROOT.glob("plugins/*/tile_*/**/*.py")))
+    used = {*re.findall(r"\bctx\.(\w+)", sources), *re.findall(r"\bprover\.\w+", sources)} - {"prover"}
+    assert "layouts" in used
+    assert used - documented == set()
+
+
 def test_what_porting_calls_missing_is_refused_with_a_fix():
     section = read("docs/porting.md").split("### What is missing")[1]
     names = re.findall(r"`T\.(\w+)`", " ".join(re.findall(r"^\|(.*?)\|", section, re.MULTILINE)))
