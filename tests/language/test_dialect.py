@@ -77,7 +77,7 @@ def test_a_dialect(registry, run):
     ],
 )
 def test_a_missing_or_broken_plugin_is_named(registry, use):
-    with pytest.raises(UnsupportedError, match=r"(?s)is not installed.*pip install tile-ascend"):
+    with pytest.raises(UnsupportedError, match=r"(?s)is not installed.*pip install ./plugins/tile_ascend"):
         use()
     registry.broken["ascend"] = ImportError("no toolkit")
     with pytest.raises(UnsupportedError, match="did not load: no toolkit"):

@@ -38,7 +38,7 @@ def _require_owner(name: str, registry: Any) -> None:
         failure = registry.broken.get(kind)
         state = f"did not load: {failure}" if failure else "is not installed."
         cause = f"`{name.rpartition('.')[2]}` comes from the plugin {hint['package']}, which {state}"
-        raise NameNotSupported(cause, here(), f"pip install {'--upgrade ' * bool(failure)}{hint['package']}")
+        raise NameNotSupported(cause, here(), hint["install"])
 
 
 def extensible(operation: _F) -> _F:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from tilelang_core import ir
 from tilelang_core.errors import CompilerBug, ResourceError
@@ -45,37 +45,44 @@ Observer = Callable[[Pass, Context, ir.Block], None]
 """Sees the result of each pass. Every attempt to fit a launch has a `Context` of its own."""
 
 
-def _stages(chip: Chip) -> dict[str, list[Pass]]:
-    """Layouts and thread-level code exist only where there are lanes; elsewhere values travel between memories."""
-
-    def with_lanes(*passes: Pass, otherwise: tuple[Pass, ...] = ()) -> tuple[Pass, ...]:
-        return passes if chip.lanes else otherwise
-
-    return {
-        "place": [
-            normalise.normalise,
-            fit.economise,
-            *with_lanes(teams.find_teams, fragments.settle_homes),
-            place.place_gemms,
-            *with_lanes(elementwise.to_loops, otherwise=laneless.PLACE),
-        ],
+_WITH_LANES: dict[str, Sequence[Pass]] = {
+    "place": [
+        normalise.normalise,
+        fit.economise,
+        teams.find_teams,
+        fragments.settle_homes,
+        place.place_gemms,
+        elementwise.to_loops,
+    ],
+    "layout": [
+        lay_out.lay_out,
+        convert.convert_layouts,
+        spill.spill_scratch,
+        stage_output.stage_output,
         # Which copies remain for the chip's engines is known only once results have been staged.
-        "layout": [
-            *with_lanes(lay_out.lay_out, convert.convert_layouts, spill.spill_scratch, stage_output.stage_output),
-            *with_lanes(copies.place_copies, arrange.arrange_tiles, finalize.combine_copies, masks.skip_masks),
-        ],
-        "schedule": [
-            schedule.schedule,
-            *with_lanes(prefetch.prefetch, blocks.map_blocks, teams.split_teams, otherwise=(laneless.guard_edges,)),
-        ],
-        # Reused bytes are hazards, so addresses come first.
-        "synchronise": [
-            *with_lanes(allocate.allocate, hand_over.hand_over, otherwise=(laneless.pack, laneless.hand_over)),
-            *with_lanes(overlap.overlap_products),
-            synchronise.synchronise,
-        ],
-        "lower": [*with_lanes(*TO_THREADS, otherwise=laneless.LOWER)],
-    }
+        copies.place_copies,
+        arrange.arrange_tiles,
+        finalize.combine_copies,
+        masks.skip_masks,
+    ],
+    "schedule": [schedule.schedule, prefetch.prefetch, blocks.map_blocks, teams.split_teams],
+    # Reused bytes are hazards, so addresses come first.
+    "synchronise": [allocate.allocate, hand_over.hand_over, overlap.overlap_products, synchronise.synchronise],
+    "lower": TO_THREADS,
+}
+_WITHOUT_LANES: dict[str, Sequence[Pass]] = {
+    "place": [normalise.normalise, fit.economise, place.place_gemms, *laneless.PLACE],
+    "layout": [],
+    "schedule": [schedule.schedule, laneless.guard_edges],
+    "synchronise": [laneless.pack, laneless.hand_over, synchronise.synchronise],
+    "lower": laneless.LOWER,
+}
+
+
+def _stages(chip: Chip) -> Mapping[str, Sequence[Pass]]:
+    if chip.lanes is None:
+        return _WITHOUT_LANES
+    return sequential.STAGES if chip.lanes.sequential else _WITH_LANES
 
 
 def lower(program: ir.Program, chip: Chip, options: Options, general: bool, observe: Observer | None = None) -> Lowered:
@@ -102,7 +109,7 @@ def lower(program: ir.Program, chip: Chip, options: Options, general: bool, obse
 
 
 def _run(ctx: Context, body: ir.Block, names: list[str], observe: Observer | None) -> ir.Block:
-    stages = sequential.STAGES if ctx.chip.lanes and ctx.chip.lanes.sequential else _stages(ctx.chip)
+    stages = _stages(ctx.chip)
     for name in names:
         for step in (*stages[name], *(own for after, own in ctx.chip.passes if after == name)):
             body = step(ctx, body)

@@ -29,7 +29,7 @@ class Plugin:
         if backend.contract > hooks.CONTRACT_VERSION:
             raise TargetError(
                 f"it needs plugin contract {backend.contract}, and this core has {hooks.CONTRACT_VERSION}",
-                fix="pip install --upgrade tilelang-core",
+                fix="install a newer tilelang-core",
             )
         self._manager.check_pending()
         self.backend = backend

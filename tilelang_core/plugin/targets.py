@@ -108,7 +108,7 @@ def _plugin_named(name: str) -> Plugin:
     if kind in broken:
         raise TargetError(f"the {kind} plugin is installed but did not load: {broken[kind]}") from broken[kind]
     if hint:
-        raise TargetError(f"the target {name!r} needs a plugin that is not installed", fix=_install(hint))
+        raise TargetError(f"the target {name!r} needs a plugin that is not installed", fix=hint["install"])
     known = ["auto", "reference", *(each for plugin in plugins.values() for each in _names(plugin))]
     failures = "".join(f"\nThe {kind} plugin did not load: {error}" for kind, error in broken.items())
     raise TargetError(
@@ -154,10 +154,6 @@ def _unknown_architecture(plugin: Plugin, arch: str) -> TargetError:
 
 def _nearest(name: str, known: Iterable[str]) -> str | None:
     return next((f"did you mean {match!r}?" for match in difflib.get_close_matches(name, list(known), 1)), None)
-
-
-def _install(hint: Mapping[str, Any]) -> str:
-    return f"pip install {hint['package']}"
 
 
 def _hint_for(name: str) -> Mapping[str, Any] | None:

@@ -34,11 +34,11 @@ def survey() -> Iterator[tuple[str, list[Fact]]]:
         yield ", ".join((kind, *plugin.backend.aliases)), facts
     for kind, error in sorted(broken.items()):
         fact = _failure("plugin", error, "did not load: ")
-        reinstall = f"pip install --force-reinstall {homes[kind].name}" if kind in homes else None
+        reinstall = f"install {homes[kind].name} again" if kind in homes else None
         yield kind, [fact._replace(fix=fact.fix or reinstall)]
     for hint in install_hints():
         if hint["kinds"][0] not in (*plugins, *broken):
-            yield ", ".join(hint["kinds"]), [Fact("plugin", "not installed", f"pip install {hint['package']}", False)]
+            yield ", ".join(hint["kinds"]), [Fact("plugin", "not installed", hint["install"], False)]
     yield "reference", [Fact("plugin", "none needed: it interprets kernels on CPU tensors")]
 
 

@@ -23,7 +23,7 @@ def _npu() -> Any:
     try:
         return importlib.import_module("torch_npu").npu
     except (ImportError, OSError, RuntimeError) as error:
-        fix = f"pip install 'tile-ascend[npu]', and {SET_UP}"
+        fix = f"pip install './plugins/tile_ascend[npu]', and {SET_UP}"
         raise TargetError(f"launching on an NPU needs torch-npu, which did not import: {error}", fix=fix) from None
 
 

@@ -98,7 +98,7 @@ def version() -> tuple[int, int]:
     except (RuntimeError, OSError) as error:
         raise TargetError(
             f"NVRTC, which builds CUDA kernels, did not load: {error}",
-            fix="install a CUDA build of torch, or pip install 'tile-cuda[cu13]' ('tile-cuda[cu12]' for CUDA 12)",
+            fix="install a CUDA build of torch, or pip install './plugins/tile_cuda[cu13]' ([cu12] for CUDA 12)",
         ) from None
     return major, minor
 
@@ -112,9 +112,9 @@ def _require(arch: str) -> None:
     if major * 10 + minor < min(supported):
         raise TargetError(
             f"{arch} needs NVRTC 12, and {installed} is installed",
-            fix="pip install 'tile-cuda[cu12]', with a CUDA 12 build of torch",
+            fix="pip install './plugins/tile_cuda[cu12]', with a CUDA 12 build of torch",
         )
-    raise TargetError(f"{arch} needs a newer NVRTC than {installed}", fix="pip install --upgrade 'tile-cuda[cu13]'")
+    raise TargetError(f"{arch} needs a newer NVRTC than {installed}", fix="pip install -U './plugins/tile_cuda[cu13]'")
 
 
 def _compile(source: str, arguments: Sequence[str]) -> tuple[bytes | None, str]:
@@ -149,7 +149,7 @@ def _failure(log: str) -> Exception:
     errors = "\n".join(line for line in log.strip().splitlines() if not line.startswith("ptxas info"))[:4000]
     if "open source file" in log:
         extra = f"cu{version()[0]}"
-        fix = f"pip install 'tile-cuda[{extra}]' for CUDA's headers, or name the folder with -I in compile_flags"
+        fix = f"pip install './plugins/tile_cuda[{extra}]' for CUDA's headers, or give -I in compile_flags"
         return TargetError(f"a header is missing:\n{errors}", fix=fix)
     if re.search(r"^nvrtc: error: (-|.*option)|^ptxas fatal.*option", log, re.MULTILINE):
         return ArgumentError(f"NVRTC refused a flag:\n{errors}", fix="correct compile_flags")
