@@ -115,7 +115,7 @@ class _Points:
         """An index as a table, plus terms that cannot be tabulated."""
         known, rest = np.zeros(self.size, np.int64), {}
         for factors, coefficient in self.facts.polynomial(index).items():
-            tables = [self.table(factor) for factor in factors]
+            tables: list[Any] = [self.table(factor) for factor in factors]
             if all(table is not None for table in tables):
                 known = known + coefficient * math.prod(tables)
             else:
@@ -162,7 +162,8 @@ class _Points:
 
 def _is_own_element(loop: ir.Parallel, element: ir.Load) -> bool:
     """The usual case, which needs no tables: each loop index is alone in an index of the element."""
-    facts, alone = Facts(), set()
+    facts = Facts()
+    alone: set[ir.Expr] = set()
     for index in element.indices:
         moving = [term for term in facts.polynomial(index) if ir.vars_in(term) & set(loop.vars)]
         alone.update(moving[0] if len(moving) == 1 else ())
@@ -220,7 +221,7 @@ def _check_reader(loop: ir.Parallel, reader: _Points, writers: Sequence[_Points]
     others = np.isin(place[: reader.size], place[sure]) & ~np.isin(visit[: reader.size], visit[possible])
     if (racing := others & reader.reached).any():
         raise KernelError(
-            f"This T.Parallel loop has a race: iteration {reader.describe(loop, racing.argmax())} "
+            f"This T.Parallel loop has a race: iteration {reader.describe(loop, int(racing.argmax()))} "
             f"reads `{reader.access.element}`, which another iteration writes.",
             reader.access.stmt.span,
             "Write the results to a second buffer, or split the loop in two.",

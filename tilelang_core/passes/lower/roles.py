@@ -100,8 +100,8 @@ def turn_rings(ctx: Context, body: ir.Block) -> ir.Block:
             case ir.Await(channel, _, _, (first, *_)):
                 ring, behind = channel.ring, -ctx.versions[first].ahead if first in ctx.versions else 0
                 last_lap = ir.cast(ctx.cursors[ring] < behind, ir.INT32) if behind else ir.ZERO
-                phase = phases[ring] ^ int(channel.primed) ^ last_lap
-                return dataclasses.replace(stmt, slot=slot_of(ctx, first), phase=phase)
+                parity = phases[ring] ^ int(channel.primed) ^ last_lap
+                return dataclasses.replace(stmt, slot=slot_of(ctx, first), phase=parity)
             case ir.Signal(_, (first, *_)):
                 return dataclasses.replace(stmt, slot=slot_of(ctx, first))
         return None
