@@ -42,7 +42,10 @@ def _rotate(ctx: Context, loop: ir.For) -> ir.Block | None:
         return None
     ctx.remark("schedule", "this product runs during the next iteration's elementwise work", products[-1].span)
 
-    previous = {tile: schedule.version(ctx, tile, -1) for tile in ir.buffers_in(tail) if tile in ctx.versions}
+    # The rings of outer loops stand still.
+    turning = {stmt.ring for stmt in loop.body if isinstance(stmt, ir.Advance)}
+    moved_on = (tile for tile in ir.buffers_in(tail) if tile in ctx.versions and ctx.versions[tile].ring in turning)
+    previous = {tile: schedule.version(ctx, tile, -1) for tile in moved_on}
     # Another role's statements keep the loop as it is. Each role counts its own way round the rings.
     unrotated = [dataclasses.replace(loop, body=_part(ctx, loop.body, agent)) for agent in agents - {main}]
     rest = tuple(stmt for stmt in _part(ctx, loop.body, main) if stmt not in tail)

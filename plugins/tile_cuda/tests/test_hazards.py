@@ -79,3 +79,25 @@ def test_a_late_product_keeps_its_operand_when_bytes_are_reused(steps):
 
     (a, b, c), _ = simulate(main)
     np.testing.assert_array_equal(c, np.clip(-a @ b, -1, 1).reshape(steps, 64, 64).sum(0) @ b)
+
+
+def test_a_late_product_reads_the_current_tile_of_an_outer_loop():
+    @T.prim_func
+    def main(K: T.Tensor((192, 64), "float16"), V: T.Tensor((192, 64), "float16"), C: T.Tensor(TILE, "float32")):
+        with T.Kernel(1, threads=128):
+            k, v = T.alloc_shared(TILE, "float16"), T.alloc_shared(TILE, "float16")
+            score, total = T.alloc_fragment(TILE, "float32"), T.alloc_fragment(TILE, "float32")
+            weight = T.alloc_fragment(TILE, "float16")
+            for outer in T.Pipelined(3, num_stages=2):
+                T.copy(V[outer * 64, 0], v)
+                for inner in T.Pipelined(3, num_stages=2):
+                    T.copy(K[inner * 64, 0], k)
+                    T.gemm(k, k, score, clear_accum=True)
+                    for i, j in T.Parallel(*TILE):
+                        weight[i, j] = T.clamp(score[i, j], -1, 1)
+                    T.gemm(weight, v, total)
+            T.copy(total, C)
+
+    (k, v, c), _ = simulate(main)
+    k, v = k.reshape(3, 64, 64), v.reshape(3, 64, 64)
+    np.testing.assert_array_equal(c, np.clip(k @ k, -1, 1).sum(0) @ v.sum(0))
