@@ -122,12 +122,16 @@ class _Vector:
             conditions: dict[ir.Load, set[tuple[ir.Expr, ...]]] = {}
             for load, under in _guarded_loads(stmt, ()):
                 conditions.setdefault(load, set()).add(under)
+            # Uses in loops and calls are replaced too, but their conditions are not followed.
+            others = (s for s in ir.walk([stmt]) if not isinstance(s, ir.Let | ir.Store | ir.Atomic | ir.If))
+            unfollowed = set(ir.loads_in(*ir.walk(others)))
             replacements: dict[ir.Load, ir.Load] = {}
             for load, paths in conditions.items():
                 if load.buffer.memory not in _MEMORIES or load.buffer.storage in changed or not is_known_outside(load):
                     continue
                 under = min(paths, key=len)
-                exact = (len(paths) == 1 or not under) and not dataflow.depends_on(under, inner | {self.lane})
+                covers_all = not under or (len(paths) == 1 and load not in unfollowed)
+                exact = covers_all and not dataflow.depends_on(under, inner | {self.lane})
                 if not (exact or self.is_harmless(load)) or (width := self.width(load)) == 1:
                     continue
                 key = (load, ir.all_of(under) if exact else ir.TRUE)
