@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field
 
@@ -9,10 +10,12 @@ import numpy as np
 
 from tilelang_core import ir
 from tilelang_core.layout import Layout, tables
-from tilelang_core.passes import allocate, ownership
+from tilelang_core.passes import allocate, dataflow, ownership
 from tilelang_core.passes.context import Context, Threads
 
 _NOBODY, _SEVERAL = -1, -2
+_SHIFTING = object()
+"""The pattern of an access that may come back to an element with another thread, in a later round of a loop."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +42,7 @@ class Footprints:
         self.ctx = ctx
         self._known: dict[ir.Stmt, list[Footprint]] = {}
         self._shared_elements: dict[tuple[bytes, bytes], bool] = {}
+        self._body = body
         asynchronous = ir.touches(stmt for stmt in ir.walk(body) if stmt.engine and not ir.blocks_of(stmt))
         self._watched = {b for b in ir.writes(body) if b.memory not in (ir.LOCAL, ir.FRAGMENT) or b in asynchronous}
         self._watched |= {buffer for buffer in asynchronous if buffer.memory == ir.FRAGMENT}
@@ -79,10 +83,34 @@ class Footprints:
         return found
 
     def _pattern(self, stmt: ir.Stmt, team: Threads, region: ir.Region) -> object:
+        if isinstance(stmt, ir.Parallel) and any(self._shifts(stmt, index) for index in region.origin):
+            return _SHIFTING
         if not isinstance(stmt, ir.Parallel) or (layout := self.ctx.loop_layouts[stmt.vars]).copies > 1:
             return None
         names = {var: ir.Load(_POSITION, (ir.Const(dim),)) for dim, var in enumerate(stmt.vars)}
         return None if ir.loads_in(region.origin) else (layout, team, ir.substitute(region.origin, names))
+
+    @functools.cached_property
+    def _changing(self) -> set[ir.Var]:
+        """The variables that the author's loops bind anew in each round. A loop over blocks is not the author's."""
+        loops = (stmt for stmt in ir.walk(self._body) if isinstance(stmt, dataflow.Loop))
+        in_parallel = set(ir.walk(stmt for stmt in ir.walk(self._body) if isinstance(stmt, ir.Parallel)))
+        bound = ({var for s in ir.walk([loop]) for var in ir.bound_by(s)} for loop in loops if loop not in in_parallel)
+        return {var for own in bound if own.isdisjoint(self.ctx.launch.blocks) for var in own}
+
+    def _shifts(self, loop: ir.Parallel, index: ir.Expr) -> bool:
+        """Whether two rounds of the loops around `loop` may give `index` one value at different points."""
+        prover, inner = self.ctx.prover, {var for stmt in ir.walk([loop]) for var in ir.bound_by(stmt)}
+        own, outer = ir.vars_in(index) & inner, (ir.vars_in(index) & self._changing) - inner
+        if not own or self._changing.isdisjoint(loop.vars):
+            return False
+        if ir.loads_in(index) or not own <= prover.extents.keys():
+            return True
+        start = ir.substitute(index, {var: ir.Const(0, var.dtype) for var in own})
+        first = ir.substitute(start, {var: ir.Const(0, var.dtype) for var in outer})
+        within = prover.simplify(index - start)
+        (low, high), step = prover.bounds(within), prover.divisor(prover.simplify(start - first))
+        return bool(ir.vars_in(within) & outer) or 0 < step <= high - low
 
     def _owners(self, stmt: ir.Stmt, team: Threads, region: ir.Region) -> bytes | None:
         ctx, buffer = self.ctx, region.buffer
@@ -126,7 +154,9 @@ class Footprints:
         if earlier.buffer is not later.buffer:
             return True
         if earlier.buffer.memory == ir.GLOBAL:
-            # A loop that only stores does not come back to its elements with other threads.
+            if earlier.pattern is _SHIFTING or later.pattern is _SHIFTING:
+                return True
+            # Otherwise a loop that only stores does not come back to its elements with other threads.
             restores = earlier.stmt is later.stmt and earlier.writes and later.writes
             return not restores and (earlier.pattern is None or earlier.pattern != later.pattern)
         if earlier.owners is None or later.owners is None:

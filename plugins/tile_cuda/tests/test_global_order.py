@@ -1,0 +1,42 @@
+"""The order of a block's collective accesses to global memory, where the simulator looks for no races."""
+
+import pytest
+
+import tilelang.language as T
+from tile_cuda.chip import describe
+from tilelang_core import ir
+from tilelang_core.passes.pipeline import lower
+from tilelang_core.plugin import Options
+
+
+def statements(program):
+    return list(ir.walk(lower(program, describe("sm_80", Options()), Options(), False).kernels[0].body))
+
+
+def barriers(program):
+    return sum(isinstance(stmt, ir.Barrier) for stmt in statements(program))
+
+
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize(("hop", "expected"), [(0, 0), (32, 1), (127, 1), (128, 0)])
+def test_windows_that_overlap_are_written_in_order(hop, expected, adds):
+    @T.prim_func
+    def main(A: T.Tensor((8, 128), "float32"), C: T.Tensor((1024,), "float32")):
+        with T.Kernel(1, threads=128):
+            for k in T.serial(8):
+                for i in T.Parallel(128):
+                    C[k * hop + i] = A[k, i] + (C[k * hop + i] if adds else 0)
+
+    assert barriers(main) == expected
+
+
+def test_rounds_of_a_scatter_are_ordered():
+    @T.prim_func
+    def main(Places: T.Tensor((8, 128), "int32"), C: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            for k in T.serial(8):
+                for i in T.Parallel(128):
+                    place = Places[k, i]
+                    C[place] = k
+
+    assert barriers(main) == 1
