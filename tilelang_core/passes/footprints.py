@@ -67,7 +67,8 @@ class Footprints:
                     continue
                 # The language orders a thread's own accesses to global memory no further than the hardware does.
                 is_global = buffer.memory == ir.GLOBAL
-                if is_global and ctx.chip.lanes and not isinstance(stmt, ir.Parallel):
+                looks_up = isinstance(stmt, ir.Copy) and not writes
+                if is_global and ctx.chip.lanes and not (isinstance(stmt, ir.Parallel) or looks_up):
                     continue
                 box = tuple(
                     (ctx.prover.bounds(start)[0], ctx.prover.bounds(start + extent - 1)[1])

@@ -40,3 +40,18 @@ def test_rounds_of_a_scatter_are_ordered():
                     C[place] = k
 
     assert barriers(main) == 1
+
+
+def test_a_gather_waits_for_the_indices_that_the_kernel_writes():
+    @T.prim_func
+    def main(A: T.Tensor((128, 64), "float32"), Rows: T.Tensor((128,), "int32"), C: T.Tensor((128, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((128, 64), "float32")
+            for i in T.Parallel(128):
+                Rows[i] = 127 - i
+            for i, j in T.Parallel(128, 64):
+                tile[i, j] = A[Rows[i], j]
+            T.copy(tile, C)
+
+    kinds = [type(stmt) for stmt in statements(main)]
+    assert kinds.index(ir.Store) < kinds.index(ir.Barrier) < kinds.index(ir.Commit)
