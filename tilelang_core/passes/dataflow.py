@@ -79,13 +79,16 @@ def needs_old_value(block: Iterable[ir.Stmt], buffer: ir.Buffer) -> bool | None:
 
 def is_live_after(path: Path, buffer: ir.Buffer) -> bool:
     """Whether what `buffer` holds after the statement at `path` may be read."""
+    may_jump = False
     for depth in reversed(range(len(path))):
         block, position = path[depth]
-        if (verdict := needs_old_value(block[position + 1 :], buffer)) is not None:
+        verdict = needs_old_value(block[position + 1 :], buffer)
+        if verdict or (verdict is False and not may_jump):
             return verdict
         outer = path[depth - 1][0][path[depth - 1][1]] if depth else None
         if isinstance(outer, Loop) and needs_old_value([outer], buffer):
             return True
+        may_jump = not isinstance(outer, Loop) and (may_jump or contains(block[position + 1 :], ir.Jump))
     return False
 
 

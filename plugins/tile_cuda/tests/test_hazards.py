@@ -101,3 +101,24 @@ def test_a_late_product_reads_the_current_tile_of_an_outer_loop():
     (k, v, c), _ = simulate(main)
     k, v = k.reshape(3, 64, 64), v.reshape(3, 64, 64)
     np.testing.assert_array_equal(c, np.clip(k @ k, -1, 1).sum(0) @ v.sum(0))
+
+
+def test_a_pipelined_tile_is_kept_where_a_break_skips_its_clearing():
+    @T.prim_func
+    def main(A: T.Tensor((256, 64), "float32"), C: T.Tensor(TILE, "float32")):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared(TILE, "float32"), T.alloc_fragment(TILE, "float32")
+            for attempt in T.serial(3):
+                if attempt < 2:
+                    for step in T.Pipelined(4, num_stages=2):
+                        T.copy(A[step * 64, 0], tile)
+                        for i, j in T.Parallel(*TILE):
+                            total[i, j] += tile[i, j]
+                    if attempt == 1:
+                        break
+                T.clear(tile)
+            for i, j in T.Parallel(*TILE):
+                C[i, j] = total[i, j] + tile[i, j]
+
+    (a, c), _ = simulate(main)
+    np.testing.assert_array_equal(c, 2 * a.reshape(4, 64, 64).sum(0) + a[192:])
