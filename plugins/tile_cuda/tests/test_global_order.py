@@ -55,3 +55,16 @@ def test_a_gather_waits_for_the_indices_that_the_kernel_writes():
 
     kinds = [type(stmt) for stmt in statements(main)]
     assert kinds.index(ir.Store) < kinds.index(ir.Barrier) < kinds.index(ir.Commit)
+
+
+def test_data_is_stored_before_its_flag_is_released():
+    @T.prim_func
+    def main(C: T.Tensor((1024,), "int32"), Ready: T.Tensor((1024,), "int32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(1024):
+                C[i] = i
+                T.atomic_store(Ready[i], 1, memory_order="release")
+
+    leaves = (stmt for stmt in statements(main) if not ir.blocks_of(stmt))
+    written = [buffer.name for stmt in leaves for buffer in ir.writes([stmt])]
+    assert written.index("C") < written.index("Ready")

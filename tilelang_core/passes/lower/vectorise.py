@@ -19,7 +19,7 @@ def vectorise(ctx: Context, body: ir.Block) -> ir.Block:
         if not isinstance(loop, ir.For) or loop.kind != "vectorized":
             return None
         length = ir.as_int(loop.extent)
-        if length is None or dataflow.leaves_early(loop.body):
+        if length is None or dataflow.leaves_early(loop.body) or any(map(_orders_memory, ir.walk(loop.body))):
             return (dataclasses.replace(loop, kind="serial" if length is None else "unrolled"),)
         if length <= _LONGEST:
             return _Vector(ctx, loop.var, length).block(loop.body)
@@ -29,6 +29,12 @@ def vectorise(ctx: Context, body: ir.Block) -> ir.Block:
         return (ir.For(outer, ir.as_expr(length // part), inner, "unrolled" if length <= 4 * _LONGEST else "serial"),)
 
     return ir.rewrite(body, stmt=rule)
+
+
+def _orders_memory(stmt: ir.Stmt) -> bool:
+    """Whether other threads count on accesses staying on their side of it."""
+    is_warp_barrier = isinstance(stmt, ir.Call) and stmt.operation == ir.operations.SYNC_WARP
+    return is_warp_barrier or isinstance(stmt, ir.Barrier) or (isinstance(stmt, ir.Atomic) and stmt.order != "relaxed")
 
 
 class _Vector:
