@@ -27,7 +27,8 @@ class Footprint:
     """The least and greatest index along each dimension, where known."""
     ahead: int = 0
     """Which slot of its ring, counted from the current one."""
-    atomic: bool = False
+    atomic: str = ""
+    """The kind of atomic update. Those of one kind may come in any order."""
     owners: bytes | None = None
     """For each element, the one thread that touches it, `_NOBODY` or `_SEVERAL`."""
     pattern: object = None
@@ -78,7 +79,8 @@ class Footprints:
                 owners = None if is_global else self._owners(stmt, team, region)
                 pattern = self._pattern(stmt, team, region) if is_global else None
                 updates = isinstance(inner, ir.Atomic) and inner.buffer is buffer and inner.result is None
-                commutes = is_global and updates and isinstance(inner, ir.Atomic) and inner.op != "store"
+                kind = inner.op if is_global and updates and isinstance(inner, ir.Atomic) else ""
+                commutes = "" if kind == "store" else kind
                 view = buffer.storage if buffer in ctx.versions else buffer
                 found.append(Footprint(view, writes, engine, box, ahead, commutes, owners, pattern, stmt=stmt))
         return found
@@ -137,7 +139,7 @@ class Footprints:
 
     def conflict(self, earlier: Footprint, later: Footprint) -> bool:
         """Whether the two may touch the same bytes, one of them writing."""
-        if not (earlier.writes or later.writes) or (earlier.atomic and later.atomic):
+        if not (earlier.writes or later.writes) or (earlier.atomic and earlier.atomic == later.atomic):
             return False
         one, other = earlier.buffer, later.buffer
         if one.storage is not other.storage:

@@ -68,3 +68,16 @@ def test_data_is_stored_before_its_flag_is_released():
     leaves = (stmt for stmt in statements(main) if not ir.blocks_of(stmt))
     written = [buffer.name for stmt in leaves for buffer in ir.writes([stmt])]
     assert written.index("C") < written.index("Ready")
+
+
+@pytest.mark.parametrize(("second", "expected"), [(T.atomic_add, 0), (T.atomic_max, 1)])
+def test_only_atomics_of_one_kind_may_change_places(second, expected):
+    @T.prim_func
+    def main(C: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(128):
+                T.atomic_add(C[i], 5)
+            for i in T.Parallel(128):
+                second(C[127 - i], 3)
+
+    assert barriers(main) == expected
