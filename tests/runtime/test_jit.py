@@ -73,6 +73,43 @@ def test_a_changed_global_recompiles(change, monkeypatch):
     assert factory()().item() == 6
 
 
+class Config:
+    def __init__(self):
+        self.scale = 1
+
+    def get(self):
+        return self.scale
+
+    @property
+    def computed(self):
+        return self.scale
+
+
+@pytest.mark.parametrize("way", ["helper", "method", "property", "list", "argument", "function", "default"])
+def test_an_attribute_recompiles_however_it_is_reached(way):
+    config = Config()
+    configs = [config]
+
+    def scale_of(other):
+        return other.scale
+
+    function, *arguments = {
+        "helper": [lambda: constant(scale_of(config))],
+        "method": [lambda: constant(config.get())],
+        "property": [lambda: constant(config.computed)],
+        "list": [lambda: constant(configs[0].scale)],
+        "argument": [lambda given: constant(given.scale), config],
+        "function": [lambda read: constant(read()), config.get],
+        "default": [lambda given=config: constant(given.scale)],
+    }[way]
+    factory = tilelang.jit(out_idx=0, target="reference")(function)
+    kernel = factory(*arguments)
+    assert kernel().item() == 2
+    assert factory(*arguments) is kernel
+    config.scale = 5
+    assert factory(*arguments)().item() == 6
+
+
 def test_an_eager_kernel_follows_its_closure_and_the_shapes_of_its_arguments():
     step = 1
 

@@ -135,7 +135,7 @@ class JITImpl:
                 program = self.get_tir(*args, **kwargs)
             finally:
                 # Watching starts after tracing, so that what the function itself changes does not count.
-                self._watch = Watch(self.func, _TARGET_VARIABLES)
+                self._watch = Watch(self.func, _TARGET_VARIABLES).widen([key, *self._kernels])
             kernel = self._kernels.setdefault(key, compile(program, **self._settings))
             if self._debug_root_path is not None:
                 _dump(kernel, Path(self._debug_root_path))

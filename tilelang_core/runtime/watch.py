@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dis
 import functools
+import inspect
 import os
 import sys
 import sysconfig
@@ -33,11 +34,51 @@ class Watch:
         self.named: list[tuple[str, Any]] = []
         self._values: list[tuple[Callable[[], Any], Any]] = []
         self._contents: list[tuple[Any, Any]] = []
+        self._reached: list[Any] = []
         # os.environ.get takes a microsecond to miss, and this is on the path of every launch.
         environment: Any = os.environ
         reads = [functools.partial(environment._data.get, environment.encodekey(name)) for name in variables]
         self._values += [(read, read()) for read in reads]
         self._explore(function)
+
+    def widen(self, arguments: Iterable[Any]) -> Watch:
+        """Also follows arguments and defaults, and objects that the code reads under another name, such as `self`.
+
+        Which object a local name holds is unknown, so each is watched for every attribute that the code names.
+        """
+        for argument in arguments:
+            self._explore(argument)
+        tried: set[tuple[int, str]] = set()
+        size = -1
+        while size < len(self._reached):
+            size = len(self._reached)
+            names = {name for function in self.functions for name in _attributes(function.__code__)}
+            for owner in self._reached[:size]:
+                for part in _carried_by(owner, self.functions):
+                    self._explore(part)
+                for name in names if self._has_attributes(owner) else ():
+                    if (id(owner), name) not in tried:
+                        tried.add((id(owner), name))
+                        self._follow(owner, name)
+        return self
+
+    def _has_attributes(self, value: Any) -> bool:
+        if isinstance(value, types.ModuleType):
+            return self._is_users(value.__name__)
+        if isinstance(value, type):
+            return self._is_users(value.__module__)
+        return type(value).__module__.partition(".")[0] not in ("builtins", *_OURS)
+
+    def _follow(self, owner: object, name: str) -> None:
+        found = inspect.getattr_static(owner, name, _MISSING)
+        if isinstance(found, property):
+            self._explore(found.fget)
+        elif isinstance(found, classmethod | staticmethod):
+            self._explore(found.__func__)
+        elif hasattr(type(found), "__get__") and not isinstance(found, types.MemberDescriptorType):
+            self._explore(found)
+        elif found is not _MISSING:
+            self._step(owner, name, functools.partial(getattr, owner, name, _MISSING))
 
     def changed(self) -> bool:
         try:
@@ -56,6 +97,7 @@ class Watch:
         if id(value) in self._seen:
             return
         self._seen.add(id(value))
+        self._reached.append(value)
         if isinstance(value, dict | list | set | tuple):
             if not isinstance(value, tuple):
                 self._contents.append((value, copy.copy(value)))
@@ -119,6 +161,23 @@ class Watch:
             return False
         file = getattr(sys.modules.get(module_name), "__file__", None) or ""
         return package == self._home or not file.startswith(_LIBRARY_FOLDERS)
+
+
+def _carried_by(value: Any, functions: list[types.FunctionType]) -> list[Any]:
+    """The arguments that a callable supplies by itself."""
+    if isinstance(value, functools.partial):
+        return [*value.args, *value.keywords.values()]
+    if isinstance(value, types.MethodType):
+        return [value.__self__]
+    if isinstance(value, types.FunctionType) and value in functions:
+        return [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+    return []
+
+
+@functools.lru_cache(1024)
+def _attributes(code: types.CodeType) -> frozenset[str]:
+    own = (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    return frozenset(own).union(*(_attributes(each) for each in code.co_consts if isinstance(each, types.CodeType)))
 
 
 @functools.lru_cache(1024)
