@@ -249,6 +249,19 @@ def test_membership_of_a_run_time_value(run, items):
     assert run(main).tolist() == [[2, 1, 2], [2, 2, 1]]
 
 
+@pytest.mark.parametrize("tile", [2, 4])
+def test_a_halo_is_zero_also_with_one_block(run, tile):
+    @T.prim_func
+    def main(X: T.Tensor(4, "int32"), Y: T.Tensor((3, 4), "int32")):
+        with T.Kernel(4 // tile) as b:
+            T.copy(X[b * tile - 1], Y[0, b * tile : (b + 1) * tile])
+            T.copy(X[b * tile - 1 : (b + 1) * tile - 1], Y[1, b * tile])
+            for i in T.Parallel(tile):
+                Y[2, b * tile + i] = X[-1 - b * tile - i]
+
+    assert run(main, ints(1, 2, 3, 4)).tolist() == [[0, 1, 2, 3], [0, 1, 2, 3], [4, 3, 2, 1]]
+
+
 def test_a_huge_loop_stays_rolled():
     @T.prim_func
     def main(Y: T.Tensor((2000, 2000))):

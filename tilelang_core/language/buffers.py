@@ -88,6 +88,14 @@ class Slice:
         self.__getitem__(key)
 
 
+def _counts_from_end(position: ir.Expr, facts: Facts) -> bool:
+    """`block * tile - 1` is a halo, and must not start to wrap when one block or iteration happens to suffice."""
+    if facts.interval(position)[1] >= 0:
+        return False
+    terms = facts.polynomial(position).items()
+    return not any(term and step > 0 and facts.span({term: step}) == (0, 0) for term, step in terms)
+
+
 def _subscript(buffer: ir.Buffer, key: Any) -> Value | Slice:
     keys = list(key) if isinstance(key, tuple | list) else [key]
     dots = next((position for position, part in enumerate(keys) if part is Ellipsis), None)
@@ -103,7 +111,7 @@ def _subscript(buffer: ir.Buffer, key: Any) -> Value | Slice:
 
     def position(part: object, size: ir.Expr) -> ir.Expr:
         expr = index(part)
-        return expr + size if facts.interval(expr)[1] < 0 else expr
+        return expr + size if _counts_from_end(expr, facts) else expr
 
     origin: list[ir.Expr] = []
     extents: list[ir.Expr] = []
