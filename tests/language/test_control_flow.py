@@ -262,6 +262,20 @@ def test_a_halo_is_zero_also_with_one_block(run, tile):
     assert run(main, ints(1, 2, 3, 4)).tolist() == [[0, 1, 2, 3], [0, 1, 2, 3], [4, 3, 2, 1]]
 
 
+def test_a_number_is_not_carried_from_one_arm_to_the_other():
+    with pytest.raises(KernelError, match="every iteration sees its first value"):
+
+        @T.prim_func
+        def main(Y: T.Tensor(2, "int32")):
+            with T.Kernel(1, threads=1):
+                seen = 0
+                for i in range(2):
+                    if i == 0:
+                        seen = 1
+                    else:
+                        Y[i] = seen
+
+
 def test_a_huge_loop_stays_rolled():
     @T.prim_func
     def main(Y: T.Tensor((2000, 2000))):

@@ -20,6 +20,8 @@ class Binding:
     lost_in: ScopeKind | None = None
     """Set once the value depends on the run-time course of a scope that has ended."""
     last_read: int = -1
+    replaced: tuple[_Scope, object] | None = None
+    """A loop that has assigned to the name, and the value. The other arm of an `if` there can still read this one."""
 
 
 @dataclass(slots=True)
@@ -44,6 +46,13 @@ def _outlives(value: object, kind: ScopeKind) -> bool:
     return not is_run_time(value) and not isinstance(value, Slice)
 
 
+def _not_carried(name: str, old: object, new: object) -> None:
+    cause = f"`{name}` is read and then assigned in a run-time loop, but every iteration sees its first value."
+    if is_scalar(new) and not is_run_time(new) and not is_run_time(old):
+        raise invalid(cause, _USE_A_VARIABLE.format(name, "loop"))
+    warn(cause, _USE_A_VARIABLE.format(name, "loop") + " If that is not meant, choose a new name.")
+
+
 class Names:
     def __init__(self) -> None:
         self.bindings: dict[str, Binding] = {}
@@ -62,6 +71,8 @@ class Names:
                 f"`{name}` was assigned inside a run-time {place}, and a plain name cannot carry a value out of one.",
                 _USE_A_VARIABLE.format(name, place),
             )
+        if binding.replaced and any(scope is binding.replaced[0] for scope in self.scopes):
+            _not_carried(name, binding.value, binding.replaced[1])
         binding.last_read = self._clock
         return binding.value
 
@@ -79,13 +90,10 @@ class Names:
             if name in scope.hidden:
                 return
             if scope.kind == "loop" and old.last_read >= scope.opened:
-                cause = (
-                    f"`{name}` is read and then assigned in a run-time loop, but every iteration sees its first value."
-                )
-                if is_scalar(value) and not is_run_time(value) and not is_run_time(old.value):
-                    raise invalid(cause, _USE_A_VARIABLE.format(name, "loop"))
-                warn(cause, _USE_A_VARIABLE.format(name, "loop") + " If that is not meant, choose a new name.")
+                _not_carried(name, old.value, value)
                 return
+            if scope.kind == "loop":
+                old.replaced = scope, value
 
     def open(self, kind: ScopeKind) -> None:
         self._clock += 1
