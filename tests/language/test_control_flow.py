@@ -276,6 +276,18 @@ def test_a_number_is_not_carried_from_one_arm_to_the_other():
                         Y[i] = seen
 
 
+def test_and_and_or_of_numbers_give_an_operand(run):
+    @T.prim_func
+    def main(X: T.Tensor(2, "int32"), Y: T.Tensor((3, 2), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(2):
+                Y[0, i] = X[i] or 5
+                Y[1, i] = X[i] and 7
+                Y[2, i] = 8 if X[i] and (i or X[0]) else 9
+
+    assert run(main, ints(0, 3)).tolist() == [[5, 3], [0, 7], [9, 8]]
+
+
 def test_a_huge_loop_stays_rolled():
     @T.prim_func
     def main(Y: T.Tensor((2000, 2000))):

@@ -8,7 +8,7 @@ from typing import Any
 from tilelang_core import ir
 from tilelang_core.language.diagnostics import here, invalid
 from tilelang_core.language.trace import current, tracing
-from tilelang_core.language.values import Scalar, Value, promoted, truth
+from tilelang_core.language.values import Scalar, Value, expression, is_scalar, promoted, truth
 
 
 class Conditional:
@@ -107,8 +107,12 @@ def choose(condition: Scalar, then: Callable[[], Any], otherwise: Callable[[], A
 
 
 def short_circuit(op: str, left: Scalar, right: Callable[[], Any]) -> Value:
-    """`left and right()`, or `left or right()`."""
+    """`left and right()`, or `left or right()`. Of numbers, as in Python, the result is one of the two."""
     block, value = _recorded(right)
+    if is_scalar(value) and {expression(left).dtype, expression(value).dtype} != {ir.BOOL}:
+        goes_on = truth(left) if op == "and" else ir.negate(truth(left))
+        operands = promoted(value, left)
+        return _merge(goes_on, (block, ()), operands) if block else Value(ir.select(goes_on, *operands))
     if not block:
         return Value(ir.apply(op, truth(left), truth(value)))
     needed, otherwise = (truth(left), ir.FALSE) if op == "and" else (ir.negate(truth(left)), ir.TRUE)

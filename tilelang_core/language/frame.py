@@ -122,6 +122,9 @@ class Frame:
             return control.choose(condition, then, otherwise)
         return function(condition, then(), otherwise())
 
+    def holds(self, operand: object) -> object:
+        return Value(truth(operand)) if is_run_time(operand) else bool(operand)
+
     def both(self, left: Any, right: Callable[[], object]) -> object:
         return control.short_circuit("and", left, right) if is_run_time(left) else left and right()
 

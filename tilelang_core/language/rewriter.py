@@ -156,7 +156,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         name = next(self.temporaries)
-        result = [self.set(name, self.call("branch", self.visit(node.test)))]
+        result = [self.set(name, self.call("branch", self.test(node.test)))]
         for method, body in (("then", node.body), ("otherwise", node.orelse)):
             if body:
                 result.append(self.node(ast.If, self.call(method, on=name), self.block(body), []))
@@ -180,7 +180,7 @@ class _Rewriter(ast.NodeTransformer):
         return self.loop(node, self.call("iterate", iterable))
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
-        return self.loop(node, self.call("repeat", self.deferred(self.visit(node.test))))
+        return self.loop(node, self.call("repeat", self.deferred(self.test(node.test))))
 
     def visit_Break(self, node: ast.Break | ast.Continue) -> ast.stmt:
         return self.node(ast.If, self.call("jump", type(node).__name__.lower(), on=self.loops[-1]), [node], [])
@@ -198,7 +198,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         message = [self.deferred(self.visit(node.msg))] if node.msg else []
-        return self.node(ast.Expr, self.call("check", self.visit(node.test), *message))
+        return self.node(ast.Expr, self.call("check", self.test(node.test), *message))
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
         node.value = self.call("leave", *([self.visit(node.value)] if node.value else []))
@@ -206,7 +206,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         arms = (self.deferred(self.visit(arm)) for arm in (node.body, node.orelse))
-        return self.call("choose", self.visit(node.test), *arms)
+        return self.call("choose", self.test(node.test), *arms)
 
     def logical(self, method: str, operands: list[ast.expr]) -> ast.expr:
         result = operands[0]
@@ -214,13 +214,20 @@ class _Rewriter(ast.NodeTransformer):
             result = self.call(method, result, self.deferred(operand))
         return result
 
+    def test(self, node: ast.expr) -> Any:
+        """An expression of which only the truth matters, so that its `and` and `or` are logical operations."""
+        if not isinstance(node, ast.BoolOp):
+            return self.visit(node)
+        operands = [self.call("holds", self.test(value)) for value in node.values]
+        return self.logical("both" if isinstance(node.op, ast.And) else "either", operands)
+
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         return self.logical("both" if isinstance(node.op, ast.And) else "either", list(map(self.visit, node.values)))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-        return (
-            self.call("negate", self.visit(node.operand)) if isinstance(node.op, ast.Not) else self.generic_visit(node)
-        )
+        if isinstance(node.op, ast.Not):
+            return self.call("negate", self.test(node.operand))
+        return self.generic_visit(node)
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
