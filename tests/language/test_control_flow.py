@@ -288,6 +288,22 @@ def test_and_and_or_of_numbers_give_an_operand(run):
     assert run(main, ints(0, 3)).tolist() == [[5, 3], [0, 7], [9, 8]]
 
 
+def test_run_time_keys_are_not_looked_up_by_identity(run):
+    @T.prim_func
+    def main(Y: T.Tensor((2, 2), "int32")):
+        with T.Kernel(1):
+            for i, j in T.Parallel(2, 2):
+                Y[i, j] = {"found": 7}.get("found") if (i, j) in {(0, 0), (1, 1)} else 0
+
+    assert run(main).tolist() == [[7, 0], [0, 7]]
+    with pytest.raises(KernelError, match="cannot be looked up in a dict"):
+
+        @T.prim_func
+        def lookup(Y: T.Tensor(2, "int32")):
+            with T.Kernel(2) as b:
+                Y[b] = {0: 10}.get(b, 0)
+
+
 def test_a_huge_loop_stays_rolled():
     @T.prim_func
     def main(Y: T.Tensor((2000, 2000))):

@@ -133,14 +133,30 @@ class Frame:
 
     def contains(self, item: Any, items: Any) -> object:
         """`item in items`. Python would look a run-time value up in a set by its identity, and never find it."""
-        if not is_run_time(item) and not (isinstance(items, tuple | list | set) and any(map(is_run_time, items))):
+        if not _varies(item) and not (isinstance(items, tuple | list | set) and any(map(_varies, items))):
             return item in items
-        if not is_scalar(item):
-            return any(each is item for each in items)
-        return functools.reduce(operator.or_, (item == each for each in items), False)
+        return functools.reduce(operator.or_, (_equal(item, each) for each in items), False)
+
+    def get(self, method: Any, key: object, *default: object) -> object:
+        """`table.get(key)`, which would give the default for every run-time key."""
+        table = getattr(method, "__self__", None)
+        if isinstance(table, dict) and _varies(key) and table and not any(map(_varies, table)):
+            cause = f"`{key}` is only known when the kernel runs, so it cannot be looked up in a dict."
+            raise invalid(cause, "Choose with `a if key == 0 else b`, or keep the table in a buffer.")
+        return method(key, *default)
 
     def negate(self, operand: object) -> object:
         return Value(ir.negate(truth(operand))) if is_run_time(operand) else not operand
+
+
+def _varies(item: object) -> bool:
+    return any(map(_varies, item)) if isinstance(item, tuple) else is_run_time(item)
+
+
+def _equal(a: Any, b: Any) -> Any:
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and functools.reduce(operator.and_, map(_equal, a, b), True)
+    return a == b
 
 
 def snapshot(value: object) -> object:

@@ -252,6 +252,9 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if guards and not any(isinstance(arg, ast.Starred) for arg in node.args):
             return self.call("guard", node.func, node.args[0], *map(self.deferred, node.args[1:]))
+        looks_up = isinstance(node.func, ast.Attribute) and node.func.attr == "get" and not node.keywords
+        if looks_up and node.args and not isinstance(node.args[0], ast.Starred):
+            return self.call("get", node.func, *node.args)
         return node
 
     def shadowing(self, node: ast.AST, names: Iterable[str]) -> ast.AST:
