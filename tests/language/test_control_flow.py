@@ -304,6 +304,23 @@ def test_run_time_keys_are_not_looked_up_by_identity(run):
                 Y[b] = {0: 10}.get(b, 0)
 
 
+def test_starred_arguments_and_nested_targets_take_values(run):
+    @T.macro
+    def overwrite(X, Y, *values, **named):
+        X[0] = 9
+        Y[0], Y[1] = values[0], named["old"]
+
+    @T.prim_func
+    def main(X: T.Tensor(1, "int32"), Y: T.Tensor(4, "int32")):
+        with T.Kernel(1, threads=1):
+            overwrite(X, Y, X[0], old=X[0])
+            a, b = T.alloc_var("int32", 1), T.alloc_var("int32", 2)
+            a, (b, _) = b, (a, 0)
+            Y[2], Y[3] = a, b
+
+    assert run(main, ints(3)).tolist() == [3, 3, 2, 1]
+
+
 def test_a_huge_loop_stays_rolled():
     @T.prim_func
     def main(Y: T.Tensor((2000, 2000))):

@@ -77,7 +77,7 @@ class Frame:
         parts = [values] if isinstance(values, Value) else list(values)
         if count not in (-1, len(parts)):
             raise invalid(f"There are {count} names for {len(parts)} values.", "Give one name to each.")
-        return [snapshot(part) for part in parts]
+        return [_snapshots(part) for part in parts]
 
     def branch(self, condition: object) -> _Decided | _Branch:
         return _Branch(self.names, truth(condition)) if is_run_time(condition) else _Decided(bool(condition))
@@ -170,6 +170,10 @@ def snapshot(value: object) -> object:
     if isinstance(value.expr, ir.Const):
         return plain(value.expr)
     return Value(trace.let(value.expr), value.element)
+
+
+def _snapshots(value: object) -> object:
+    return tuple(map(_snapshots, value)) if type(value) is tuple else snapshot(value)
 
 
 class _Decided:

@@ -91,7 +91,14 @@ def macro(function: Callable[..., Any] | None = None) -> Any:
         except TypeError as error:
             raise TypeError(f"{source.function.__name__}() {error}") from None
         for name, argument in bound.arguments.items():
-            bound.arguments[name] = (_by_reference if name in references else _by_value)(name, argument)
+            passed = functools.partial(_by_reference if name in references else _by_value, name)
+            match signature.parameters[name].kind:
+                case inspect.Parameter.VAR_POSITIONAL:
+                    bound.arguments[name] = tuple(map(passed, argument))
+                case inspect.Parameter.VAR_KEYWORD:
+                    bound.arguments[name] = {keyword: passed(each) for keyword, each in argument.items()}
+                case _:
+                    bound.arguments[name] = passed(argument)
         return body(*bound.args, **bound.kwargs)
 
     return expand
