@@ -321,6 +321,36 @@ def test_starred_arguments_and_nested_targets_take_values(run):
     assert run(main, ints(3)).tolist() == [3, 3, 2, 1]
 
 
+def test_a_nested_function_keeps_the_rules_for_names():
+    with pytest.raises(KernelError, match="`k` was assigned inside a run-time `if`"):
+
+        @T.prim_func
+        def reads(Y: T.Tensor(2, "int32")):
+            with T.Kernel(2) as b:
+                k = 1
+
+                def value():
+                    return k
+
+                if b == 0:
+                    k = 2
+                Y[b] = value()
+
+    with pytest.raises(KernelError, match="would not see what it assigns to `count`"):
+
+        @T.prim_func
+        def assigns(Y: T.Tensor(1, "int32")):
+            count = 0
+
+            def bump():
+                nonlocal count
+                count += 1
+
+            bump()
+            with T.Kernel(1):
+                Y[0] = count
+
+
 def test_a_huge_loop_stays_rolled():
     @T.prim_func
     def main(Y: T.Tensor((2000, 2000))):

@@ -273,7 +273,32 @@ class _Rewriter(ast.NodeTransformer):
     visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.ClassDef) -> list[ast.stmt]:
-        """A nested definition stays plain Python, unless its own decorator rewrites it."""
-        return [node, self.bind(node.name, self.name(node.name), "bind")]
+        """A nested definition stays plain Python, unless its own decorator rewrites it. Our names keep their rules."""
+        inside = list(ast.walk(node))
+        own = {each.id for each in inside if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Load)}
+        own |= {each.arg for each in inside if isinstance(each, ast.arg)}
+        own |= {each.name for each in inside if isinstance(each, _SCOPES)}
+        ours = self.variables - own
+        checks: list[ast.stmt] = []
+        if node.decorator_list or isinstance(node, ast.ClassDef):
+            read = sorted({each.id for each in inside if isinstance(each, ast.Name)} & ours)
+            checks = [self.node(ast.Expr, self.call("read", name, 0)) for name in read]
+        else:
+            assigned = (name for each in node.body if isinstance(each, ast.Nonlocal) for name in each.names)
+            for name in filter(self.variables.__contains__, assigned):
+                cause = f"{node.name} is plain Python, so the kernel would not see what it assigns to `{name}`."
+                raise self.refuse(cause, "Return the value, and assign it in the kernel.")
+            _Reads(self, ours).visit(node)
+        return [*checks, node, self.bind(node.name, self.name(node.name), "bind")]
 
     visit_ClassDef = visit_FunctionDef
+
+
+class _Reads(ast.NodeTransformer):
+    """Rewrites nothing but the reads of some names."""
+
+    def __init__(self, rewriter: _Rewriter, names: set[str]) -> None:
+        self.rewriter, self.names = rewriter, names
+
+    def visit_Name(self, node: ast.Name) -> Any:
+        return self.rewriter.visit(node) if node.id in self.names else node
