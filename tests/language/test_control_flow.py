@@ -351,6 +351,17 @@ def test_a_nested_function_keeps_the_rules_for_names():
                 Y[0] = count
 
 
+def test_the_short_form_covers_a_tensor_that_some_threads_write():
+    @tilelang.jit
+    def ones(Y):
+        tx = T.get_thread_binding()
+        if tx < 32 and bx * 32 + tx < 200:  # noqa: F821
+            Y[bx * 32 + tx] = 1  # noqa: F821
+
+    ones(y := torch.zeros(200))
+    assert y.sum() == 200
+
+
 def test_a_huge_loop_stays_rolled():
     @T.prim_func
     def main(Y: T.Tensor((2000, 2000))):

@@ -53,13 +53,22 @@ class ImplicitLaunch:
             result = result if count is result else ir.binary("max", result, count)
         return result
 
+    def _narrowed(self, launch: ir.Launch, block: ir.Var) -> set[ir.Var]:
+        """The variables that a condition limits in every block alike, so that a block may write less than its span."""
+        inlined = self.trace.facts.inlined
+        conditions = [inlined(stmt.condition) for stmt in ir.walk(launch.body) if isinstance(stmt, ir.If)]
+        tests = (part for part in ir.parts(*conditions) if isinstance(part, ir.Op) and part.op in ir.COMPARISONS)
+        return {var for test in tests if block not in (found := ir.vars_in(test)) for var in found}
+
     def _covering(self, launch: ir.Launch, block: ir.Var, end: ir.Expr, size: ir.Expr) -> ir.Expr | None:
         """How many blocks it takes for `end`, the index after the last that one writes, to reach `size`."""
         facts = self.trace.facts
         rest = dict(facts.polynomial(end))
         step = rest.pop((block,), 0)
         others = ir.vars_in([facts.inlined(factor) for term in rest for factor in term])
-        reach = facts.span(rest)[1]
+        nearest, reach = facts.span(rest)
+        if others & self._narrowed(launch, block):
+            reach = min(reach, nearest + step - 1)
         if step <= 0 or others & set(launch.blocks) or math.isinf(reach):
             return None
         return ir.binary("max", ir.ceildiv(size - int(reach), step), 0) + 1
