@@ -140,6 +140,18 @@ def test_an_untouched_tensor_may_be_none_and_its_size_comes_from_elsewhere():
         kernel(five, five[1:])
 
 
+def test_a_negated_view_is_refused():
+    @T.prim_func
+    def main(X: T.StridedTensor((4,), (2,)), Y: T.Tensor(4)):
+        with T.Kernel(1):
+            T.copy(X, Y)
+
+    kernel, z = tilelang.compile(main, out_idx=-1, target="reference"), torch.full((4,), 1j)
+    assert kernel(z.imag).tolist() == [1] * 4
+    with pytest.raises(ArgumentError, match="resolve_neg"):
+        kernel(z.conj().imag)
+
+
 def test_strides_are_checked_except_along_an_extent_of_one():
     a, b, pitch = T.dynamic("a, b, pitch")
 

@@ -53,6 +53,8 @@ class Checker:
             raise self.error(f"{param.label} must be a torch tensor, but is of type {type(given).__name__}") from None
         if given.layout != torch.strided:
             raise self.error(f"{param.label} is a {given.layout} tensor", f"pass {param.label}.to_dense()") from None
+        if given.is_neg():
+            raise self.error(f"{param.label} is a negated view", f"pass {param.label}.resolve_neg()") from None
         self._device_type(param, given)
         if given.dim() != len(param.shape):
             raise self.error(

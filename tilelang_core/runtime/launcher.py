@@ -86,6 +86,10 @@ def _calls(launch: Launch, function: Function) -> Iterator[Callable[..., Any]]:
         yield functools.lru_cache(_REMEMBERED_DESCRIPTORS)(describe)
 
 
+def _has_several(tensor: Tensor) -> bool:
+    return any(isinstance(extent, int) and extent > 1 for extent in tensor.shape)
+
+
 def _indent(lines: Sequence[str] | Iterator[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
@@ -201,6 +205,8 @@ class _Writer:
             f"{name}.shape != {shape}",
             f"not {name}.is_contiguous()" if tensor.strides is None else f"{name}.stride() != {strides}",
             *[f"{name}.device != device"] * (not gave_device),
+            # Torch negates only the imaginary part of a conjugate lazily, which is dense only as a single element.
+            *[f"{name}.is_neg()"] * (tensor.strides is not None or not _has_several(tensor)),
         ]
         doubt = "True" if tensors.is_packed(tensor.dtype) else " or ".join(doubts)
         yield f"if {name} is not None and ({doubt}):" if tensor.optional else f"if {doubt}:"
