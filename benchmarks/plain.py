@@ -38,7 +38,8 @@ def gemm(m: int, n: int, k: int, with_triton: bool = True) -> Work:
     def problem(device: str) -> Problem:
         a, b = randn(device, (m, k), (k, n))
         peers = {"Triton": rivals.triton_gemms(a, b)} if with_triton else {}
-        return Problem([a, b], a.float() @ b.float(), {"cuBLAS": lambda: torch.mm(a, b)}, peers)
+        library = "torch" if torch.version.hip else "cuBLAS"
+        return Problem([a, b], a.float() @ b.float(), {library: lambda: torch.mm(a, b)}, peers)
 
     return Work("gemm", by(m, n, k), plain_kernels.gemm, (m, n, k), GEMM_TILES, problem, 2 * m * n * k)
 
@@ -69,6 +70,9 @@ def attention(batch: int, heads: int, seq: int, dim: int, causal: bool) -> Work:
     def problem(device: str) -> Problem:
         q, k, v = randn(device, shape, shape, shape)
         expected = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), is_causal=causal)
+        if torch.version.hip:  # ROCm has no cuDNN, and which fused kernel it has depends on the card.
+            chosen = functools.partial(F.scaled_dot_product_attention, q, k, v, is_causal=causal)
+            return Problem([q, k, v], expected, {"torch": chosen})
         backend = SDPBackend.CUDNN_ATTENTION if device == "cuda" else SDPBackend.MATH
         return Problem([q, k, v], expected, {"cuDNN": lambda: rivals.attention(backend, q, k, v, causal)})
 

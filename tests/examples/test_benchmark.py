@@ -10,6 +10,7 @@ import time
 from concurrent.futures import BrokenExecutor
 
 import pytest
+import torch
 
 import tilelang
 import tilelang.language as T
@@ -65,6 +66,14 @@ def test_a_row_is_measured_beside_its_rival(work, monkeypatch):
     result = contest.contest(dataclasses.replace(work, tiles=work.tiles[:1]), "cpu", rounds=1)
     assert result.failures == []
     assert result.speed() == result.ms[result.rival] / result.ms[contest.OURS]
+
+
+def test_on_rocm_no_rival_is_nvidias(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.3")
+    for work in (plain.gemm(32, 32, 32, False), plain.attention(1, 1, 64, 64, True)):
+        problem = work.problem("cpu")
+        assert list(problem.rivals) == ["torch"]
+        torch.testing.assert_close(problem.rivals["torch"]().float(), problem.expected, rtol=4e-3, atol=4e-3)
 
 
 def test_a_tile_that_leaves_output_unwritten_fails_alone():
