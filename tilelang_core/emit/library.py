@@ -110,7 +110,7 @@ def conversions(dtype: ir.DType) -> str:
         widen = "return tl_bits_as<float>(value.bits == 0 ? 1u << 22 : value.bits == 255 ? ~0u : value.bits << 23u);"
         narrow = (
             "unsigned code = ((word & 0x7FFFFFFF) + (1u << 22)) >> 23;\n"
-            "  code = value != value ? 255 : word << 1 <= 1u << 23 || word >> 31 ? 0 : code > 254 ? 254 : code;"
+            "  code = value != value ? 255 : word < 3u << 21 || word >> 31 ? 0 : code > 254 ? 254 : code;"
         )
     else:
         widen, narrow = _minifloat(dtype, *_MINIFLOATS[dtype])

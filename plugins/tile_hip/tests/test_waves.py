@@ -133,6 +133,18 @@ def test_series_are_within_a_few_units_in_the_last_place(clang):
     assert tilelang.compile(main, target="gfx90a").binary.startswith(b"\x7fELF")
 
 
+def test_the_smallest_powers_of_two_round_as_the_reference_does(clang):
+    @T.prim_func
+    def main(X: T.Tensor((8,), "float32"), Y: T.Tensor((8,), "uint8")):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(8):
+                Y[i] = T.reinterpret(T.cast(X[i], "float8_e8m0fnu"), "uint8")
+
+    x = (torch.tensor([-4, 0, 1, 1.01, 1.49, 1.5, 2, 3], dtype=torch.float64) * 2.0**-127).float()
+    for target in ("host:gfx942", "reference"):
+        assert tilelang.compile(main, -1, target=target)(x).tolist() == [0, 0, 0, 0, 0, 1, 1, 2]
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_directed_rounding_equals_the_reference(dtype, clang):
     limits = torch.finfo(getattr(torch, dtype))
