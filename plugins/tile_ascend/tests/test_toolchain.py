@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 
 import pytest
@@ -115,6 +116,28 @@ FUNCTIONS = {
     **{name: getattr(torch, name) for name in ("exp", "exp2", "tanh", "sin", "cos", "erf", "floor", "ceil", "trunc")},
     **{name: getattr(torch, name) for name in ("log", "log2", "log10", "log1p", "sqrt", "rsqrt")},
 }
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
+def test_a_copy_into_part_of_a_row_spares_the_rest(dtype, npu):
+    @T.prim_func
+    def main(A: T.Tensor((4, 37), dtype), B: T.Tensor((4, 128), dtype)):
+        with T.Kernel(1):
+            tile, row = T.alloc_shared((4, 128), dtype), T.alloc_shared((37,), dtype)
+            T.copy(B, tile)
+            T.copy(A, tile[:, :37])
+            T.copy(A[0, :], row)
+            for i, j in T.Parallel(4, 37):
+                tile[i, 64 + j] = row[j]
+            T.copy(tile, B)
+
+    a, b = (torch.randint(-99, 99, (4, width)).to(getattr(torch, dtype)) for width in (37, 128))
+    expected, kernel = b.clone(), tilelang.compile(main, target="ascend")
+    expected[:, :37], expected[:, 64:101] = a, a[0]
+    kernel(a, b)
+    assert torch.equal(b, expected)
+    # Only the device's forms of these write whole blocks, so the numbers above cannot show it.
+    assert not re.search(r", 37, tl_ub.*\s+(TMOV|TCOLEXPAND)\(", kernel.get_kernel_source())
 
 
 def test_scalar_code(npu):

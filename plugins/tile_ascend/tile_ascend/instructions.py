@@ -61,6 +61,13 @@ def _one_row(region: ir.Region) -> ir.Region:
     return ir.Region(region.buffer, region.at([_ROW, ir.ZERO]), extents)
 
 
+def _is_ragged_copy(stmt: pipes.Apply) -> bool:
+    """TMOV and TCOLEXPAND write whole blocks on the device, though not in Huawei's simulator."""
+    columns = ir.as_int(_rows(stmt.dst).columns)
+    is_whole = columns is not None and columns * stmt.dst.buffer.dtype.bytes % _BLOCK_BYTES == 0
+    return stmt.op == "copy" and stmt.form in ("tiles", "columns") and not is_whole
+
+
 class Writer:
     def __init__(self, printer: PtoPrinter) -> None:
         self.printer, self.expr = printer, printer.expr
@@ -172,10 +179,13 @@ class Writer:
         uneven = (
             len({matrix.pitch for matrix in matrices}) > 1 and stmt.form != "rows" and kind not in ("cast", "reduce")
         )
-        if matrices and (kind == "select" or uneven):
+        ragged = _is_ragged_copy(stmt)
+        if matrices and (kind == "select" or uneven or (ragged and (stmt.form == "columns" or result.bytes == 1))):
             by_row = pipes.map_operands(stmt, lambda part: _one_row(part) if isinstance(part, ir.Region) else part)
             by_row = dataclasses.replace(by_row, form="tiles" if stmt.form == "columns" else stmt.form)
             return self.each_row(matrices[0].rows, by_row, *["pipe_barrier(PIPE_V);"] * (kind == "select"))
+        if ragged and isinstance(last, ir.Region):
+            return self.copy_exactly(stmt.dst, last)
         row = _CORES.instruction(stmt.op, dtype, stmt.form, dtype if kind == "select" else result)
         assert row
         if kind == "reduce":
@@ -201,6 +211,22 @@ class Writer:
         if stmt.form == "rows":  # it also writes PTO's own scratch bytes, which the one before may be reading
             self.call("pipe_barrier", "PIPE_V")
         return self.call(row.name, dst, *args)
+
+    def copy_exactly(self, dst: ir.Region, src: ir.Region) -> None:
+        """Adding the integer 0 keeps every bit. Bytes have no addition, so the last few are copied as scalars."""
+        if dst.buffer.dtype.bytes > 1:
+            word = f"int{dst.buffer.dtype.bits}_t"
+            return self.call("TADDS", self.vector(dst, word), self.vector(src, word), f"({word})0")
+        columns, kind = _rows(dst).columns, f"tl_ub<uint8_t, 1, {_rows(dst).pitch}>"
+        whole = columns // _BLOCK_BYTES * _BLOCK_BYTES
+        starts = [(side.buffer, self.printer.offset(side.buffer, side.origin)) for side in (dst, src)]
+        self.lines.append(f"if ({self.expr(whole, 10)} > 0) {{")
+        self.call("TMOV", *(self.declare(buffer, start, (ir.ONE, whole), kind) for buffer, start in starts))
+        self.lines.append("}")
+        to, given = (f"TL_UB(uint8_t, {self.printer.name(b.storage)} + {self.expr(at, 12)})" for b, at in starts)
+        meet = "set_flag({0}, (event_t)0); wait_flag({0}, (event_t)0);".format
+        loop = f"for (int tl_at = {self.expr(whole)}; tl_at < {self.expr(columns, 10)}; ++tl_at)"
+        self.lines += [meet("PIPE_V, PIPE_S"), f"{loop} {to}[tl_at] = {given}[tl_at];", meet("PIPE_S, PIPE_V")]
 
     def reduce(self, stmt: pipes.Apply, name: str) -> None:
         (src,) = stmt.args
