@@ -140,6 +140,22 @@ def test_a_copy_into_part_of_a_row_spares_the_rest(dtype, npu):
     assert not re.search(r", 37, tl_ub.*\s+(TMOV|TCOLEXPAND)\(", kernel.get_kernel_source())
 
 
+def test_a_reduction_into_part_of_a_row_spares_the_rest():
+    @T.prim_func
+    def main(A: T.Tensor((3, 5), "float32"), B: T.Tensor((16,), "float32")):
+        with T.Kernel(1):
+            terms, totals = T.alloc_shared((3, 5), "float32"), T.alloc_shared((16,), "float32")
+            T.copy(A, terms)
+            T.fill(totals, 7)
+            T.reduce_sum(terms, totals[:5], dim=0)
+            T.copy(totals, B)
+
+    kernel = tilelang.compile(main, -1, target="sim:ascend")
+    assert kernel(torch.ones(3, 5)).tolist() == [3] * 5 + [7] * 11
+    # On the device, TCOLSUM writes whole blocks.
+    assert re.search(r"TL_TILE\(\w+, (\w+).*\s+TCOLSUM", kernel.get_kernel_source())[1] != "totals"
+
+
 def test_scalar_code(npu):
     x = torch.cat([torch.linspace(-9, 9, 73), torch.tensor([1e-6, -1e-3, 80, -120, 1e3, math.nan])])
 

@@ -77,7 +77,9 @@ def _reduce(ctx: Context, stmt: ir.Reduce) -> list[ir.Stmt]:
         src = terms
     scratch = ir.Region.whole(_held(ctx, "work", src.shape, wide, src).buffer) if form == "rows" else None
     apart = dst.buffer.storage is not src.buffer.storage and dst.buffer.memory == tiles.workbench(ctx)
-    in_place = stmt.clear and dtype == wide and apart and tiles.is_vector(ctx, dst)
+    # A reduction of columns may write to the end of a block, so it is not given part of a row.
+    is_exact = form == "rows" or dst.extents[-1:] == dst.buffer.shape[-1:]
+    in_place = stmt.clear and dtype == wide and apart and is_exact and tiles.is_vector(ctx, dst)
     out = dst if in_place else partial
     result.append(pipes.Apply(f"reduce_{stmt.op}", out, (src,), form, scratch, engine=ctx.cores.engine))
     return result if in_place else [*result, ctx.parallel(dst.shape, finish)]
