@@ -10,7 +10,12 @@ from tile_conformance.results import Results
 
 @pytest.mark.parametrize(
     "arguments",
-    ["reference", "sim:sm_80", "sim:sm_90a", "sm_90a --build-only -k kernels.py", "sm_80 --build-only -k row_move"],
+    [
+        *("reference", "cpu", "sim:sm_80", "sim:sm_90a", "sim:gfx942", "sim:metal", "sim:ascend"),
+        *("sm_90a --build-only -k kernels.py", "sm_80 --build-only -k row_move"),
+        *(f"sim:{arch} -k matrices.py" for arch in ("gfx90a", "gfx950", "gfx1100")),
+        *(f"{arch} --build-only -k kernels.py" for arch in ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")),
+    ],
 )
 def test_quick_tier(arguments, tmp_path):
     command = [
