@@ -118,6 +118,7 @@ WORKS = [
 ]
 GOALS = {
     "gemm": Goal(each=0.95, mean=1.0),
+    "gemm_sm80": Goal(each=0.5),
     "gemm_float8": Goal(each=1.0),
     "attention": Goal(each=0.92, mean=1.0),
     "add_layer_norm": Goal(each=0.98),

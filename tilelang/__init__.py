@@ -62,7 +62,9 @@ def __getattr__(name: str) -> Any:
         return value
     if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module 'tilelang' has no attribute {name!r}")
+    if name.startswith("_"):
+        raise AttributeError(f"module 'tilelang' has no attribute {name!r}")
+    return importlib.import_module("tilelang_core.language.missing").package_name(name)
 
 
 def __dir__() -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NoReturn
 
 from tilelang_core.language.diagnostics import NameNotSupported, NoSuchName, closest, here
 from tilelang_core.language.extensions import plugin_name
@@ -41,6 +41,11 @@ _PORTABLE_WAYS = {
     "tvm_access_ptr type_annotation call_intrin call_pure_extern": "Use T.access_ptr and T.call_extern.",
     "annotate_l2_hit_ratio annotate_restrict_buffers annotate_host_mapped_buffers": "Leave the annotation out.",
 }
+_PACKAGE_WAYS = {
+    "lower": "Use tilelang.compile(...).get_kernel_source(), or .explain() for the IR after each pass.",
+    "tools": "Use kernel.explain(), or the `tilelang explain` command.",
+    "rocm": "Use tilelang.language: the compiler picks the instructions.",
+}
 
 
 def resolve(name: str, known: Iterable[str]) -> Any:
@@ -55,6 +60,13 @@ def resolve(name: str, known: Iterable[str]) -> Any:
     guess = closest(name, known)
     fix = f"Did you mean T.{guess}?" if guess else "See dir(tilelang.language) for the names that there are."
     raise NoSuchName(f"There is no T.{name}.", here(), fix)
+
+
+def package_name(name: str) -> NoReturn:
+    """The error for a name that `tilelang` does not have."""
+    if name in _PACKAGE_WAYS:
+        raise NameNotSupported(f"tilelang.{name} is not supported yet.", here(), _PACKAGE_WAYS[name])
+    raise AttributeError(f"module 'tilelang' has no attribute {name!r}")
 
 
 def config_key(name: str, known: Iterable[str]) -> Any:
