@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 
 from tilelang_core import ir
 from tilelang_core.passes import allocate, dataflow, schedule
@@ -43,7 +44,8 @@ def _resources(ctx: Context, body: ir.Block) -> list[Resource]:
     for buffer, ((first, path), *later) in users.items():
         if buffer in written and any(agent_of(ctx, stmt.engine) != agent_of(ctx, first.engine) for stmt, _ in later):
             ring = ctx.versions[buffer].ring if buffer in ctx.versions else None
-            journey = (first.engine, id(path[-1][0]), ring, *(stmt for stmt, _ in later))
+            readers = (id(at[-1][0]) if ring and stmt.engine == first.engine else stmt for stmt, at in later)
+            journey = (first.engine, id(path[-1][0]), ring, *readers)
             groups[journey if isinstance(first, ir.Copy) else buffer].append(buffer)
     reused = (group for group, found in zip(sharing, agents, strict=True) if len(found) > 1)
     return [tuple(group) for group in (*groups.values(), *reused)]
@@ -53,27 +55,44 @@ class _Passing:
     def __init__(self, ctx: Context, resource: Resource) -> None:
         self.ctx, self.resource = ctx, resource
         self.name = "_".join(buffer.name for buffer in resource)
+        version = ctx.versions.get(resource[0])
+        self.ring = version.ring if version and ctx.chip.lanes else None
+        self.channels: dict[int, ir.Channel] = {}
+        """With `ring`: those of each block that turns it, in order."""
 
     def uses(self, stmt: ir.Stmt) -> bool:
         return any(access.region.buffer.storage in self.resource for access in ir.own_accesses(stmt))
 
+    def is_in(self, block: Iterable[ir.Stmt]) -> bool:
+        return not ir.touches(block).isdisjoint(self.resource)
+
     def agents(self, stmt: ir.Stmt) -> list[str]:
-        if ir.touches([stmt]).isdisjoint(self.resource):
+        if not self.is_in([stmt]):
             return []
         own = [agent_of(self.ctx, stmt.engine)] if self.uses(stmt) else []
         return own + [agent for block in ir.blocks_of(stmt) for inner in block for agent in self.agents(inner)]
 
     def outermost(self, block: ir.Block, loop: ir.Stmt | None) -> ir.Block:
-        """Descends to the smallest block that holds all uses. `loop` is the innermost loop around it."""
-        holders = [stmt for stmt in block if self.agents(stmt)]
-        arms = [arm for arm in ir.blocks_of(holders[0]) if any(map(self.agents, arm))]
-        if len(holders) > 1 or len(arms) != 1 or self.uses(holders[0]):
+        """Descends to the smallest block that holds all uses, or to each that turns the shared ring.
+
+        `loop` is the innermost loop around it.
+        """
+        holders = [stmt for stmt in block if self.is_in([stmt])]
+        if self.ring:
+            arrived = any(isinstance(stmt, ir.Advance) and stmt.ring is self.ring for stmt in block)
+        else:
+            arrived = len(holders) > 1 or sum(map(self.is_in, ir.blocks_of(holders[0]))) != 1 or self.uses(holders[0])
+        if arrived:
             return self.chain(block, None, loop)
-        holder = holders[0]
-        around = holder if isinstance(holder, dataflow.Loop) else loop
-        changed = ir.map_blocks(holder, lambda arm: self.outermost(arm, around) if arm is arms[0] else arm)
-        position = block.index(holder)
-        return (*block[:position], *self.release_late(changed), *block[position + 1 :])
+
+        def descend(holder: ir.Stmt) -> ir.Block:
+            around = holder if isinstance(holder, dataflow.Loop) else loop
+            return self.release_late(
+                ir.map_blocks(holder, lambda arm: self.outermost(arm, around) if self.is_in(arm) else arm)
+            )
+
+        changed = {holder: descend(holder) for holder in holders}
+        return tuple(new for stmt in block for new in changed.get(stmt, (stmt,)))
 
     def chain(self, block: ir.Block, home: str | None, loop: ir.Stmt | None) -> ir.Block:
         """Passes the resource along `block`. With a `home`, that agent holds it before and after."""
@@ -97,8 +116,9 @@ class _Passing:
         handovers = [(*pair, False) for pair in itertools.pairwise(stretches)]
         if loop and stretches[0][0] != stretches[-1][0]:
             handovers.append((stretches[-1], stretches[0], True))
-        for (sender, sent), (receiver, received), primed in handovers:
-            channel = self.channel(ring, sender, receiver, primed)
+        channels = self.channels if self.ring else {}
+        for number, ((sender, sent), (receiver, received), primed) in enumerate(handovers):
+            channel = channels[number] = channels.get(number) or self.channel(ring, sender, receiver, primed)
             users = [
                 block[position]
                 for position in sent

@@ -22,11 +22,11 @@ def schedule(ctx: Context, body: ir.Block) -> ir.Block:
             loaded = (tile for tile in _refilled(ctx, loop) if tile not in plain)
             tiles[loop.var] = [tile for tile in loaded if not dataflow.is_live_after(path, tile)]
 
+    rings = _SignalledRings(ctx)
+
     def pipeline(stmt: ir.Stmt) -> ir.Block | None:
         if isinstance(stmt, ir.For) and stmt.var in tiles:
-            return _prefetch(
-                ctx, dataclasses.replace(stmt, body=_rings(ctx, stmt, stmt.body, tiles[stmt.var])), tiles[stmt.var]
-            )
+            return _prefetch(ctx, rings.add_to(stmt, tiles[stmt.var]), tiles[stmt.var])
         return None
 
     return ir.rewrite(body, stmt=pipeline)
@@ -46,6 +46,13 @@ def _refilled(ctx: Context, loop: ir.For) -> list[ir.Buffer]:
     for stmt, path in dataflow.paths(loop.body):
         for buffer in dict.fromkeys(access.region.buffer.storage for access in ir.own_accesses(stmt)):
             users[buffer].append((stmt, path))
+
+    def follows(use: ir.Stmt, at: dataflow.Path, first: dataflow.Path) -> bool:
+        """With lanes, a ring's channels count laps, so a second load must also happen exactly once in each."""
+        may_nest = not ctx.chip.lanes or _completion(ctx, use) != "signalled"
+        is_deep_enough = len(at) == len(first) or (may_nest and len(at) > len(first))
+        return is_deep_enough and at[len(first) - 1][0] is first[-1][0]
+
     return [
         buffer
         for buffer, ((first, path), *later) in users.items()
@@ -55,7 +62,7 @@ def _refilled(ctx: Context, loop: ir.For) -> list[ir.Buffer]:
         and first.src.buffer not in ctx.workspaces  # which has one slot
         and dataflow.overwrites(first, buffer)
         and all(isinstance(outer, ir.If) for outer in dataflow.enclosing(path))
-        and all(len(other) >= len(path) and other[len(path) - 1][0] is path[-1][0] for _, other in later)
+        and all(follows(use, at, path) for use, at in later)
     ]
 
 
@@ -80,22 +87,45 @@ def _announce(ctx: Context, loop: ir.For, tiles: list[ir.Buffer], ring: ir.Ring)
     )
 
 
-def _rings(ctx: Context, loop: ir.For, block: ir.Block, tiles: list[ir.Buffer]) -> ir.Block:
-    """Gives each block one ring for the tiles that signalled engines load in it. It advances as the block ends."""
-    loads = (stmt for stmt in block if isinstance(stmt, ir.Copy) and _completion(ctx, stmt) == "signalled")
-    here = list(
-        dict.fromkeys(
-            copy.dst.buffer for copy in loads if copy.dst.buffer in tiles and copy.dst.buffer.memory != ir.GLOBAL
-        )
-    )
-    if here:
-        ring = ir.Ring("stage", _stages(ctx, loop))
-        _announce(ctx, loop, here, ring)
-        block = (*ir.substitute(block, {tile: _versioned(ctx, tile, ring) for tile in here}), ir.Advance(ring))
-    return tuple(
-        ir.map_blocks(stmt, lambda arm: _rings(ctx, loop, arm, tiles)) if isinstance(stmt, ir.If) else stmt
-        for stmt in block
-    )
+class _SignalledRings:
+    """Gives each block one ring for the tiles that signalled engines load in it. It advances as the block ends.
+
+    A producer runs ahead into later loops, so a ring's bytes are never free for other uses. Loops that follow one
+    another and load alike therefore go on round the same ring.
+    """
+
+    def __init__(self, ctx: Context) -> None:
+        self.ctx = ctx
+        self.made: dict[object, dict[ir.Ring, list[ir.Buffer]]] = defaultdict(dict)
+
+    def add_to(self, loop: ir.For, tiles: list[ir.Buffer]) -> ir.For:
+        ctx, busy = self.ctx, {stmt.ring for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Advance)}
+
+        def visit(block: ir.Block) -> ir.Block:
+            engines: dict[ir.Buffer, tuple[str, ...]] = defaultdict(tuple)
+            for copy in block:
+                if isinstance(copy, ir.Copy) and _completion(ctx, copy) == "signalled":
+                    engines[copy.dst.buffer] += (copy.engine,)
+            if here := [tile for tile in engines if tile in tiles and tile.memory != ir.GLOBAL]:
+                forms = tuple((engines[tile], tile.shape, tile.dtype, ctx.layouts.get(tile)) for tile in here)
+                ring, storage = self.ring_for(here, forms, _stages(ctx, loop), busy)
+                busy.add(ring)
+                _announce(ctx, loop, here, ring)
+                block = (*ir.substitute(block, dict(zip(here, storage, strict=True))), ir.Advance(ring))
+            return tuple(ir.map_blocks(stmt, visit) if isinstance(stmt, ir.If) else stmt for stmt in block)
+
+        return ir.map_blocks(loop, visit)
+
+    def ring_for(
+        self, tiles: list[ir.Buffer], forms: object, slots: int, busy: set[ir.Ring]
+    ) -> tuple[ir.Ring, list[ir.Buffer]]:
+        # Without lanes, the tiles of two loops may go on to different pipes.
+        alike = self.made[forms, slots] if self.ctx.chip.lanes else {}
+        ring = next((ring for ring in alike if ring not in busy), None)
+        if ring is None:
+            ring = ir.Ring("stage", slots)
+            alike[ring] = [_versioned(self.ctx, tile, ring) for tile in tiles]
+        return ring, alike[ring]
 
 
 def _prefetch(ctx: Context, loop: ir.For, tiles: list[ir.Buffer]) -> ir.Block:

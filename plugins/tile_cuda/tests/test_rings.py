@@ -1,0 +1,62 @@
+"""Rings of tiles that TMA fills: shared by loops that follow one another, and never out of phase."""
+
+import pytest
+import torch
+
+import tilelang
+import tilelang.language as T
+
+SQUARE = T.Tensor((256, 256), "float16")
+
+
+def operands():
+    torch.manual_seed(0)
+    return torch.randint(-2, 3, (2, 256, 256)).half()
+
+
+@pytest.mark.parametrize("first", [0, 1, 3])
+def test_loops_in_a_row_keep_all_their_stages(first):
+    @T.prim_func
+    def main(A: SQUARE, B: SQUARE, split: T.int32, C: T.Tensor((128, 256), "float32")):
+        with T.Kernel(1, threads=256):
+            total = T.alloc_fragment((128, 256), "float32")
+            for start, stop in [(0, split), (split, 4)]:
+                a, b = T.alloc_shared((128, 64), "float16"), T.alloc_shared((64, 256), "float16")
+                for k in T.Pipelined(start, stop, num_stages=3):
+                    T.copy(A[0, k * 64], a)
+                    T.copy(B[k * 64, 0], b)
+                    T.gemm(a, b, total)
+            T.copy(total, C)
+
+    kernel, (a, b) = tilelang.compile(main, out_idx=-1, target="sim:sm_90a"), operands()
+    assert not [remark for remark in kernel.report if remark.topic == "fit" and "stages" in remark.text]
+    assert any("3 stages" in remark.text for remark in kernel.report)
+    assert torch.equal(kernel(a, b, first), a[:128].float() @ b.float())
+
+
+@pytest.mark.parametrize("again", ["beside", "in a loop", "in some steps"])
+def test_a_tile_that_is_loaded_again_within_a_step(again):
+    @T.prim_func
+    def main(A: SQUARE, B: SQUARE, C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            for k in T.Pipelined(8, num_stages=2):
+                T.copy(A[0, k * 32], a)
+                T.copy(B[k * 32, 0], b)
+                T.gemm(a, b, total)
+                for part in T.serial(1, 3) if again == "in a loop" else [1]:
+                    if again != "in some steps" or k % 3 == 0:
+                        T.copy(A[part * 64, k * 32], a)
+                        T.gemm(a, b, total)
+            for k in T.Pipelined(8, num_stages=2):
+                T.copy(A[192, k * 32], a)
+                T.copy(B[k * 32, 0], b)
+                T.gemm(a, b, total)
+            T.copy(total, C)
+
+    a, b = operands()
+    parts = a.float().view(4, 64, 256).clone()
+    parts[2] *= again == "in a loop"
+    parts[1] *= (torch.arange(256) // 32 % 3 == 0) | (again != "in some steps")
+    assert torch.equal(tilelang.compile(main, out_idx=-1, target="sim:sm_90a")(a, b), parts.sum(0) @ b[:, :64].float())
