@@ -27,16 +27,16 @@ def accesses(block: Iterable[Stmt]) -> Iterator[Access]:
 
 def reads(block: Iterable[Stmt]) -> set[Buffer]:
     """The storage that is read."""
-    return {buffer for stmt in block for buffer in _storage(stmt, False)}
+    return set().union(*(_storage(stmt, False) for stmt in block))
 
 
 def writes(block: Iterable[Stmt]) -> set[Buffer]:
     """The storage that is written."""
-    return {buffer for stmt in block for buffer in _storage(stmt, True)}
+    return set().union(*(_storage(stmt, True) for stmt in block))
 
 
 def touches(block: Iterable[Stmt]) -> set[Buffer]:
-    return {buffer for stmt in block for written in (False, True) for buffer in _storage(stmt, written)}
+    return set().union(*(_storage(stmt, written) for stmt in block for written in (False, True)))
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -103,15 +103,16 @@ class _Rewriter:
     ) -> None:
         self.on_expr, self.on_stmt = on_expr, on_stmt
         self.touches_operands = bool(on_expr or replacements)
-        self.done: dict[Any, Any] = dict(replacements)
+        self.replacements = replacements
+        self.done: dict[Expr, Expr] = {}
 
     def visit(self, node: Any) -> Any:
         if isinstance(node, Expr):
             if node not in self.done:
-                self.done[node] = self.expr(node)
+                self.done[node] = self.replacements[node] if node in self.replacements else self.expr(node)
             return self.done[node]
         if isinstance(node, Buffer):
-            return self.done.get(node, node)
+            return self.replacements.get(node, node)
         if isinstance(node, Region):
             return Region(self.visit(node.buffer), self.visit(node.origin), self.visit(node.extents))
         if isinstance(node, Stmt):

@@ -14,6 +14,8 @@ from tilelang_core.errors import KernelError
 from tilelang_core.ir.facts import Facts, Polynomial
 
 _MOST_POINTS = 1 << 16
+_LARGEST_INLINED = 128
+"""A larger value stays an unknown under its name, so that a long chain of them is not followed to its start."""
 _ELEMENTWISE: dict[str, Any] = {
     **{name: function for name, function in ir.INTEGER_OPS.items() if not name.startswith("trunc")},
     **{"min": np.minimum, "max": np.maximum, "not": np.logical_not, "select": np.where},
@@ -54,7 +56,9 @@ def _accesses(
         if any(isinstance(each, ir.Jump) for each in ir.walk((stmt,))):
             return
         if isinstance(stmt, ir.Let):
-            lets[stmt.var] = ir.substitute(stmt.value, lets)
+            value = ir.substitute(stmt.value, lets)
+            if sum(1 for _ in ir.parts(value)) <= _LARGEST_INLINED:
+                lets[stmt.var] = value
         elif isinstance(stmt, ir.Store):
             element, value = ir.substitute((ir.Load(stmt.buffer, stmt.indices), stmt.value), lets)
             assert isinstance(element, ir.Load)

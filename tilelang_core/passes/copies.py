@@ -14,6 +14,8 @@ from tilelang_core.passes.context import Context, Threads
 from tilelang_core.plugin.chip import CopyInstruction
 
 _Choice = tuple[CopyInstruction | None, tuple[str, ...]]
+_MOST_COMPARED = 16
+"""Each pair of stores to one tensor takes a proof."""
 
 
 def place_copies(ctx: Context, body: ir.Block) -> ir.Block:
@@ -171,9 +173,8 @@ class _Chooser:
     def only_stored_apart(self, copy: ir.Copy) -> bool:
         """Whether all other uses of the destination tensor are copies to other parts of it."""
         others = [other.dst for other in self.paths if other.dst.buffer is copy.dst.buffer and other is not copy]
-        return len(others) + 1 + self.uses_instead(copy) == self.uses[copy.dst.buffer.storage] and all(
-            self.apart(copy.dst, other) for other in others
-        )
+        only_copies = len(others) + 1 + self.uses_instead(copy) == self.uses[copy.dst.buffer.storage]
+        return only_copies and len(others) < _MOST_COMPARED and all(self.apart(copy.dst, other) for other in others)
 
     def uses_instead(self, copy: ir.Copy) -> int:
         """How often the destination tensor is used, other than by copies, in branches that exclude this copy."""

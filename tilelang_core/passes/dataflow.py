@@ -71,7 +71,8 @@ def needs_old_value(block: Iterable[ir.Stmt], buffer: ir.Buffer) -> bool | None:
             arms = [needs_old_value(nested, buffer) for nested in ir.blocks_of(stmt)]
             if True in arms:
                 return True
-            if isinstance(stmt, ir.If) and arms == [False, False]:
+            always_runs = isinstance(stmt, ir.For) and (ir.as_int(stmt.extent) or 0) > 0
+            if (always_runs or isinstance(stmt, ir.If)) and None not in arms:
                 return None if contains(passed, ir.Jump) else False
         passed.append(stmt)
     return None

@@ -6,10 +6,12 @@ from tilelang_core import ir
 from tilelang_core.passes import normalise
 from tilelang_core.passes.context import Context
 
+_MOST_STATEMENTS = 64
+
 
 def as_gather(ctx: Context, loop: ir.Parallel) -> ir.Copy | None:
     """The loop as a copy, which only a per-thread instruction can carry out."""
-    store = _only_store(loop.body)
+    store = _only_store(loop.body) if sum(1 for _ in ir.walk(loop.body)) <= _MOST_STATEMENTS else None
     if store is None or store.buffer.memory != ir.SHARED or loop.thread_map or ctx.launch.thread in ir.vars_in(store):
         return None
     condition, value = _unless_zero(store.value)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tilelang_core import ir
-from tilelang_core.errors import CompilerBug, ResourceError
+from tilelang_core.errors import CompilerBug, ResourceError, Span, TileLangError
 from tilelang_core.passes import (
     allocate,
     arrange,
@@ -87,6 +88,24 @@ def _stages(chip: Chip) -> Mapping[str, Sequence[Pass]]:
 
 def lower(program: ir.Program, chip: Chip, options: Options, general: bool, observe: Observer | None = None) -> Lowered:
     """Unless `general`, the result holds only for calls that pass its guards."""
+    with _blaming_the_compiler(program.span):
+        return _lower(program, chip, options, general, observe)
+
+
+@contextlib.contextmanager
+def _blaming_the_compiler(span: Span | None) -> Iterator[None]:
+    try:
+        yield
+    except (TileLangError, ImportError, MemoryError, OSError):
+        raise
+    except RecursionError:
+        fix = "Keep the running value in a T.alloc_var, or loop with `range` rather than over a Python list."
+        raise ResourceError("A chain of values or statements is too long to compile.", span, fix) from None
+    except Exception as error:
+        raise CompilerBug(f"a pass failed with {error!r}", span) from error
+
+
+def _lower(program: ir.Program, chip: Chip, options: Options, general: bool, observe: Observer | None) -> Lowered:
     ir.verify(program)
     remarks = check.check(program, chip, options)
     prover, assumed, compact = guards.assume(program, chip, general)
