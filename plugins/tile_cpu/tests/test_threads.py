@@ -91,6 +91,59 @@ def a_thread_polls_for_a_later_one(X, Y, tx):
 
 
 @case
+def a_thread_polls_a_tensor_for_a_later_one(X, Y, tx):
+    seen = T.alloc_shared((1,), "int32")
+    for row in T.serial(2):
+        if tx == 0:
+            while T.atomic_load(Y[row, 0]) == 0:
+                pass
+        if tx == 40:
+            T.atomic_store(Y[row, 0], 1)
+    if tx == 0:
+        while T.atomic_add(Y[2, 0], 1, return_prev=True) < 20:
+            seen[0] = Y[2, 0]
+    Y[3, tx] = seen[0]
+
+
+@case
+def a_thread_polls_with_plain_loads(X, Y, tx):
+    if tx == 0:
+        while Y[0, 0] == 0:
+            pass
+    if tx == 40:
+        Y[0, 0] = 3
+
+
+@case
+def a_poll_keeps_what_it_saw(X, Y, tx):
+    flag, seen = T.alloc_shared((1,), "int32"), T.alloc_var("int32")
+    T.clear(flag)
+    if tx == 0:
+        while seen == 0:
+            seen = T.atomic_load(flag[0])
+    if tx == 40:
+        T.atomic_store(flag[0], 7)
+    Y[0, tx] = seen
+
+
+@case
+def a_tree_in_a_branch(X, Y, tx):
+    sums = T.alloc_shared((THREADS,), "int32")
+    sums[tx] = X[0, tx]
+    if tx >= 48:
+        T.thread_return()
+    if X[1, tx] > 1:
+        for level in T.serial(5):
+            if tx < 16 >> level:
+                sums[tx] += sums[tx + (16 >> level)]
+            elif sums[tx - 1] > 4:
+                sums[tx] = T.atomic_add(Y[1, tx], X[2, tx], return_prev=True) + level
+    else:
+        Y[2, tx] = sums[47 - tx]
+    Y[0, tx] = sums[tx]
+
+
+@case
 def threads_leave_a_loop_one_by_one(X, Y, tx):
     count, seen = T.alloc_var("int32"), T.alloc_shared((THREADS,), "int32")
     for row in T.serial(8):
@@ -102,6 +155,17 @@ def threads_leave_a_loop_one_by_one(X, Y, tx):
         if X[row, tx] % 2 == 0:
             continue
         Y[row, tx] = seen[(tx + row) % THREADS]
+
+
+@case
+def an_else_comes_after_its_if(X, Y, tx):
+    seen = T.alloc_shared((THREADS,), "int32")
+    T.clear(seen)
+    if tx % 2 == 0:
+        for row in T.serial(tx % 5):
+            seen[tx] = seen[(tx + 2) % THREADS] + X[row, tx]
+    else:
+        Y[0, tx] = seen[tx - 1]
 
 
 @case
@@ -151,6 +215,30 @@ def test_cpu_agrees_with_the_reference(name):
     expected = run(PROGRAMS[name], "reference")
     assert expected.any()
     assert torch.equal(run(PROGRAMS[name], "cpu"), expected)
+
+
+def test_a_branch_that_nobody_waits_in_needs_no_scheduler():
+    def is_scheduled(name):
+        return "for ever" in tilelang.compile(program(PROGRAMS[name]), target="cpu").get_kernel_source()
+
+    assert is_scheduled("a_producer_feeds_a_consumer")
+    assert not is_scheduled("a_tree_in_a_branch")
+
+
+@pytest.mark.parametrize("memory", ["shared", "global"])
+def test_threads_take_a_lock_and_count_their_tries(memory):
+    @T.macro
+    def body(X, Y, tx):
+        shared, tries = T.alloc_shared((1, 1), "int32"), T.alloc_var("int32")
+        lock = shared if memory == "shared" else Y
+        T.clear(shared)
+        while T.atomic_max(lock[0, 0], 1, return_prev=True) == 1:
+            tries += 1
+        Y[1, 0] += 1
+        Y[2, tx] = tries >= 0
+        T.atomic_store(lock[0, 0], 0)
+
+    assert run(body, "cpu")[1, 0] == THREADS
 
 
 def test_a_deadlock_is_an_error():

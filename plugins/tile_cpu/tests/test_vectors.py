@@ -85,3 +85,19 @@ def test_blocks_that_do_not_divide_the_tile(target, dtype):
     product = 2 * a.T @ b.T
     result = tilelang.compile(main, out_idx=2, target=target)(a, b)
     np.testing.assert_array_equal(result, product - product.max(1, keepdims=True))
+
+
+@pytest.mark.parametrize("place", [lambda i: (i // 2, i % 2), lambda i: (i % 32, i // 32)])
+def test_unpacking_is_vectorised(place):
+    @T.prim_func
+    def main(Packed: T.Tensor((256,), "int32"), Y: T.Tensor((256,), "float32")):
+        with T.Kernel(1):
+            for i in T.Parallel(256):
+                word, digit = place(i)
+                Y[i] = T.float32(Packed[word] >> digit * 4 & 15) * 0.3
+
+    packed, (words, digits) = np.arange(256, dtype=np.int32) * 7919311, place(np.arange(256))
+    result = tilelang.compile(main, out_idx=1, target="cpu")(packed)
+    np.testing.assert_allclose(result, (packed[words] >> digits * 4 & 15) * 0.3, 1e-6)
+    code = assembly(main, "avx2")
+    assert count(code, "avx2", "mulps", "") and not re.search("mulss|gather|pinsrd", code)

@@ -35,10 +35,9 @@ def _pause_when_polling(ctx: Context, body: ir.Block) -> ir.Block:
     def pause(loop: ir.Stmt) -> ir.Stmt | None:
         if not isinstance(loop, ir.While):
             return None
-        polls = any(
-            isinstance(s, ir.Atomic) and s.result is not None and s.buffer.memory == ir.GLOBAL
-            for s in ir.walk(loop.body)
-        )
+        atomics = (stmt for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Atomic) and stmt.result is not None)
+        watched = {atomic.buffer for atomic in atomics} if ir.writes([loop]) else ir.reads([loop])
+        polls = any(buffer.memory == ir.GLOBAL for buffer in watched)
         return dataclasses.replace(loop, body=(ir.Call(PAUSE), *loop.body)) if polls else None
 
     return ir.rewrite(body, stmt=pause)

@@ -12,6 +12,8 @@ from tilelang_core.errors import CompilerBug, UnsupportedError
 from tilelang_core.plugin import Options
 
 _POLLS_PER_YIELD = 64
+_SHORT_ROWS = range(8, 65)
+"""LLVM would unroll such a loop before it tries to vectorise it."""
 _INTEGER_UPDATES = {"add": "add", "bitand": "and", "bitor": "or", "bitxor": "xor", "max": "max", "min": "min"}
 
 
@@ -118,7 +120,7 @@ class _Statements(Expressions):
         if isinstance(loop, ir.For):
             self.line(f"{self.names[loop.var]} = phi {type_of(loop.var.dtype)} [0, {before}], [{following}, {latch}]")
             if loop.kind == "vectorized":
-                hints = self.promise_independence()
+                hints = self.promise_independence(ir.as_int(loop.extent) in _SHORT_ROWS)
         self.line(f"br {self.typed(condition)}, label {body}, label {after}")
         self.begin(body)
         self.exits = {"break": after, "continue": latch}
@@ -131,12 +133,12 @@ class _Statements(Expressions):
         self.begin(after)
         self.exits, self.groups, self.access_groups = outer
 
-    def promise_independence(self) -> str:
+    def promise_independence(self, stays_rolled: bool) -> str:
         """Puts the accesses from here on in a new group, and returns the loop's annotation that names it."""
         group = self.module.named("!", lambda _: "distinct !{}")
         self.groups = [*self.groups, group]
         self.access_groups = f", !llvm.access.group !{{{', '.join(self.groups)}}}"
-        promise = f'!{{!"llvm.loop.parallel_accesses", {group}}}'
+        promise = f'!{{!"llvm.loop.parallel_accesses", {group}}}' + ', !{!"llvm.loop.unroll.disable"}' * stays_rolled
         return ", !llvm.loop " + self.module.named("!", lambda name: f"distinct !{{{name}, {promise}}}")
 
     def accumulate(self, stmt: ir.Accumulate) -> None:

@@ -1,8 +1,11 @@
 """Runs threads that part ways and then wait for one another.
 
 The program is cut into straight-line segments, and each thread has the number of the one it is at. A sweep runs every
-segment in order for the threads that are there, so the arms of a branch take turns. Where ways join, threads wait for
-those behind them, unless a whole sweep has moved nobody: then the ones behind must be waiting for them.
+segment in order for the threads that are there. Where ways join, and before an `else`, threads wait for those behind
+them, unless a whole sweep has moved nobody: then the ones behind must be waiting for them.
+
+That cannot be told of a thread that polls global memory, which may be waiting for another block. So the others do not
+wait for it until, as on a GPU, an access to on-chip memory needs them to.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ from typing import NamedTuple
 
 from tilelang_core import ir
 from tilelang_core.passes.context import Threads
+from tilelang_core.passes.sequential import polling
 from tilelang_core.passes.sequential.divergence import Divergence, is_collective, touches
 from tilelang_core.passes.sequential.turns import in_lockstep
 
@@ -49,6 +53,7 @@ class Scheduler:
         self.arrived, self.opened = (self.array(name, self.ctx.lanes.barriers) for name in ("arrived", "opened"))
         self.at = self.array("segment", self.ctx.launch.threads)
         self.returned, self.sweeps, self.leader = (self.array(name, 1) for name in ("returned", "sweeps", "leader"))
+        self.progress = ir.Store(self.sweeps, (ir.ZERO,), ir.ZERO)
 
     def array(self, name: str, length: int) -> ir.Buffer:
         return ir.Buffer(name, (ir.as_expr(length),), ir.INT32, ir.FRAGMENT)
@@ -75,54 +80,74 @@ class Scheduler:
         self.segments[-1].body += statements
 
     def cut(self, block: ir.Block, place: _Place) -> None:
+        arm = place.arm
+        unordered: set[ir.Access] | None = None  # the on-chip accesses since threads last went past one that polls
         for stmt in block:
-            after = ir.Var("after")
-            if is_collective(stmt):
-                if self.segments[-1].team != place.team:
-                    self.begin(after, after)
-                    self.segments[-1].team = place.team
-                self.add(stmt)
-            elif self.divergence.is_indivisible(stmt):
-                self.add(stmt)
-            elif isinstance(stmt, ir.Team):
-                self.cut(stmt.body, place._replace(team=Threads(stmt.first, stmt.count)))
-            elif isinstance(stmt, ir.Jump):
-                self.begin(place.jumps[stmt.kind], after)
-            elif isinstance(stmt, ir.Barrier):
-                self.barrier(stmt, after)
-            elif isinstance(stmt, ir.If):
-                then, otherwise = ir.Var("then"), ir.Var("otherwise") if stmt.otherwise else after
-                self.cut(stmt.then, place._replace(arm=self.begin(ir.select(stmt.condition, then, otherwise), then)))
-                if stmt.otherwise:
-                    self.cut(stmt.otherwise, place._replace(arm=self.begin(after, otherwise)))
-                self.begin(after, after, place.arm)
-            else:
-                assert isinstance(stmt, ir.For | ir.While)
-                self.loop(stmt, place, after)
+            own = _on_chip(stmt)
+            polls = not (is_collective(stmt) or self.divergence.is_indivisible(stmt)) and polling.polls_global_memory(
+                stmt
+            )
+            if unordered is not None and self.divergence.conflict(unordered | own, own):
+                joined = ir.Var("joined")
+                self.begin(joined, joined, arm)
+                unordered, place = None, place._replace(arm=arm)
+            self.statement(stmt, place, None if polls else place.arm)
+            if polls:
+                unordered, place = unordered or set(), place._replace(arm=len(self.segments) - 1)
+            if unordered is not None:
+                unordered |= own
 
-    def loop(self, loop: ir.For | ir.While, place: _Place, after: ir.Var) -> None:
+    def statement(self, stmt: ir.Stmt, place: _Place, joins_from: int | None) -> None:
+        after = ir.Var("after")
+        if is_collective(stmt):
+            if self.segments[-1].team != place.team:
+                self.begin(after, after)
+                self.segments[-1].team = place.team
+            self.add(stmt)
+        elif self.divergence.is_indivisible(stmt):
+            self.add(stmt)
+        elif isinstance(stmt, ir.Team):
+            self.cut(stmt.body, place._replace(team=Threads(stmt.first, stmt.count)))
+        elif isinstance(stmt, ir.Jump):
+            self.begin(place.jumps[stmt.kind], after)
+        elif isinstance(stmt, ir.Barrier):
+            self.barrier(stmt, after)
+        elif isinstance(stmt, ir.If):
+            then, otherwise = ir.Var("then"), ir.Var("otherwise") if stmt.otherwise else after
+            first = self.begin(ir.select(stmt.condition, then, otherwise), then)
+            self.cut(stmt.then, place._replace(arm=first))
+            if stmt.otherwise:
+                second = self.begin(after, otherwise, None if joins_from is None else first)
+                self.cut(stmt.otherwise, place._replace(arm=second))
+            self.begin(after, after, joins_from)
+        else:
+            assert isinstance(stmt, ir.For | ir.While)
+            self.loop(stmt, place, after, joins_from)
+
+    def loop(self, loop: ir.For | ir.While, place: _Place, after: ir.Var, joins_from: int | None) -> None:
         test, body, latch = ir.Var("test"), ir.Var("body"), ir.Var("latch")
-        step: list[ir.Stmt] = []
         if isinstance(loop, ir.For):
             extent, counter = ir.Var("extent", loop.extent.dtype), ir.Buffer("counter", (), loop.var.dtype, ir.LOCAL)
             self.counters.append(counter)
             self.add(ir.Let(extent, loop.extent), ir.Store(counter, (), ir.Const(0, counter.dtype)))
-            condition, step = counter[()] < extent, [ir.Store(counter, (), counter[()] + 1)]
+            condition, opening = counter[()] < extent, [ir.Let(loop.var, counter[()])]
+            closing: list[ir.Stmt] = [ir.Store(counter, (), counter[()] + 1)]
+            state = None
         else:
-            condition = loop.condition
+            condition, state = loop.condition, polling.state_of(self.divergence, loop)
+            opening = [ir.Let(ir.Var("before", value.dtype), value) for value in state or ()]
+            closing = [ir.If(ir.binary("ne", let.var, let.value), (self.progress,)) for let in opening]
         first = self.begin(test, test)
         self.begin(ir.select(condition, body, after), body)
-        if isinstance(loop, ir.For):
-            self.add(ir.Let(loop.var, counter[()]))
-        self.cut(loop.body, place._replace(jumps={**place.jumps, "break": after, "continue": latch}))
-        self.begin(latch, latch, first)
-        self.add(*step)
-        end = self.begin(test, after, place.arm)
-        # A loop that only reads on-chip memory can be ended by none but this block's other threads.
-        on_chip = all(touch.region.buffer.memory != ir.GLOBAL for touch in touches(loop))
-        if isinstance(loop, ir.While) and on_chip and not ir.writes([loop]):
-            for segment in self.segments[first:end]:
-                segment.idles_in = range(first, end)
+        self.add(*opening)
+        inside = place._replace(jumps={**place.jumps, "break": after, "continue": latch})
+        self.cut(loop.body, inside._replace(arm=first) if joins_from is None else inside)
+        runs_free = joins_from is None and not self.divergence.conflict(_on_chip(loop), _on_chip(loop))
+        self.begin(latch, latch, None if runs_free else first)
+        self.add(*closing)
+        end = self.begin(test, after, joins_from)
+        for segment in self.segments[first:end] if state is not None else ():
+            segment.idles_in = range(first, end)
 
     def barrier(self, barrier: ir.Barrier, after: ir.Var) -> None:
         number, count, ticket, waiting = (ir.Var(name) for name in ("barrier", "count", "ticket", "waiting"))
@@ -146,7 +171,7 @@ class Scheduler:
         idles = ir.all_of([successor >= segment.idles_in.start, successor < segment.idles_in.stop])
         moves = [
             ir.Let(successor, segment.successor),
-            ir.If(ir.negate(idles), (ir.Store(self.sweeps, (ir.ZERO,), ir.ZERO),)),
+            ir.If(ir.negate(idles), (self.progress,)),
             _add(crowds, successor),
             ir.Store(self.at, (ctx.launch.thread,), successor),
         ]
@@ -169,6 +194,10 @@ class Scheduler:
             census.append(ir.For(behind, ir.as_expr(count), (tally,)))
             ready = ir.apply("or", ready, self.sweeps[0] >= _STUCK)
         return ir.If(crowds[number] > 0, (*census, ir.If(ready, steps)))
+
+
+def _on_chip(stmt: ir.Stmt) -> set[ir.Access]:
+    return {touch for touch in touches(stmt) if touch.region.buffer.memory != ir.GLOBAL}
 
 
 def _add(counts: ir.Buffer, index: ir.Expr) -> ir.Stmt:

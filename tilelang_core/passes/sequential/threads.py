@@ -13,6 +13,7 @@ from tilelang_core import ir
 from tilelang_core.errors import UnsupportedError
 from tilelang_core.passes import dataflow
 from tilelang_core.passes.context import Context, Threads
+from tilelang_core.passes.sequential import branches
 from tilelang_core.passes.sequential.divergence import Divergence, is_collective, touches
 from tilelang_core.passes.sequential.scheduler import Scheduler
 from tilelang_core.passes.sequential.turns import Turn, in_lockstep, keep_between_turns
@@ -21,9 +22,11 @@ from tilelang_core.passes.sequential.turns import Turn, in_lockstep, keep_betwee
 def serialise_threads(ctx: Context, body: ir.Block) -> ir.Block:
     body = ir.rewrite(body, stmt=lambda s: dataclasses.replace(s, kind="serial") if isinstance(s, ir.For) else None)
     body = ctx.rewrite(body, lambda stmt, team: _deal_out(ctx, stmt, team) if _threads_meet_in(stmt) else None)
-    body, shared_out = _free_temporaries(body)
+    body = ir.rewrite(body, stmt=lambda s: s.body if isinstance(s, ir.Team) and not _shares_work(s) else None)
+    body, shared_out = _free_temporaries(branches.without_early_exits(body))
     divergence = Divergence(ctx, body, shared_out)
     body = ctx.rewrite(_read_first(divergence, body), lambda stmt, team: _with_owners(divergence, stmt, team))
+    body = branches.straighten(Divergence(ctx, body, shared_out), body)
     divergence = Divergence(ctx, body, shared_out)
 
     local = dict.fromkeys(buffer.storage for buffer in ir.buffers_in(body) if buffer.memory == ir.LOCAL)
@@ -37,6 +40,10 @@ def serialise_threads(ctx: Context, body: ir.Block) -> ir.Block:
     body = keep_between_turns(ctx, body, private)
     ctx.launch = dataclasses.replace(ctx.launch, thread_shape=(1, 1, 1))
     return body
+
+
+def _shares_work(team: ir.Team) -> bool:
+    return any(map(is_collective, ir.walk(team.body)))
 
 
 def _stay_together(divergence: Divergence, block: ir.Block) -> bool:
