@@ -195,7 +195,7 @@ def test_bool_takes_bytes_but_float8_takes_only_its_own_encoding():
                 Out[i] = T.if_then_else(Mask[i], T.cast(X[i], "float32"), 0.0)
 
     kernel, mask = tilelang.compile(masked, -1, target="reference"), torch.tensor([0, 1], dtype=torch.int8)
-    x = torch.tensor([2.0, 3.0], requires_grad=True)
+    x = torch.tensor([2.0, 3.0])
     assert kernel(mask, x.to(torch.float8_e4m3fn)).tolist() == [0, 3]
     with pytest.raises(ArgumentError, match=r"X must be torch\.float8_e4m3fn"):
         kernel(mask, x.to(torch.float8_e4m3fnuz))

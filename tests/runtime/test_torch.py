@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import tilelang
 import tilelang.language as T
-from tilelang_core.errors import ArgumentError, UnsupportedError
+from tilelang_core.errors import ArgumentError, TileLangWarning, UnsupportedError
 
 QUICK = {"warmup": 0, "rep": 1, "isolate": False}
 ROWS = T.dynamic("rows")
@@ -163,6 +163,29 @@ class Scaled(torch.autograd.Function):
         return scaled(grad.contiguous(), 3.0)
 
 
+def test_a_gradient_that_is_lost_gets_one_warning_at_the_callers_line():
+    kernel = tilelang.compile(scaled.get_tir(factor=None, cols=4), target="reference")
+    x = torch.ones(2, 4, requires_grad=True)
+    with pytest.warns(TileLangWarning, match="scaled: X requires grad") as caught:
+        with torch.no_grad():
+            kernel(x, 1.0)
+        kernel(x.detach(), 1.0)
+        assert not caught.list
+        assert [kernel(x, 1.0).requires_grad for _ in range(2)] == [False, False]
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_would_crash_or_give_noise_is_refused():
+    freed = torch.ones(2, 4)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ArgumentError, match="X has no memory"):
+        scaled(freed, 1.0)
+    with pytest.raises(UnsupportedError, match=r"torch\.jit\.trace cannot record scaled"):
+        torch.jit.trace(lambda x: scaled(x, 1.0), torch.ones(2, 4))
+
+
+@pytest.mark.filterwarnings("error::tilelang_core.errors.TileLangWarning")
 def test_a_forward_and_a_backward_kernel_pair_up():
     def loss(x):
         return Scaled.apply(x).square().sum()
@@ -171,7 +194,11 @@ def test_a_forward_and_a_backward_kernel_pair_up():
         x = torch.randn(3, 4, requires_grad=True)
         function(x).backward()
         torch.testing.assert_close(x.grad, 72 * x.detach())
-    assert not compiled(lambda x: scaled(x, 3.0))[0](x).requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:.*requires grad")
+def test_no_gradient_flows_through_the_operator():
+    assert not compiled(lambda x: scaled(x, 3.0))[0](torch.ones(3, 4, requires_grad=True)).requires_grad
 
 
 def test_threads_make_the_first_call_at_once():

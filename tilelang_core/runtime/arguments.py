@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from tilelang_core import ir
-from tilelang_core.errors import ArgumentError, ResourceError
+from tilelang_core.errors import ArgumentError, ResourceError, TileLangWarning, UnsupportedError, describe
+from tilelang_core.language.diagnostics import here
 from tilelang_core.plugin.backend import Target
 from tilelang_core.plugin.targets import REFERENCE, device_type_of, packages_for
 from tilelang_core.runtime import tensors
@@ -24,6 +26,7 @@ class Checker:
     def __init__(self, signature: Signature, target: Target) -> None:
         self.signature, self.target = signature, target
         self.device_type = device_type_of(target)
+        self._has_warned = False
 
     def error(self, cause: str, fix: str | None = None) -> ArgumentError:
         return ArgumentError(f"{self.signature.label}: {cause}", fix=fix)
@@ -143,6 +146,34 @@ class Checker:
         if given is None or isinstance(given, int):
             return int(ir.HANDLE.nearest(given or 0))
         raise self.error(f"{param.label} must be a tensor, an address or None, but is of type {type(given).__name__}")
+
+    def _used(self, arguments: Sequence[Any]) -> Iterator[tuple[str, torch.Tensor]]:
+        for param, given in zip(self.signature.inputs, arguments, strict=True):
+            if isinstance(param, Tensor) and not param.optional:
+                yield param.label, given
+
+    def memory(self, arguments: Sequence[Any]) -> None:
+        for label, given in self._used(arguments):
+            if given.numel() and not given.data_ptr():
+                cause = f"{label} has no memory: its storage was freed, or it only wraps other tensors"
+                raise self.error(cause, "pass the tensor that holds the data, such as a DTensor's to_local()")
+
+    def gradients(self, arguments: Sequence[Any]) -> None:
+        """Only a warning, and only one: programs pass parameters for inference, and leave autograd on."""
+        if not self._has_warned:
+            self._has_warned = True
+            label = next(label for label, given in self._used(arguments) if given.requires_grad)
+            cause = f"{self.signature.label}: {label} requires grad, but no gradient flows through a kernel"
+            fix = f"call it in a torch.autograd.Function; if none is wanted, use torch.no_grad() or {label}.detach()"
+            span = here()
+            assert span is not None
+            warnings.warn_explicit(describe(cause, fix=fix), TileLangWarning, span.file, span.line)
+
+    def untraceable(self) -> NoReturn:
+        raise UnsupportedError(
+            f"torch.jit.trace cannot record {self.signature.label}, and its graph would leave the results unwritten",
+            fix="use torch.compile or torch.export",
+        )
 
     def oversize(self, size: Scalar, value: int) -> NoReturn:
         raise self.error(

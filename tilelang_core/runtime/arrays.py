@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +41,4 @@ def _as_tensor(check: Checker, param: Tensor | Scalar, array: Any) -> torch.Tens
         raise check.error(f"{name} has the dtype {array.dtype}, which no kernel takes", "convert it") from None
     if not array.flags.aligned or any(stride < 0 or stride % array.itemsize for stride in array.strides):
         raise check.error(f"{name} is reversed or misaligned", f"pass {name}.copy()") from None
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array.view(f"int{array.itemsize * 8}")).view(tensors.torch_dtype(array.dtype.name))
+    return tensors.from_numpy(array)

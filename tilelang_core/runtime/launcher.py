@@ -57,9 +57,11 @@ def _define(source: str, plan: Plan, **names: Any) -> Launcher:
         **{f"{value.name}_declared": value for value in declared},
         **{str(value.dtype): tensors.torch_dtype(value.dtype) for value in declared if value.dtype != ir.BOOL},
         **{"bool8": torch.bool, "empty": torch.empty, "geometry": tensors.geometry, "launches": plan.launches},
+        **{"grad_enabled": torch.is_grad_enabled, "in_jit_trace": torch._C._is_tracing},
         **{"arrays": arrays, "mark_written": tensors.mark_written, **names},
     }
-    exec(compile(source, f"<launcher of {plan.signature.label}>", "exec"), namespace)
+    # Under our own path, its frames count as ours and stay out of users' tracebacks.
+    exec(compile(source, f"{__file__} for {plan.signature.label}", "exec"), namespace)
     launcher: Launcher = namespace["launcher"]
     return launcher
 
@@ -118,6 +120,7 @@ class _Writer:
 
     def function(self) -> Iterator[str]:
         yield "def launcher(arguments):"
+        yield from _indent(["if in_jit_trace():", "    check.untraceable()"])
         yield from _indent(["try:", *_indent(self.checks())])
         yield "    except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:"
         refusal = ["if not arrays.has_arrays(check, arguments):", *_indent(["check.kinds(arguments)", "raise error"])]
@@ -125,7 +128,7 @@ class _Writer:
         yield from _indent(["if device is None:", "    return arrays.call_on_arrays(check, launcher, arguments)"])
         yield f"    {_tuple(self.call_names())} = loaded.get(device) or load(arguments, device)"
         yield from _indent(self.allocations([*self.outputs, *(workspace.name for workspace in self.plan.workspaces)]))
-        yield from _indent(self.guards())
+        yield from _indent([*self.addresses(), *self.guards(), *self.gradients()])
         if written := [name for name in self.signature.written if name in self.tensors]:
             yield f"    mark_written({_tuple(written)})"
         for number, launch in enumerate(self.plan.launches):
@@ -223,10 +226,21 @@ class _Writer:
                 strides = self.formulas(tensor.strides)
                 yield f"{tensor.name} = check.allocate({tensor.name}_declared, device, {shape}, {strides})"
 
-    def guards(self) -> Iterator[str]:
+    def addresses(self) -> Iterator[str]:
         for name, tensor in self.tensors.items():
-            if name in self.plan.aligned or not self.interpreted:
-                yield f"{name}_address = " + f"0 if {name} is None else " * tensor.optional + f"{name}.data_ptr()"
+            yield f"{name}_address = " + f"0 if {name} is None else " * tensor.optional + f"{name}.data_ptr()"
+        if used := [f"{tensor.name}_address" for tensor in self.inputs if not tensor.optional]:
+            yield f"if not ({' and '.join(used)}):"
+            yield "    check.memory(arguments)"
+
+    def gradients(self) -> Iterator[str]:
+        floats = {name for name, tensor in self.tensors.items() if ir.as_dtype(tensor.dtype).is_float}
+        sources = [tensor.name for tensor in self.inputs if tensor.name in floats and not tensor.optional]
+        if sources and floats.intersection([*self.outputs, *self.signature.written]):
+            yield f"if grad_enabled() and ({' or '.join(f'{name}.requires_grad' for name in sources)}):"
+            yield "    check.gradients(arguments)"
+
+    def guards(self) -> Iterator[str]:
         failures = [f"{name}_address % {alignment}" for name, alignment in self.plan.aligned.items()]
         failures += [f"not {self.formula(condition)}" for condition in self.plan.conditions]
         if failures:

@@ -56,6 +56,7 @@ def plan_of(program: ir.Program, signature: Signature, lowered: Lowered, chip: C
         aligned={
             names[buffer.storage]: alignment
             for buffer, alignment in sorted(lowered.guards.aligned, key=lambda guard: guard[1])
+            if alignment > 1
         },
         conditions=tuple(formula_of(test, names, program.span) for test in conditions if test is not ir.TRUE),
         launches=tuple(_launch_of(kernel, names, chip, program.span) for kernel in lowered.kernels),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
@@ -60,6 +62,12 @@ def as_numpy(tensor: torch.Tensor, dtype: str) -> Any:
     return array.view("uint8" if is_packed(dtype) else ir.as_dtype(dtype).numpy)
 
 
+def from_numpy(array: Any) -> torch.Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array.view(f"int{array.itemsize * 8}")).view(torch_dtype(array.dtype.name))
+
+
 def private_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides and alignment, which `clone` does not keep."""
     storage = tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
@@ -67,7 +75,9 @@ def private_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def real(value: Any) -> Any:
-    """A stand-in with data for what torch's tracers pass: floats from -1 to 1, or zeros, which are safe as indices."""
+    """An argument as a trial takes it. A tracer's tensor gets floats from -1 to 1, or zeros, which are safe indices."""
+    if isinstance(value, numpy.ndarray):
+        return from_numpy(value)
     if isinstance(value, torch.SymInt | torch.SymFloat):
         return value.node.hint
     if not isinstance(value, torch.Tensor) or not is_fake(value):
