@@ -68,4 +68,6 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES, *__all__})
+    import pkgutil
+
+    return sorted({*_HOMES, "__version__", *(module.name for module in pkgutil.iter_modules(__path__))})

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import tilelang
 import tilelang.language as T
+from tilelang_core.tools import command
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted(path.relative_to(ROOT).as_posix() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -32,7 +34,7 @@ def run(tmp_path, monkeypatch):
 
     def run(code, **names):
         (script := tmp_path / "page.py").write_text("\n".join(code), encoding="utf-8")
-        return runpy.run_path(str(script), names)
+        return runpy.run_path(str(script), names, "__main__")
 
     return run
 
@@ -60,6 +62,17 @@ def test_the_first_pages_are_programs():
 def test_a_program_passes_its_own_checks(page, run):
     assert any("assert" in block for block in blocks(page)), "a page's program must check its result"
     run(blocks(page))
+
+
+def test_the_readmes_command_explains_its_program(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    Path("matmul.py").write_text(blocks("README.md")[0])
+    line = re.search(r"^tilelang (explain .*?) +#", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)[1]
+    with pytest.raises(SystemExit, match="0"):
+        command.main(line.replace("4096", "256").split())
+    assert "wgmma" in Path("matmul.html").read_text(encoding="utf-8")
 
 
 def test_compiling_calling_and_timing(run):

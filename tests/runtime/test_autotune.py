@@ -5,6 +5,7 @@ Trials run in this process here, for speed. test_autotune_processes.py has the r
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ import tilelang
 import tilelang.language as T
 from tilelang.autotuner import AutoTuner, set_autotune_inputs
 from tilelang_core.errors import ArgumentError, TargetError, TileLangError, TileLangWarning
-from tilelang_core.runtime.tuning import search, store, trial
+from tilelang_core.runtime.tuning import naming, search, store, trial
 
 QUICK = {"warmup": 0, "rep": 1, "isolate": False}
 SLOW, FAST = {"rounds": 1000}, {"rounds": 1}
@@ -92,6 +93,20 @@ def test_an_eager_kernel_is_tuned_on_copies_and_launched_once():
     add(x, 7)
     assert x.tolist() == [0, 12, 0, 0]
     assert add.compile(x, 9).config == FAST and len(add._results) == 1
+    add(x.numpy(), 1)
+    assert x.tolist() == [0, 13, 0, 0]
+
+
+def test_threads_share_a_search(measured):
+    factory = tuned([SLOW, FAST])
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(factory, (4, 4))
+    assert first is second and len(measured) == 2
+
+
+def test_compile_arguments_reach_a_function_that_is_under_jit_already():
+    tuner = AutoTuner(tilelang.jit(out_idx=-1, target="sm_80")(scale), [FAST]).set_compile_args(target="reference")
+    assert tuner.run(**QUICK).kernel(torch.ones(4)).tolist() == [2] * 4
 
 
 def test_the_object_form_takes_given_inputs():
@@ -143,6 +158,8 @@ def test_progress_and_the_table_name_the_best_and_each_kind_of_failure(capsys):
 def test_mistakes_and_failures():
     with pytest.raises(ArgumentError, match="did you mean 'rounds'"):
         tuned([{"round": 1}])
+    with pytest.raises(ArgumentError, match="did you mean 'warmup'"):
+        tuned([FAST], warmups=1)
     with pytest.raises(ArgumentError, match="get_executor"):
         tuned([FAST], executor="127.0.0.1")
     with pytest.raises(ArgumentError, match="has 1 results, but ref_prog returns 2"):
@@ -189,6 +206,38 @@ def test_results_are_kept_apart_by_shape_device_check_and_closure(measured, monk
             patch.setattr(search.devices, "model_of", lambda device: "another model")
             tuned([FAST])(4)
         assert len(measured) == len(store.files()) == 6
+
+
+NAMED = """
+import functools, math, types
+import tilelang.language as T
+SIZES, UNUSED, i = types.SimpleNamespace(rows=1, other=1), 1, 1
+def keep(configs, ref_prog):
+    return lambda function: (function, ref_prog)
+@T.macro
+def helper(x):
+    return x + 1
+def outer(depth):
+    @keep(configs=[1], ref_prog=lambda x: 1 * x)
+    def factory(n, dtype=T.float16, step=1):
+        return [functools.partial(helper, i) for i in range(SIZES.rows * depth)], math.pi
+    return factory
+subject = [*outer(1), T.dynamic("n") * 2, T.float16, {3, 1}, 1e999]
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_the_same_search"),
+    [
+        *((old, old.replace("1", "2"), True) for old in ("configs=[1]", "other=1", "), 1, 1")),
+        *((old, old.replace("1", "2"), False) for old in ("1 * x", "x + 1", "rows=1", "outer(1)", "step=1")),
+    ],
+)
+def test_a_searchs_name_follows_what_the_function_reads_and_never_changes(old, new, is_the_same_search, tmp_path):
+    (path := tmp_path / "named.py").write_text(NAMED.replace(old, new))
+    exec(compile(path.read_text(), path, "exec"), names := {"__name__": "named"})
+    released = ["factory 58cfa5e97aee9795", "<lambda> 3e087689f296f694", "n * 2", "float16", [1, 3], "inf"]
+    assert (naming.describe(names["subject"]) == released) == is_the_same_search
 
 
 def test_results_for_a_program_that_has_changed_are_not_used(measured):

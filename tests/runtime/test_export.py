@@ -1,12 +1,15 @@
 import dataclasses
 import hashlib
 import json
+import platform
 import struct
 import subprocess
 import sys
+import typing
 import zlib
 from pathlib import Path
 
+import pydantic
 import pytest
 import torch
 
@@ -15,6 +18,7 @@ from tests.runtime.released.kernels import scaled_product
 from tilelang_core.errors import ArgumentError, TargetError, UnsupportedError
 from tilelang_core.passes.result import Guards
 from tilelang_core.plugin import register, unregister
+from tilelang_core.runtime import bundle, formula
 from tilelang_core.runtime.bundle import BundleError
 
 RELEASED = sorted(Path(__file__).parent.glob("released/*.tilelang"))
@@ -61,6 +65,7 @@ def test_the_file_is_as_the_manual_says(exported):
     text, _, code = zlib.decompress(data[44:]).partition(b"\n")
     manifest = json.loads(text)
     assert (manifest["kind"], manifest["arch"], manifest["code_bytes"]) == ("recorder", "recorder1", [17, 9])
+    assert manifest["made_by"].keys() == {"tilelang-core"}
     assert code == b"\0\xffkernel0 kernel1\0\xffgeneral"
 
 
@@ -123,16 +128,49 @@ def test_a_real_bundle_is_built_without_a_device_and_opens_without_a_compiler(tm
         tilelang.load(path)
 
 
+def check_numbers(kernel):
+    for a, b, scale, calls in (arguments(), arguments(rows=3, offset=1), arguments(rows=0)):
+        a.random_(-2, 3), b.random_(-2, 3)
+        assert kernel(a, b, scale, calls).equal(scale * a.float() @ b.float()) and calls.item() == 1
+
+
 def test_a_bundle_for_this_processor_gives_the_right_numbers(tmp_path):
     tilelang.compile(scaled_product(), out_idx=-1, target="cpu").export(tmp_path / "product.tilelang")
-    kernel = tilelang.load(tmp_path / "product.tilelang")
-    for given in (arguments(), arguments(rows=3, offset=1)):
-        assert kernel(*given).equal(torch.full((len(given[0]), 16), 32.0)) and given[-1].item() == 1
+    check_numbers(tilelang.load(tmp_path / "product.tilelang"))
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux")
+@pytest.mark.parametrize("path", [path for path in RELEASED if "x86_64" in path.name], ids=lambda path: path.name)
+def test_released_bundles_for_this_processor_run(path):
+    check_numbers(tilelang.load(path))
+
+
+def words_of(kind, seen):
+    """The fields and fixed values of a type, and of those inside it."""
+    if typing.get_origin(kind) is typing.Literal:
+        yield "one of " + " ".join(typing.get_args(kind))
+    elif typing.get_args(kind):
+        yield from (line for part in typing.get_args(kind) for line in words_of(part, seen))
+    elif isinstance(kind, type) and kind not in seen:
+        seen.add(kind)
+        if issubclass(kind, pydantic.BaseModel):
+            fields = {name: field.annotation for name, field in kind.model_fields.items()}
+        else:
+            fields = typing.get_type_hints(kind) if dataclasses.is_dataclass(kind) else {}
+        yield from [" ".join(fields)] * bool(fields)
+        yield from (line for part in fields.values() for line in words_of(part, seen))
+
+
+def test_the_models_are_those_of_the_current_format():
+    """They also serve the compiler, so a change can reach the format unnoticed. It needs a new version and list."""
+    operators = " ".join(sorted([*formula._TEMPLATES, *formula.FUNCTIONS]))
+    listed = Path(__file__).with_name("released") / f"bundle-{bundle.VERSION}.txt"
+    assert [*words_of(bundle._Manifest, set()), operators] == listed.read_text().splitlines()
 
 
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.name)
 def test_bundles_of_every_released_format_open(path, monkeypatch):
-    """The plugins' own tests launch them."""
+    """The plugins' own tests launch those for accelerators."""
     monkeypatch.setenv("TILE_TARGET_ARCH", arch := path.stem.rpartition("-")[2])
     kernel = tilelang.load(path)
     assert (kernel.target.arch, kernel.out_idx) == (arch, [4])

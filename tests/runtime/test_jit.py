@@ -1,6 +1,8 @@
 import copy
+import pickle
 import subprocess
 import sys
+import threading
 import types
 import warnings
 
@@ -11,6 +13,7 @@ import tilelang
 import tilelang.language as T
 from tilelang import PassConfigKey
 from tilelang_core.errors import ArgumentError, TileLangWarning
+from tilelang_core.runtime import jit
 from tilelang_core.runtime.configs import options_of
 
 OFFSET = 1
@@ -132,6 +135,56 @@ def test_an_eager_kernel_follows_its_closure_and_the_shapes_of_its_arguments():
         tilelang.jit(out_idx=0, target="reference")(add.func)(x)
 
 
+SHAPE = (2,)
+
+
+@tilelang.jit(target="reference")
+def same(X, settings=None):
+    X: T.Tensor(SHAPE, settings.dtype if settings else "float32")
+    Y = T.empty(X.shape, X.dtype)
+    with T.Kernel(1):
+        T.copy(X, Y)
+    return Y
+
+
+def test_what_only_an_annotation_names_recompiles(monkeypatch):
+    settings = Config()
+    for shape, settings.dtype in (((2,), "int32"), ((3,), "int32"), ((3,), "int64")):
+        monkeypatch.setitem(globals(), "SHAPE", shape)
+        x = torch.ones(shape, dtype=getattr(torch, settings.dtype))
+        assert same(x, settings).equal(x)
+
+
+def test_a_decorated_function_is_copied_and_pickled_like_a_plain_one():
+    assert copy.deepcopy(same) is pickle.loads(pickle.dumps(same)) is same
+
+
+def test_arguments_that_are_compiled_at_once_are_all_watched(monkeypatch):
+    both_traced, configs = threading.Barrier(2, timeout=60), [Config(), Config()]
+    factory = tilelang.jit(out_idx=0, target="reference")(lambda config: constant(config.scale))
+    for changed in configs:
+        with monkeypatch.context() as patch:
+            patch.setattr(jit, "compile", lambda *args, **kw: (both_traced.wait(), tilelang.compile(*args, **kw))[1])
+            TRACED.append("so that both are stale")
+            factory.par_compile([(config,) for config in configs], num_workers=2)
+        changed.scale = 5
+        assert factory(changed)().item() == 6
+
+
+def test_par_compile_finds_the_target_on_the_callers_device(monkeypatch):
+    current = threading.local()
+    current.index = 3
+    module = types.SimpleNamespace(
+        is_initialized=lambda: True,
+        current_device=lambda: current.index,
+        set_device=lambda index: setattr(current, "index", index),
+    )
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: "some accelerator")
+    monkeypatch.setattr(torch, "get_device_module", lambda device: module)
+    factory = tilelang.jit(out_idx=0, target="reference")(lambda: constant(current.index))
+    assert factory.par_compile([()])[0]().item() == 4
+
+
 def test_forcing_a_target_reaches_functions_already_compiled(recorder, monkeypatch):
     factory = fresh(target="recorder")
     assert factory().target.kind == "recorder"
@@ -191,32 +244,6 @@ def test_importing_and_tracing_need_neither_torch_nor_tvm():
         "assert not {'torch', 'tvm'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        *tilelang.__all__,
-        "jit.JITKernel",
-        "jit.JITImpl",
-        "jit.adapter.base.BaseKernelAdapter._legalize_result_idx",
-        "cache.clear_cache",
-        "carver.arch.driver.get_num_sms",
-        "contrib.nvcc.get_target_compute_version",
-        "engine.param.KernelParam",
-        "profiler.bench.do_bench",
-        "testing.requires_cuda_compute_version_ge",
-        "transform.simplify_prim_func",
-        "utils.device.get_current_device",
-        "utils.target.determine_target",
-        "utils.tensor.get_tensor_supply",
-    ],
-)
-def test_published_names_are_reached_as_attributes(path):
-    found = tilelang
-    for name in path.split("."):
-        found = getattr(found, name)
-    assert callable(found) or isinstance(found, types.ModuleType)
 
 
 @pytest.mark.parametrize(("forced", "version"), [("reference", (8, 6)), ("sim:sm_120", (12, 0))])

@@ -52,6 +52,11 @@ def test_a_plugins_option_changes_the_code(cli, write, tmp_path, option):
     assert "mma.sync" in source and "wgmma" not in source
 
 
+def test_a_missing_size_is_asked_for_as_an_option(cli, write):
+    write(EAGER)
+    assert "`--arg N=...`" in cli("tilelang explain k.py -t reference").err
+
+
 def test_help_lists_the_plugins_options(cli):
     assert "Multiply with mma.sync." in cli("tilelang-compile --help").out
 

@@ -2,6 +2,7 @@
 
 Every later release must read what this one writes. The manifest is made of the models of `Built`, so a field there
 may be added with a default, under a new `VERSION`, but never renamed or dropped without a migration in `_unpack`.
+A test holds the models to the list in tests/runtime/released/bundle-1.txt.
 """
 
 from __future__ import annotations
@@ -10,8 +11,10 @@ import hashlib
 import os
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import Field, NonNegativeInt
 
@@ -19,6 +22,7 @@ from tilelang_core.errors import TargetError, TileLangError
 from tilelang_core.plugin import targets
 from tilelang_core.plugin.backend import Target
 from tilelang_core.plugin.chip import Model
+from tilelang_core.plugin.hooks import ENTRY_POINT_GROUP
 from tilelang_core.runtime.files import write_whole
 from tilelang_core.runtime.variant import Built
 
@@ -36,22 +40,37 @@ class _Manifest(Model):
     arch: str
     variants: tuple[Built, ...] = Field(min_length=1, max_length=2)
     code_bytes: tuple[NonNegativeInt, ...]
+    made_by: dict[str, str] = Field(default_factory=dict)
+    """The versions of the core and the plugin, by which a later release can tell what conventions the code has."""
 
 
-def write(path: str | os.PathLike[str], target: Target, variants: Sequence[Built]) -> None:
-    """The last variant is the general one."""
+class Contents(NamedTuple):
+    target: Target
+    variants: Sequence[Built]
+    """The last is the general one."""
+    made_by: Mapping[str, str]
+
+
+def installed_versions(target: Target) -> dict[str, str]:
+    plugins = (point.dist for point in metadata.entry_points(group=ENTRY_POINT_GROUP, name=target.kind))
+    return {each.name: each.version for each in (*metadata.distributions(name="tilelang-core"), *plugins) if each}
+
+
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    target, variants, made_by = contents
     codes = [built.binary.code for built in variants]
     manifest = _Manifest(
         kind=target.kind,
         arch=target.arch,
         variants=tuple(built.with_code(b"") for built in variants),
         code_bytes=tuple(map(len, codes)),
+        made_by=dict(made_by),
     )
     body = zlib.compress(b"".join([manifest.model_dump_json().encode(), b"\n", *codes]))
     write_whole(Path(path), _HEADER.pack(_MARK, VERSION, hashlib.sha256(body).digest()) + body)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Target, list[Built]]:
+def read(path: str | os.PathLike[str]) -> Contents:
     data = Path(path).read_bytes()
     if not _MARK.startswith(data[: len(_MARK)]):
         raise BundleError(f"{path} is not an exported kernel, or is damaged", fix="open what kernel.export wrote")
@@ -69,7 +88,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Target, list[Built]]:
     except (ValueError, zlib.error) as error:
         raise BundleError(f"{path} is damaged: its manifest is not valid: {error}", fix=again) from None
     try:
-        return _runnable_target(manifest), variants
+        return Contents(_runnable_target(manifest), variants, manifest.made_by)
     except TargetError as error:
         raise TargetError(f"{path} was built for {manifest.arch}, but {error.cause}", fix=error.fix) from None
 

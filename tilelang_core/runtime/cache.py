@@ -22,6 +22,7 @@ from tilelang_core.errors import TileLangWarning
 from tilelang_core.runtime.files import UNFINISHED, write_whole
 
 DEFAULT_LIMIT_MB = 1024
+DISABLE_VARIABLE = "TILELANG_DISABLE_CACHE"
 _HEADER = struct.Struct("<8s32sQ")  # mark, checksum, length of the manifest
 _MARK = b"TILEKRN1"
 _ENTRY = ".kernel"
@@ -47,7 +48,7 @@ def disable_cache() -> None:
 
 
 def is_cache_enabled() -> bool:
-    return _enabled and os.environ.get("TILELANG_DISABLE_CACHE", "").lower() in ("", "0", "false", "no", "off")
+    return _enabled and os.environ.get(DISABLE_VARIABLE, "").lower() in ("", "0", "false", "no", "off")
 
 
 def clear_cache() -> None:

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilelang_core.errors import CompilerBug, TileLangError, UnsupportedError
@@ -14,7 +14,7 @@ from tilelang_core.language.diagnostics import users_frames
 from tilelang_core.plugin.backend import Target
 from tilelang_core.report import Remark
 from tilelang_core.runtime import bundle, tracing
-from tilelang_core.runtime.supply import KernelParam, TensorSupplyType
+from tilelang_core.runtime.supply import KernelParam, TensorSupplyType, params_in
 from tilelang_core.runtime.variant import Built, Variant
 
 if TYPE_CHECKING:
@@ -24,10 +24,7 @@ if TYPE_CHECKING:
 class CompiledKernel:
     """Call it with its arguments in order, leaving out its outputs."""
 
-    config: dict[str, Any] | None = None
-    """After tuning: the best configuration, its time in milliseconds, and that of the reference program."""
-    latency: float | None = None
-    ref_latency: float | None = None
+    _made_by: Mapping[str, str] | None = None
 
     def __init__(self, target: Target, specialised: Variant, general: Callable[[], Variant]) -> None:
         self.target, self._variant, self._signature = target, specialised, specialised.plan.signature
@@ -62,7 +59,7 @@ class CompiledKernel:
 
     @property
     def params(self) -> list[KernelParam]:
-        return KernelParam.all_in(self._signature)
+        return params_in(self._signature)
 
     @property
     def report(self) -> tuple[Remark, ...]:
@@ -108,7 +105,8 @@ class CompiledKernel:
                 f"{self._signature.label} has no machine code to export, because {self.target} is an interpreter",
                 fix="compile it for a backend or an architecture, which needs no device",
             )
-        bundle.write(path, self.target, built)
+        made_by = bundle.installed_versions(self.target) if self._made_by is None else self._made_by
+        bundle.write(path, bundle.Contents(self.target, built, made_by))
 
     def _launch_first(self, arguments: Sequence[Any]) -> Any:
         """Compiling needs no torch, so the launcher waits for the first call."""
@@ -135,11 +133,13 @@ def _unguarded(arguments: Sequence[Any]) -> Any:
 def load(path: str | os.PathLike[str]) -> CompiledKernel:
     """Opens what `kernel.export` wrote. A bundle holds machine code, so open only those that you would run."""
     try:
-        target, built = bundle.read(path)
+        target, built, made_by = bundle.read(path)
     except TileLangError as error:
         hide_our_frames(error)
         raise
-    return CompiledKernel(target, built[0].variant(target), lambda: built[-1].variant(target))
+    kernel = CompiledKernel(target, built[0].variant(target), lambda: built[-1].variant(target))
+    kernel._made_by = made_by
+    return kernel
 
 
 def hide_our_frames(error: TileLangError) -> None:

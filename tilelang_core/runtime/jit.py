@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import copy
+import abc
 import functools
 import inspect
 import os
 import sys
+import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -18,34 +19,22 @@ from tilelang_core.plugin import targets
 from tilelang_core.plugin.targets import TargetLike
 from tilelang_core.runtime import tracing
 from tilelang_core.runtime.compiled import hide_our_frames
-from tilelang_core.runtime.configs import Flags
+from tilelang_core.runtime.configs import Flags, entries_of
 from tilelang_core.runtime.kernel import JITKernel, OutIdx, Request, as_program, compile, compile_each, request_of
 from tilelang_core.runtime.watch import Watch
 
 _TARGET_VARIABLES = (targets.FORCE_VARIABLE, targets.DEFAULT_VARIABLE, targets.ARCH_VARIABLE)
+_watching = threading.RLock()
 
 
-class JITImpl:
-    """A function under `@tilelang.jit`.
+class Decorated(abc.ABC):
+    """What `jit` and `autotune` make of a function."""
 
-    If it is a factory that returns a program, calling it gives the `JITKernel`. If it is itself the program,
-    calling it launches that and gives its outputs.
-    """
+    __qualname__: str
 
-    def __init__(self, func: Callable[..., Any], debug_root_path: str | os.PathLike[str] | None, **settings: Any):
-        if isinstance(func, ir.Program) or not callable(func):
-            raise ArgumentError(
-                "@tilelang.jit goes on a plain function",
-                fix="use tilelang.compile for a @T.prim_func, and give jit's own options by keyword",
-            )
+    def __init__(self, func: Callable[..., Any], out_idx: OutIdx, target: TargetLike) -> None:
         functools.update_wrapper(self, func)
-        self.func, self._settings, self._debug_root_path = func, settings, debug_root_path
-        self.signature, self.out_idx = inspect.signature(func), settings["out_idx"]
-        self.target, self.__jit_impl__ = settings["target"] or "auto", self
-        self._eager = EagerFunction(func)
-        self._lazy: bool | None = None
-        self._kernels: dict[Hashable, JITKernel] = {}
-        self._watch = Watch(None)
+        self.func, self.signature, self.out_idx, self.target = func, inspect.signature(func), out_idx, target or "auto"
         self._token = tracing.enrol(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,6 +49,41 @@ class JITImpl:
             hide_our_frames(error)
             raise
 
+    def __reduce__(self) -> str:
+        """Like a function, it is pickled by its name, and shared by the copies of a model that holds it."""
+        return self.__qualname__
+
+    @abc.abstractmethod
+    def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel: ...
+
+    def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    @abc.abstractmethod
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, list[Any] | None]:
+        """The kernel for a call, and what to launch it with. A factory launches nothing."""
+
+
+class JITImpl(Decorated):
+    """A function under `@tilelang.jit`.
+
+    If it is a factory that returns a program, calling it gives the `JITKernel`. If it is itself the program,
+    calling it launches that and gives its outputs.
+    """
+
+    def __init__(self, func: Callable[..., Any], debug_root_path: str | os.PathLike[str] | None, **settings: Any):
+        if isinstance(func, ir.Program | Decorated) or not callable(func):
+            raise ArgumentError(
+                "@tilelang.jit goes on a plain function",
+                fix="use tilelang.compile for a @T.prim_func, put autotune above jit, and give options by keyword",
+            )
+        super().__init__(func, settings["out_idx"], settings["target"])
+        self._settings, self._debug_root_path, self.__jit_impl__ = settings, debug_root_path, self
+        self._eager = EagerFunction(func)
+        self._lazy: bool | None = None
+        self._kernels: dict[Hashable, JITKernel | None] = {}
+        self._watch = Watch(None)
+
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments, without launching it."""
         try:
@@ -72,12 +96,8 @@ class JITImpl:
 
     def get_tir(self, /, *args: Any, **kwargs: Any) -> ir.Program:
         """The program for these arguments."""
-        if self._is_lazy(args, kwargs):
-            return as_program(self.func(*args, **kwargs))
-        return self._eager.trace(args, kwargs)
-
-    def get_kernel_source(self, /, *args: Any, **kwargs: Any) -> str:
-        return self.compile(*args, **kwargs).get_kernel_source()
+        self._is_lazy(args, kwargs)
+        return self._trace(args, kwargs)
 
     def par_compile(
         self,
@@ -93,7 +113,6 @@ class JITImpl:
         return compile_each(compile_one, configs, num_workers, ignore_error)
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, list[Any] | None]:
-        """The kernel for a call, and what to launch it with. A factory launches nothing."""
         if self._is_lazy(args, kwargs):
             return self._kernel(call_key((args, kwargs)), args, kwargs), None
         key, arguments = self._eager.split(args, kwargs)
@@ -108,12 +127,11 @@ class JITImpl:
         """The parameters that are declared to be passed at the launch."""
         return self._eager._run_time
 
-    def _with_configs(self, pass_configs: Mapping[Any, Any]) -> JITImpl:
-        """The same function with more pass configs, for the autotuner."""
-        other = copy.copy(self)
-        other._settings = {**self._settings, "pass_configs": {**(self._settings["pass_configs"] or {}), **pass_configs}}
-        other._kernels, other._token = {}, tracing.enrol(other)
-        return other
+    def _with(self, pass_configs: Mapping[Any, Any] | None = None, **options: Any) -> JITImpl:
+        """The same function with more pass configs, or other options, for the autotuner."""
+        configs = dict([*entries_of(self._settings["pass_configs"]), *entries_of(pass_configs)]) or None
+        settings = {**self._settings, "debug_root_path": self._debug_root_path, "pass_configs": configs, **options}
+        return jit(**settings)(self.func)
 
     def _run_time_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
         """What a call would hand to its kernel, with `None` for any that is missing. A factory hands it nothing."""
@@ -128,15 +146,22 @@ class JITImpl:
             self._lazy = is_lazy(self.func, args, kwargs)
         return self._lazy
 
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ir.Program:
+        return as_program(self.func(*args, **kwargs)) if self._lazy else self._eager.trace(args, kwargs)
+
     def _kernel(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> JITKernel:
-        kernel = self._kernels.get(key)
+        kernels = self._kernels  # Another thread may find them stale meanwhile, and this one must then go with them.
+        kernel = kernels.get(key)
         if kernel is None:
+            kernels.setdefault(key)  # So that other threads watch these arguments too.
             try:
-                program = self.get_tir(*args, **kwargs)
+                program = self._trace(args, kwargs)
             finally:
                 # Watching starts after tracing, so that what the function itself changes does not count.
-                self._watch = Watch(self.func, _TARGET_VARIABLES).widen([key, *self._kernels])
-            kernel = self._kernels.setdefault(key, compile(program, **self._settings))
+                with _watching:
+                    self._watch = Watch(self.func, _TARGET_VARIABLES).widen(list(self._kernels))
+            compiled = compile(program, **self._settings)
+            kernel = kernels[key] = kernels[key] or compiled
             if self._debug_root_path is not None:
                 _dump(kernel, Path(self._debug_root_path))
         return kernel

@@ -19,12 +19,12 @@ from tilelang_core.plugin.backend import Target
 from tilelang_core.plugin.options import Options
 from tilelang_core.plugin.targets import REFERENCE, TargetLike, plugin_of, resolve
 from tilelang_core.report import Remark
-from tilelang_core.runtime import variant
+from tilelang_core.runtime import tracing, variant
 from tilelang_core.runtime.compiled import CompiledKernel, hide_our_frames
 from tilelang_core.runtime.configs import Flags, entries_of, options_of
 from tilelang_core.runtime.log import logger
 from tilelang_core.runtime.signature import signature_of
-from tilelang_core.runtime.supply import KernelParam
+from tilelang_core.runtime.supply import KernelParam, param_of
 from tilelang_core.runtime.variant import Built
 
 if TYPE_CHECKING:
@@ -38,6 +38,10 @@ _Job = TypeVar("_Job")
 class JITKernel(CompiledKernel):
     """A program compiled for one target. Call it with its arguments in order, leaving out its outputs."""
 
+    config: dict[str, Any] | None = None
+    """After tuning: the best configuration, its time in milliseconds, and that of the reference program."""
+    latency: float | None = None
+    ref_latency: float | None = None
     simulation: Findings | None = None
     """On a `"sim:"` target: what the simulator counted during the last call."""
 
@@ -50,7 +54,7 @@ class JITKernel(CompiledKernel):
 
     @property
     def params(self) -> list[KernelParam]:
-        return [KernelParam.of(param) for param in self.prim_func.params]
+        return [param_of(param) for param in self.prim_func.params]
 
     def explain(self) -> Explanation:
         """What became of each line, and what the kernel takes of the chip. Print it, or save its `html()`."""
@@ -191,11 +195,13 @@ def par_compile(
     compile_flags: Flags = None,
     num_workers: int | None = None,
     ignore_error: bool = False,
+    workspace_idx: OutIdx = None,
 ) -> list[JITKernel | None]:
     """Compiles several programs at once. With `ignore_error`, one that fails gives `None`."""
-    # The current device belongs to the calling thread, so the target is settled here.
-    settings = {"target": resolve(target), "pass_configs": pass_configs, "compile_flags": compile_flags}
-    compile_one = functools.partial(compile, out_idx=out_idx, verbose=verbose, **settings)  # type: ignore[arg-type]
+
+    def compile_one(func: Any) -> JITKernel:
+        return compile(func, out_idx, None, target, None, verbose, pass_configs, compile_flags, workspace_idx)
+
     return compile_each(compile_one, funcs, num_workers, ignore_error)
 
 
@@ -211,5 +217,5 @@ def compile_each(
             logger.warning("a kernel did not compile: %s", error)
             return None
 
-    with ThreadPoolExecutor(workers or min(8, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(workers or min(8, os.cpu_count() or 1), initializer=tracing.device_selector()) as pool:
         return list(pool.map(attempt, jobs))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from tilelang_core import ir
-from tilelang_core.errors import ArgumentError
+from tilelang_core.errors import ArgumentError, TileLangWarning, describe
 from tilelang_core.plugin.targets import device_type_of
 from tilelang_core.runtime.compare import as_list, torch_assert_close
 from tilelang_core.runtime.supply import KernelParam, TensorSupplyType, get_tensor_supply
@@ -38,7 +39,9 @@ class Profiler:
         """Published programs call this, in spite of its name."""
         values = dynamic_symbolic_constraints or {}
         return [
-            values[param.name] if param.scalar and param.name in values else self.supply(_constrained(param, values))
+            values[param.name]
+            if param.is_scalar() and param.name in values
+            else self.supply(_constrained(param, values))
             for param in self._get_params(with_output)
         ]
 
@@ -57,6 +60,9 @@ class Profiler:
     ) -> None:
         """Runs the reference, then the kernel, on the same inputs, and compares their outputs pairwise."""
         actual, expected = self._both(reference_program, input_tensors)
+        if not actual and not expected:
+            cause = "the kernel returns no tensors, so assert_allclose compares nothing"
+            warnings.warn(describe(cause, fix="name its results in out_idx"), TileLangWarning, 2)
         if len(actual) != len(expected):
             raise AssertionError(f"the kernel returns {len(actual)} tensors, and the reference {len(expected)}")
         for position, ours, theirs in zip(self.result_idx, actual, expected, strict=True):

@@ -40,43 +40,40 @@ class KernelParam:
     shape: list[Any]
     name: str = ""
     strides: list[Any] | None = None
-    scalar: bool = False
-
-    @staticmethod
-    def of(param: ir.Buffer | ir.Var) -> KernelParam:
-        def plain(exprs: tuple[ir.Expr, ...]) -> list[Any]:
-            return [expr.value if isinstance(expr, ir.Const) else expr for expr in exprs]
-
-        if isinstance(param, ir.Var):
-            return KernelParam(DataType(param.dtype), [], param.name, scalar=True)
-        strides = None if param.strides is None else plain(param.strides)
-        return KernelParam(DataType(param.dtype), plain(param.shape), param.name, strides)
-
-    @staticmethod
-    def all_in(signature: Signature) -> list[KernelParam]:
-        """For a kernel that has no program."""
-        scalars = (value for value in (*signature.params, *signature.sizes) if isinstance(value, Scalar))
-        variables = {scalar.name: ir.Var(scalar.label, ir.as_dtype(scalar.dtype)) for scalar in scalars}
-
-        def buffer(tensor: Tensor) -> ir.Buffer:
-            shape = tuple(expression(extent, variables) for extent in tensor.shape)
-            strides = tuple(expression(stride, variables) for stride in tensor.strides or ())
-            return ir.Buffer(tensor.label, shape, ir.as_dtype(tensor.dtype), ir.GLOBAL, strides or None)
-
-        return [KernelParam.of(buffer(p) if isinstance(p, Tensor) else variables[p.name]) for p in signature.params]
+    _scalar: bool = False
 
     def is_scalar(self) -> bool:
-        return self.scalar
+        return self._scalar
 
     def torch_dtype(self) -> torch.dtype:
         import torch
 
         from tilelang_core.runtime.tensors import torch_dtype
 
-        return self.dtype if isinstance(self.dtype, torch.dtype) else torch_dtype(self._dtype())
+        return self.dtype if isinstance(self.dtype, torch.dtype) else torch_dtype(DataType(self.dtype).element)
 
-    def _dtype(self) -> ir.DType:
-        return DataType(self.dtype).element
+
+def param_of(param: ir.Buffer | ir.Var) -> KernelParam:
+    def plain(exprs: tuple[ir.Expr, ...]) -> list[Any]:
+        return [expr.value if isinstance(expr, ir.Const) else expr for expr in exprs]
+
+    if isinstance(param, ir.Var):
+        return KernelParam(DataType(param.dtype), [], param.name, _scalar=True)
+    strides = None if param.strides is None else plain(param.strides)
+    return KernelParam(DataType(param.dtype), plain(param.shape), param.name, strides)
+
+
+def params_in(signature: Signature) -> list[KernelParam]:
+    """For a kernel that has no program."""
+    scalars = (value for value in (*signature.params, *signature.sizes) if isinstance(value, Scalar))
+    variables = {scalar.name: ir.Var(scalar.label, ir.as_dtype(scalar.dtype)) for scalar in scalars}
+
+    def buffer(tensor: Tensor) -> ir.Buffer:
+        shape = tuple(expression(extent, variables) for extent in tensor.shape)
+        strides = tuple(expression(stride, variables) for stride in tensor.strides or ())
+        return ir.Buffer(tensor.label, shape, ir.as_dtype(tensor.dtype), ir.GLOBAL, strides or None)
+
+    return [param_of(buffer(p) if isinstance(p, Tensor) else variables[p.name]) for p in signature.params]
 
 
 def get_tensor_supply(
@@ -93,14 +90,14 @@ def _supply(param: KernelParam, kind: TensorSupplyType, device: torch.device | s
 
     if not isinstance(param, KernelParam):  # libraries pass stand-ins of their own
         param = KernelParam(param.dtype, list(param.shape))
-    if param.scalar:
+    if param.is_scalar():
         raise ArgumentError(f"a value for the scalar {param.name} cannot be made up", fix="pass input_tensors")
     if dynamic := [n for n in (*param.shape, *(param.strides or ())) if isinstance(n, ir.Expr)]:
         raise ArgumentError(
             f"{param.name} cannot be made up, because `{dynamic[0]}` is dynamic",
             fix="pass input_tensors, or dynamic_symbolic_constraints",
         )
-    dtype = param._dtype()
+    dtype = DataType(param.dtype).element
     tensor = tensors.allocate(param.shape, param.strides, dtype, torch.device(device))
     if tensors.is_packed(dtype):
         one = 0x22 if dtype.is_float else 0x11

@@ -30,11 +30,12 @@ def do_bench(
     _n_warmup: int = 0,
     _n_repeat: int = 0,
     quantiles: Sequence[float] | None = None,
-    fast_flush: bool = True,
     backend: str = "event",
     return_mode: str = "mean",
     device: torch.device | str | int | None = None,
     cache_size: int = 256,
+    *,
+    fast_flush: bool = True,
 ) -> Any:
     """The milliseconds that a call takes, or a list of them for several `quantiles`.
 

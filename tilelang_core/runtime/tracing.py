@@ -1,10 +1,12 @@
-"""The little that a call must know of torch's tracers. It imports no torch; `torch_ops` does the rest."""
+"""The little that compiling and calling must know of torch's state. It imports no torch; `torch_ops` does the rest."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 _numbers = itertools.count()
@@ -15,6 +17,16 @@ def is_tracing() -> bool:
     """Whether torch is recording calls, so that tensors may be fake. Ask only once `torch._dynamo` is imported."""
     torch = sys.modules["torch"]
     return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0  # type: ignore[no-any-return]
+
+
+def device_selector() -> Callable[[], object]:
+    """Makes this thread's current device that of the thread which calls it. The device decides the target."""
+    torch = sys.modules.get("torch")
+    accelerator = torch and torch.accelerator.current_accelerator()
+    module = torch and accelerator and torch.get_device_module(accelerator)
+    if module is None or not getattr(module, "is_initialized", bool)():
+        return lambda: None
+    return functools.partial(module.set_device, module.current_device())
 
 
 def enrol(callee: object) -> str:

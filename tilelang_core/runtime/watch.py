@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import copy
 import dis
 import functools
@@ -13,9 +14,15 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from tilelang_core.errors import KernelError
+from tilelang_core.language.source import Source
+
 _MISSING = object()
 _BY_VALUE = (int, float, str, bytes)
 _OURS = ("tilelang", "tilelang_core")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_CELL_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 
 
@@ -27,11 +34,10 @@ class Watch:
     """
 
     def __init__(self, function: Callable[..., Any] | None, variables: Iterable[str] = ()) -> None:
-        self._home = str(getattr(function, "__module__", "")).partition(".")[0]
+        self._home = str(getattr(function, "__module__", ""))
         self._seen: set[Any] = set()
-        self.functions: list[types.FunctionType] = []
-        """The user's functions that were read, and then each name that they use, with its value."""
-        self.named: list[tuple[str, Any]] = []
+        self._functions: list[types.FunctionType] = []
+        self._attributes: set[str] = set()
         self._values: list[tuple[Callable[[], Any], Any]] = []
         self._contents: list[tuple[Any, Any]] = []
         self._reached: list[Any] = []
@@ -52,9 +58,9 @@ class Watch:
         size = -1
         while size < len(self._reached):
             size = len(self._reached)
-            names = {name for function in self.functions for name in _attributes(function.__code__)}
+            names = list(self._attributes)
             for owner in self._reached[:size]:
-                for part in _carried_by(owner, self.functions):
+                for part in _carried_by(owner, self._functions):
                     self._explore(part)
                 for name in names if self._has_attributes(owner) else ():
                     if (id(owner), name) not in tried:
@@ -115,10 +121,12 @@ class Watch:
             self._explore(getattr(value, "__dict__", {}).get("__wrapped__"))
 
     def _explore_function(self, function: types.FunctionType) -> None:
-        self.functions.append(function)
+        codes = [function.__code__, *_annotations(function)]
+        self._functions.append(function)
+        self._attributes.update(*map(_attributes, codes))
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        for is_global, name, *attributes in _paths(function.__code__):
-            owner = function.__globals__ if is_global else cells.get(name)
+        for is_global, name, *attributes in (path for code in codes for path in _paths(code)):
+            owner = cells.get(name, function.__globals__ if is_global else None)
             if isinstance(owner, dict) and name in owner:
                 value = self._step(owner, name, functools.partial(owner.get, name, _MISSING))
             elif isinstance(owner, types.CellType):
@@ -141,7 +149,6 @@ class Watch:
             return _MISSING
         if first:
             self._values.append((read, value))
-            self.named.append((name, value))
             self._explore(value)
         return value
 
@@ -156,11 +163,16 @@ class Watch:
         return is_slot or not (inherited is _MISSING or callable(inherited) or hasattr(inherited, "__get__"))
 
     def _is_users(self, module_name: str) -> bool:
-        package = module_name.partition(".")[0]
-        if package in _OURS or package in sys.builtin_module_names:
-            return False
-        file = getattr(sys.modules.get(module_name), "__file__", None) or ""
-        return package == self._home or not file.startswith(_LIBRARY_FOLDERS)
+        return is_users(module_name, self._home)
+
+
+def is_users(module_name: str, home: str) -> bool:
+    """Whether a module is in the same package as the module `home`, or else is not installed."""
+    package = module_name.partition(".")[0]
+    if package in _OURS or package in sys.builtin_module_names:
+        return False
+    file = getattr(sys.modules.get(module_name), "__file__", None) or ""
+    return package == home.partition(".")[0] or not file.startswith(_LIBRARY_FOLDERS)
 
 
 def _carried_by(value: Any, functions: list[types.FunctionType]) -> list[Any]:
@@ -174,28 +186,50 @@ def _carried_by(value: Any, functions: list[types.FunctionType]) -> list[Any]:
     return []
 
 
+def _annotations(function: types.FunctionType) -> list[types.CodeType]:
+    """Python leaves no bytecode for `X: T.Tensor(shape)` in a body, nor for postponed annotations."""
+    try:
+        return [] if function.__code__.co_name == "<lambda>" else [_compile_annotations(Source(function).tree)]
+    except KernelError:
+        return []
+
+
+@functools.lru_cache(1024)
+def _compile_annotations(tree: ast.FunctionDef) -> types.CodeType:
+    found = (getattr(node, "annotation", None) for stmt in tree.body for node in ast.walk(stmt))
+    bound = sorted(bound_in(tree))
+    return compile(f"lambda {', '.join(bound)}: [{', '.join(map(ast.unparse, filter(None, found)))}]", "", "eval")
+
+
+def bound_in(tree: ast.AST) -> set[str]:
+    """The parameters and variables of a function, and of those inside it."""
+    nodes = list(ast.walk(tree))
+    assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return assigned | {node.arg for node in nodes if isinstance(node, ast.arg)}
+
+
 @functools.lru_cache(1024)
 def _attributes(code: types.CodeType) -> frozenset[str]:
-    own = (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    own = (each.argval for each in dis.get_instructions(code) if each.opname in _ATTRIBUTE_LOADS)
     return frozenset(own).union(*(_attributes(each) for each in code.co_consts if isinstance(each, types.CodeType)))
 
 
 @functools.lru_cache(1024)
 def _paths(code: types.CodeType) -> list[tuple[Any, ...]]:
-    """Each `name.attribute...` that the code reads from outside, after a flag that says if the name is global."""
+    """Each `name.attribute...` that the code reads from outside, after a flag that says if the name may be global."""
     return list(dict.fromkeys(_read_paths(code)))
 
 
 def _read_paths(code: types.CodeType) -> Iterator[tuple[Any, ...]]:
     path: tuple[Any, ...] = ()
     for instruction in dis.get_instructions(code):
-        if path and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        if path and instruction.opname in _ATTRIBUTE_LOADS:
             path += (instruction.argval,)
         elif instruction.opname != "EXTENDED_ARG":
             if path:
                 yield path
-            outside = instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
-            path = (instruction.opname != "LOAD_DEREF", instruction.argval) if outside else ()
+            outside = instruction.opname in (*_GLOBAL_LOADS, *_CELL_LOADS)
+            path = (instruction.opname in _GLOBAL_LOADS, instruction.argval) if outside else ()
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _read_paths(constant)

@@ -117,7 +117,7 @@ def list_targets() -> None:
     for names, facts in survey():
         _say((names, "bold"))
         for fact in facts:
-            _say(f"  {fact.subject:<15}", (fact.text, "" if fact.is_fine else "yellow"))
+            _say(f"  {fact.subject:<15}", (fact.text.replace("\n", " "), "" if fact.is_fine else "yellow"))
             if fact.fix:
                 _say(f"  {'':<15}Fix: {fact.fix}")
     variables = (targets.FORCE_VARIABLE, targets.DEFAULT_VARIABLE, targets.ARCH_VARIABLE)
@@ -264,7 +264,7 @@ def _application() -> typer.Typer:
     return typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def _tilelang() -> typer.Typer:
     application = _application()
     application.callback()(_top)
     application.command("compile")(_with_plugin_options(compile_file))
@@ -272,7 +272,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     application.command("targets")(list_targets)
     application.command("cache")(show_cache)
     application.command("new-plugin")(new_plugin)
-    application(arguments, prog_name="tilelang")
+    return application
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    _tilelang()(arguments, prog_name="tilelang")
 
 
 def compile_main(arguments: Sequence[str] | None = None) -> None:

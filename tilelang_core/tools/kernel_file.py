@@ -11,7 +11,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tilelang_core import ir
 from tilelang_core.errors import ArgumentError, CompilerBug, KernelError, Span, TileLangError
@@ -25,6 +25,7 @@ from tilelang_core.runtime.kernel import JITKernel, Request, request_of
 
 _MODULE = "tilelang_kernel_file"
 _FINISHED = (ir.Program, builder.Program, JITKernel)
+_Made = TypeVar("_Made")
 
 
 def assignments(words: Iterable[str], option: str) -> dict[str, Any]:
@@ -152,10 +153,7 @@ def _request(name: str, value: Any, arguments: Mapping[str, Any]) -> Request:
         _require_configuration(name, value, arguments)
         value = value._impl
     if isinstance(value, JITImpl):
-        settings = [
-            value._settings[key] for key in ("out_idx", "target", "pass_configs", "compile_flags", "workspace_idx")
-        ]
-        return request_of(_call(name, value, value.get_tir, arguments), *settings)
+        return _call(name, value, lambda **given: value._request((), given, value._settings["target"]), arguments)
     made = _call(name, value, value, arguments) if isinstance(value, types.FunctionType) else None
     if not isinstance(made, _FINISHED):
         raise ArgumentError(f"{name} is not a kernel, nor a function that returns one")
@@ -170,12 +168,13 @@ def _require_configuration(name: str, tuned: Tuned, arguments: Mapping[str, Any]
         raise ArgumentError(f"{name} is autotuned, and needs one configuration", fix=f"add, say, {' '.join(wanted)}")
 
 
-def _call(name: str, function: Any, run: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+def _call(name: str, function: Any, run: Callable[..., _Made], arguments: Mapping[str, Any]) -> _Made:
     try:
         return run(**arguments)
-    except TypeError as error:
-        if isinstance(error, TileLangError):
-            raise
+    except TileLangError as error:
+        error.fix = error.fix and re.sub(r"the keyword `(\w+)=`", r"`--arg \1=...`", error.fix)
+        raise
+    except TypeError:
         signature = inspect.signature(function)
         takes_any = any(each.kind == each.VAR_KEYWORD for each in signature.parameters.values())
         for key in () if takes_any else arguments.keys() - signature.parameters.keys():

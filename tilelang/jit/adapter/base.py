@@ -2,6 +2,8 @@
 
 from typing import Any
 
+__all__ = ["BaseKernelAdapter"]
+
 
 class BaseKernelAdapter:
     def _legalize_result_idx(self, result_idx: Any) -> Any:

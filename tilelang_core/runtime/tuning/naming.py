@@ -5,18 +5,21 @@ These descriptions name the stored files. A change to one loses every user's res
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import enum
 import functools
 import hashlib
 import inspect
-import re
+import linecache
+import numbers
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import JsonValue
 
-from tilelang_core.runtime.watch import Watch
+from tilelang_core.runtime.watch import bound_in, is_users
 
 _DEEPEST = 6
 
@@ -27,10 +30,12 @@ def describe(value: Any, depth: int = 0) -> JsonValue:
         return type(value).__name__
     if isinstance(value, enum.Enum):
         return str(value.value) if isinstance(value, str) else f"{type(value).__name__}.{value.name}"
-    if value is None or isinstance(value, bool | int):
+    if value is None or isinstance(value, bool):
         return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
     if isinstance(value, float):
-        return value if value - value == 0 else repr(value)
+        return float(value) if value - value == 0 else repr(float(value))
     if isinstance(value, str):
         return str(value)
     if hasattr(value, "data_ptr") and not isinstance(value, type):
@@ -59,11 +64,18 @@ def describe_config(config: Mapping[str, Any]) -> dict[str, JsonValue]:
 
 def _digest(function: Any) -> str:
     """Of its text, its helpers' text, and the constants that they read. Lists and dicts are taken for scratch."""
-    watch = Watch(function)
-    texts = sorted(_text(helper) for helper in watch.functions)
-    constants = sorted(f"{name}={describe(value)}" for name, value in watch.named if _is_constant(value))
+    home, pending = function.__module__ or "", [function]
+    texts: dict[types.FunctionType, str] = {}
+    constants = set()
+    while pending:
+        helper = _plain(pending.pop())
+        if helper and helper not in texts and is_users(helper.__globals__.get("__name__", ""), home):
+            texts[helper], paths = _read(helper)
+            for name, value in _values(helper, paths, home):
+                constants |= {f"{name}={describe(value)}"} if _is_constant(value) else set()
+                pending.append(value)
     defaults = [describe(value) for value in function.__defaults__ or () if _is_constant(value)]
-    return hashlib.sha256(repr([texts, constants, defaults]).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr([sorted(texts.values()), sorted(constants), defaults]).encode()).hexdigest()[:16]
 
 
 def _is_constant(value: Any) -> bool:
@@ -72,11 +84,60 @@ def _is_constant(value: Any) -> bool:
     return value is None or isinstance(value, int | float | str | enum.Enum) or type(value).__name__ == "dtype"
 
 
-def _text(function: types.FunctionType) -> str:
-    """Without decorators: a longer list of configurations is still the same search."""
-    try:
-        text = inspect.getsource(function.__code__)
-    except (OSError, TypeError):
-        return function.__code__.co_code.hex() + repr([c for c in function.__code__.co_consts if _is_constant(c)])
-    start = re.search(r"^\s*def\s", text, re.MULTILINE)
-    return " ".join(text[start.start() if start else 0 :].split())
+def _plain(value: Any) -> types.FunctionType | None:
+    """The function inside decorators, methods and partial applications."""
+    if isinstance(value, functools.partial):
+        return _plain(value.func)
+    if isinstance(value, types.MethodType):
+        return _plain(value.__func__)
+    if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+        return _plain(value.__wrapped__)
+    return value if isinstance(value, types.FunctionType) else None
+
+
+def _read(function: types.FunctionType) -> tuple[str, set[str]]:
+    """Its text, and each `name.attribute...` that it takes from outside. Bytecode would differ between Pythons.
+
+    Decorators are left out: a longer list of configurations is still the same search.
+    """
+    code = function.__code__
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    nodes = _definitions(source).get((code.co_name, code.co_firstlineno), [])
+    if not nodes:
+        return code.co_code.hex() + repr(list(filter(_is_constant, code.co_consts))), {
+            *code.co_names,
+            *code.co_freevars,
+        }
+    text = " ".join(word for node in nodes for word in (ast.get_source_segment(source, node) or "").split())
+    bodies = [part for node in nodes for part in (node.body if isinstance(node.body, list) else [node.body])]
+    named = (
+        ast.unparse(node) for part in bodies for node in ast.walk(part) if isinstance(node, ast.Name | ast.Attribute)
+    )
+    bound = set().union(*map(bound_in, [*bodies, *(node.args for node in nodes)])) - set(code.co_freevars)
+    return text, {path for path in named if path.partition(".")[0] not in bound}
+
+
+@functools.lru_cache(16)
+def _definitions(source: str) -> dict[tuple[str, int], list[ast.FunctionDef | ast.Lambda]]:
+    """By name and first line, which several lambdas may share."""
+    found: dict[tuple[str, int], list[ast.FunctionDef | ast.Lambda]] = {}
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.FunctionDef | ast.Lambda):
+                first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+                found.setdefault((getattr(node, "name", "<lambda>"), first), []).append(node)
+    return found
+
+
+def _values(function: types.FunctionType, paths: set[str], home: str) -> Iterator[tuple[str, Any]]:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    for path in paths:
+        name, *attributes = path.split(".")
+        with contextlib.suppress(KeyError, ValueError, AttributeError):
+            value = cells[name].cell_contents if name in cells else function.__globals__[name]
+            for attribute in attributes:
+                if isinstance(value, types.ModuleType) and not is_users(value.__name__, home):
+                    break
+                value = inspect.getattr_static(value, attribute)
+            else:
+                yield path, value

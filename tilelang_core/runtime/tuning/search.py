@@ -46,7 +46,7 @@ class AutotuneResult:
     ref_latency: float | None
     trials: tuple[Trial, ...] = ()
 
-    def mark(self, kernel: JITKernel) -> JITKernel:
+    def _mark(self, kernel: JITKernel) -> JITKernel:
         kernel.config, kernel.latency, kernel.ref_latency = dict(self.config), self.latency, self.ref_latency
         return kernel
 
@@ -96,7 +96,7 @@ class Search:
         if missing:
             self.display.results(trials, ref_latency)
         result = AutotuneResult(kernel, config, trials[0].latency, ref_latency, tuple(trials))
-        result.mark(kernel)
+        result._mark(kernel)
         return result
 
     def _find_device(self) -> tuple[torch.device, str]:
@@ -158,7 +158,7 @@ class Search:
         target, settings = self.subject.target, self.settings
         portable = dataclasses.replace(settings, ref_prog=None, supply_prog=None, manual_check_prog=None, executor=None)
         plugin = None if target == REFERENCE else plugin_of(target).implementation
-        index = None if settings.executor else self.device.index
+        index, threads = (None, None) if settings.executor else (self.device.index, torch.get_num_threads())
         for key in keys:
             try:
                 trace = functools.partial(self.subject.trace, self.configs[key])
@@ -178,7 +178,7 @@ class Search:
                 )
             own = dataclasses.replace(portable, isolate=False) if has_addresses else portable
             manual = settings.checks and settings.manual_check_prog is not None
-            self.jobs[key] = Job(request, own, plugin, self.device_type, index, sends_results=manual)
+            self.jobs[key] = Job(request, own, plugin, self.device_type, index, manual, threads)
 
     def _run_here(self) -> None:
         """All compile before any is timed, so that compiling does not disturb the timing."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tilelang_core.errors import ArgumentError
+from tilelang_core.language.diagnostics import closest
 from tilelang_core.runtime.supply import KernelParam, TensorSupplyType
 
 Config = dict[str, Any]
@@ -55,6 +56,13 @@ class TrialSettings:
         for name, value in (("timeout", self.timeout), ("num_workers", self.num_workers)):
             if value is not None and not value > 0:
                 raise ArgumentError(f"{name} must be positive, but is {value!r}")
+
+    def changed(self, keywords: Mapping[str, Any]) -> TrialSettings:
+        known = [field.name for field in fields(self)]
+        for name in keywords.keys() - known:
+            guess = closest(name, known)
+            raise ArgumentError(f"the autotuner has no keyword {name!r}", fix=guess and f"did you mean {guess!r}?")
+        return replace(self, **keywords)
 
     @property
     def checks(self) -> bool:

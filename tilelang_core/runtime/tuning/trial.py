@@ -42,6 +42,8 @@ class Job:
     device_type: str
     device_index: int | None
     sends_results: bool = False
+    threads: int | None = None
+    """Those that torch uses in the calling process, if the job stays on its machine."""
     built: Built | None = None
     best: float | None = None
 
@@ -134,8 +136,12 @@ def _prepare_identify(device_type: str, index: int | None) -> Callable[[], tuple
 
 
 def _prepare_measure(job: Job, workload: Workload) -> Callable[[], Outcome]:
+    import torch
+
     from tilelang_core.runtime import devices
 
+    if job.threads and job.threads != torch.get_num_threads():
+        torch.set_num_threads(job.threads)
     with _plugin_present(job):
         kernel = JITKernel(*job.request, job.built)
         device = devices.require(device_type_of(kernel.target), job.device_index)

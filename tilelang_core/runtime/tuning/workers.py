@@ -23,6 +23,8 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from tilelang_core.errors import TargetError, TileLangWarning
+from tilelang_core.runtime import tracing
+from tilelang_core.runtime.cache import DISABLE_VARIABLE, is_cache_enabled
 from tilelang_core.runtime.tuning.transport import dumps
 
 _Result = TypeVar("_Result")
@@ -60,9 +62,11 @@ class Worker:
 
 def within(seconds: float, work: Callable[[], _Result]) -> _Result:
     outcome: Future[_Result] = Future()
+    select_device = tracing.device_selector()
 
     def run() -> None:
         try:
+            select_device()
             outcome.set_result(work())
         except BaseException as error:
             outcome.set_exception(error)
@@ -116,8 +120,9 @@ class _Child(Worker):
     def _run(self, job: bytes, timeout: float, shared: object) -> Any:
         is_new = shared is not None and shared is not self._shared
         self._shared = shared or self._shared
+        environment = os.environ | ({} if is_cache_enabled() else {DISABLE_VARIABLE: "1"})
         with contextlib.suppress(OSError):  # If it has died, the reply says how.
-            self._connection.send((dict(os.environ), sys.path, os.getcwd(), job, shared is not None, is_new and shared))
+            self._connection.send((environment, sys.path, os.getcwd(), job, shared is not None, is_new and shared))
         self._receive(max(timeout, PATIENCE_SECONDS))
         return self._receive(timeout)
 

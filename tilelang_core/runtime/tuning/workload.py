@@ -13,7 +13,7 @@ from tilelang_core import ir
 from tilelang_core.errors import ArgumentError
 from tilelang_core.runtime.compare import as_list
 from tilelang_core.runtime.signature import Signature, Tensor, signature_of
-from tilelang_core.runtime.supply import KernelParam, get_tensor_supply
+from tilelang_core.runtime.supply import KernelParam, get_tensor_supply, param_of
 from tilelang_core.runtime.tensors import private_copy
 from tilelang_core.runtime.timing import do_bench
 from tilelang_core.runtime.tuning.settings import TrialSettings
@@ -78,7 +78,8 @@ class Supplier:
 
     def _make(self, params: list[KernelParam], signature: Signature) -> tuple[Workload, list[Any]]:
         settings = self._settings
-        constant = all(not p.scalar and all(isinstance(n, int) for n in (*p.shape, *(p.strides or ()))) for p in params)
+        sizes = (size for param in params for size in (*param.shape, *(param.strides or ())))
+        constant = all(isinstance(size, int) for size in sizes) and not any(param.is_scalar() for param in params)
         if constant and self._given is None and settings.supply_prog is None and not settings.checks:
             return Workload(), []
         inputs = self._inputs(params)
@@ -105,7 +106,7 @@ class Supplier:
 
 
 def _params(program: ir.Program) -> list[KernelParam]:
-    return [KernelParam.of(param) for param in program.params if param not in program.outputs]
+    return [param_of(param) for param in program.params if param not in program.outputs]
 
 
 def _expected(signature: Signature, inputs: list[Any], after: list[Any], returned: list[Any]) -> dict[int, Any]:

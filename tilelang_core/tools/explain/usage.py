@@ -47,7 +47,10 @@ def allocations(launch: RecordedLaunch, memory: str) -> list[Allocation]:
 
 def figures(launch: RecordedLaunch) -> Iterator[tuple[str, str]]:
     kernel, ctx = launch.kernel, launch.ctx
-    yield "grid", " × ".join(map(ir.show, kernel.grid))
+    extents = list(map(ir.show, kernel.grid))
+    while extents[1:] and extents[-1] == "1":
+        extents.pop()
+    yield "blocks", " × ".join(f"({text})" if " " in text and extents[1:] else text for text in extents)
     if launch.has_threads:
         added = f", of which the compiler added {ctx.added_threads}" * bool(ctx.added_threads)
         yield "threads", f"{math.prod(kernel.thread_shape)}{added}"
@@ -56,7 +59,9 @@ def figures(launch: RecordedLaunch) -> Iterator[tuple[str, str]]:
             f"{memory.name} memory",
             f"{_number(kernel.memory_use.get(memory.name, ir.ZERO))} of {memory.capacity:,} bytes",
         )
-    yield from ((name.replace("_", " "), f"{value:,}") for name, value in launch.figures.items())
+    for name, value in launch.figures.items():
+        if value or name == "spill_bytes":  # Only there is none worth saying.
+            yield name.replace("_", " "), f"{value:,}"
     if launch.has_threads:
         if "registers" not in launch.figures:
             yield "registers", "unknown, without a toolchain's figures"
