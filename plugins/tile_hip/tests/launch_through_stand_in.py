@@ -9,9 +9,10 @@ import torch
 
 import tilelang
 from examples.plain_kernels import gemm
+from tile_hip import toolchain
 from tile_hip.launch import load
-from tilelang_core.errors import TargetError
-from tilelang_core.plugin import Argument, Binary, EntryPoint
+from tilelang_core.errors import TileLangError
+from tilelang_core.plugin import Argument, Binary, EntryPoint, Options
 from tilelang_core.plugin.discovery import registry
 
 library = ctypes.CDLL(os.path.join(os.environ["ROCM_PATH"], "lib", "libamdhip64.so"))
@@ -31,9 +32,23 @@ def say(value):
 def say_error(action):
     try:
         action()
-    except TargetError as error:
+    except TileLangError as error:
         say(str(error))
 
+
+def build_with_hiprtc(output):
+    ctypes.c_char_p.in_dll(library, "output").value = output
+    ctypes.c_size_t.in_dll(library, "output_bytes").value = len(output)
+    return toolchain.build(SOURCE, "gfx942", Options(flags=("-DWIDTH=2",)))
+
+
+SOURCE = '#define __global__ __attribute__((global))\nextern "C" __global__ void empty() {}'
+by_clang = toolchain.build(SOURCE, "gfx950", Options())
+by_hiprtc = build_with_hiprtc(by_clang.code)
+say([by_clang.toolchain, by_hiprtc.toolchain, by_hiprtc.code == by_clang.code, list(by_hiprtc.resources)])
+say_error(lambda: build_with_hiprtc(b"kernel.hip:1: error: no\0"))
+say(ctypes.c_int.in_dll(library, "programs").value)
+toolchain._why_not_hiprtc = lambda arch: "it is a stand-in"
 
 torch.version.hip = None
 say_error(function)

@@ -1,9 +1,10 @@
 /* Enough of libamdhip64 for the real hip-python to launch through. It prints each launch as a line of JSON. */
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
-enum { INVALID_VALUE = 1, NO_DEVICE = 100, INVALID_IMAGE = 200 };
+enum { INVALID_VALUE = 1, COMPILATION_FAILED = 6, NO_DEVICE = 100, INVALID_IMAGE = 200 };
 
 /* set by tests */
 int cards = 2, next_status, argument_bytes[16];
@@ -48,3 +49,25 @@ int hipModuleLaunchCooperativeKernel(intptr_t function, unsigned x, unsigned y, 
                                      unsigned char **arguments) {
     return report(1, function, (unsigned[]){x, y, z, width, height, depth, lds}, stream, arguments);
 }
+
+/* hiprtc, in the same file. A program is a copy of its source, and builds to whatever a test has put in `output`. */
+char *output;
+size_t output_bytes;
+int programs;
+
+int hiprtcVersion(int *major, int *minor) { *major = 9, *minor = 0; return 0; }
+int hiprtcCreateProgram(char **program, const char *source, const char *file, int headers, void *texts, void *names) {
+    programs++, *program = strdup(source);
+    return 0;
+}
+int hiprtcDestroyProgram(char **program) { programs--, free(*program); return 0; }
+int hiprtcCompileProgram(const char *program, int count, const char **options) {
+    printf("[%d", strstr(program, "__global__") != NULL);
+    for (int i = 0; i < count; i++) printf(", \"%s\"", options[i]);
+    puts("]"), fflush(stdout);
+    return memcmp(output, "\177ELF", 4) ? COMPILATION_FAILED : 0;
+}
+int hiprtcGetCodeSize(void *program, size_t *size) { *size = output_bytes; return 0; }
+int hiprtcGetCode(void *program, char *code) { memcpy(code, output, output_bytes); return 0; }
+int hiprtcGetProgramLogSize(void *program, size_t *size) { return hiprtcGetCodeSize(program, size); }
+int hiprtcGetProgramLog(void *program, char *log) { return hiprtcGetCode(program, log); }

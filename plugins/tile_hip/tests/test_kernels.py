@@ -109,6 +109,11 @@ def test_loads_stay_in_flight_while_the_gemm_multiplies(clang):
     assert not any("vmcnt" in line for line in listing[last_load : first_product + 64])
 
 
+def test_a_spill_is_reported_with_its_remedy(clang):
+    with pytest.warns(match=r"spills \d+ bytes .* use smaller tiles, or more threads"):
+        tilelang.compile(gemm.get_tir(128, 128, 32, bn=128, bk=16, threads=64), target="gfx1100")
+
+
 def test_without_mfma_there_is_only_fma(clang):
     program = gemm.get_tir(256, 256, 256, bm=32, bn=32, bk=32)
     (resources,) = tilelang.compile(program, target="gfx942", pass_configs={"hip.use_mfma": False}).resources.values()

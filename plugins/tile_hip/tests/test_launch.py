@@ -1,4 +1,4 @@
-"""The launch runtime, through the real hip-python, against a stand-in for ROCm's library."""
+"""Building and launching, through the real hip-python, against a stand-in for ROCm's library."""
 
 import json
 import os
@@ -25,6 +25,7 @@ def seen(tmp_path_factory, clang):
     subprocess.run(
         [clang, "-shared", "-fPIC", HERE / "stand_in_runtime.c", "-o", rocm / "lib/libamdhip64.so"], check=True
     )
+    (rocm / "lib/libhiprtc.so").symlink_to("libamdhip64.so")
     environment = {
         **os.environ,
         "ROCM_PATH": str(rocm),
@@ -32,8 +33,17 @@ def seen(tmp_path_factory, clang):
     }
     script = [sys.executable, HERE / "launch_through_stand_in.py"]
     lines = subprocess.run(script, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-    names = ("no_torch", "plain", "other_device", "gemm", "addresses", "other_card", "failed", "no_card")
+    names = ("options", "built", "refused_options", "refusal", "programs")
+    names += ("no_torch", "plain", "other_device", "gemm", "addresses", "other_card", "failed", "no_card")
     return SimpleNamespace(**dict(zip(names, map(json.loads, lines), strict=True)))
+
+
+def test_hiprtc_builds_for_the_architectures_that_it_knows(seen):
+    assert seen.options == [1, "--offload-arch=gfx942", "-O3", "-std=c++17", "-fno-strict-aliasing", "-DWIDTH=2"]
+    too_new, *known = seen.built
+    assert too_new.startswith("clang") and known == ["hiprtc 6.3", True, ["empty"]]
+    assert "hiprtc refused the generated code" in seen.refusal and "kernel.hip:1: error: no" in seen.refusal
+    assert seen.programs == 0
 
 
 def test_the_runtime_gets_grid_stream_and_argument_bytes(seen):

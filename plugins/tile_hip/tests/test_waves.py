@@ -7,6 +7,8 @@ import torch
 
 import tilelang
 import tilelang.language as T
+from tile_hip import code_objects
+from tile_hip.architectures import ARCHITECTURES
 from tilelang_core.errors import SimulationError, UnsupportedError
 
 
@@ -103,6 +105,40 @@ def test_blocks_meet_and_a_failed_assertion_is_an_error(clang):
     with pytest.raises(SimulationError, match="assertion failed"):
         kernel(torch.tensor([1, -2, 3], dtype=torch.int32))
     assert tilelang.compile(main, target="gfx942").binary.startswith(b"\x7fELF")
+
+
+def test_what_another_block_wrote_is_not_read_through_the_scalar_cache(clang):
+    @T.prim_func
+    def main(Ready: T.Tensor((64,), "int32"), Sums: T.Tensor((64,), "float32")):
+        with T.Kernel(63, threads=1) as block:
+            while T.atomic_min(Ready[block], 1, "acquire", return_prev=True) == 0:
+                pass
+            Sums[block + 1] = Sums[block] + 1
+            T.atomic_store(Ready[block + 1], 1, "release")
+
+    listing = code_objects.disassemble(tilelang.compile(main, target="gfx942").binary)["main_kernel"]
+    accesses = [line.split()[0] for line in listing if line.startswith(("global_", "buffer_"))]
+    assert sorted(accesses[:2]) == ["buffer_inv", "global_atomic_smin"]
+    assert accesses[2:] == ["global_load_dword", "global_store_dword", "buffer_wbl2", "global_store_dword"]
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
+def test_float8_is_converted_by_instructions(arch, clang):
+    first, second = ARCHITECTURES[arch].float8s
+
+    @T.prim_func
+    def main(X: T.Tensor((4096,), "float32"), Y: T.Tensor((2, 4096), "float32")):
+        with T.Kernel(64, threads=64) as block:
+            i = block * 64 + T.get_thread_binding()
+            Y[0, i] = T.cast(X[i], first)
+            Y[1, i] = T.cast(X[i], second)
+
+    # Every float32 with three bits after the point, and the ties between them.
+    x = (torch.arange(4096, dtype=torch.int32) << 19).view(torch.float32) * torch.tensor([1, 1, -1]).repeat(1366)[:4096]
+    got, want = (tilelang.compile(main, -1, target=each)(x) for each in (f"host:{arch}", "reference"))
+    torch.testing.assert_close(got, want, atol=0, rtol=0, equal_nan=True)
+    used = " ".join(code_objects.disassemble(tilelang.compile(main, target=arch).binary)["main_kernel"])
+    assert all(f"v_cvt_pk_{kind}_f32" in used and f"v_cvt_f32_{kind}" in used for kind in ("fp8", "bf8"))
 
 
 def test_series_are_within_a_few_units_in_the_last_place(clang):

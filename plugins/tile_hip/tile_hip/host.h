@@ -43,6 +43,18 @@
 #define __hip_atomic_compare_exchange_strong(target, expected, wanted, ...) \
   __atomic_compare_exchange_n(target, expected, wanted, false, 0, 0)
 
+// The code of the nearest float8, or the even one of two. Beyond the largest there is none.
+template <class Float8> int tl_host_nearest(float value) {
+  auto of = [](int code) { return double(Float8{(unsigned char)code}); };
+  double size = __builtin_fabs(value);
+  int code = 0;
+  while (code < 127 && of(code + 1) <= size) ++code;
+  if (size > of(code) && (code == 127 || !__builtin_isfinite(of(code + 1)))) tl_host::fail("a float8 overflows");
+  double excess = size == of(code) ? -1 : size - (of(code) + of(code + 1)) / 2;
+  code += excess > 0 || (excess == 0 && code % 2);
+  return __builtin_signbit(value) && (code || of(128) == 0) ? code + 128 : code;
+}
+
 // `Op` has the types and sizes of an instruction, and the position of the element in each slot of each lane.
 template <class Op, class Input, class Result> TL_HOST_INLINE Result tl_host_multiply(Input a, Input b, Result c) {
   struct Lane { typename Op::A* a; typename Op::B* b; typename Op::C* c; };

@@ -9,6 +9,7 @@ from importlib import resources
 import numpy as np
 
 from tile_hip import matrices, semantics
+from tile_hip.architectures import ARCHITECTURES
 from tilelang_core import ir
 from tilelang_core.simulate.host import Host
 
@@ -45,7 +46,13 @@ def _instructions(arch: str) -> Iterator[str]:
         yield f"#define __builtin_amdgcn_{name}({parameters}, ...) tl_host_multiply<tl_host_{name}>(a, b, c)"
 
 
+def _conversions(arch: str) -> Iterator[str]:
+    for kind, dtype in zip(("fp8", "bf8"), ARCHITECTURES[arch].float8s, strict=False):
+        yield f"#define __builtin_amdgcn_cvt_f32_{kind}(bits, byte) float(tl_host_{dtype}{{bits}})"
+        yield f"#define __builtin_amdgcn_cvt_pk_{kind}_f32(value, ...) tl_host_nearest<tl_host_{dtype}>(value)"
+
+
 @functools.cache
 def describe(arch: str) -> Host:
     builtins = resources.files("tile_hip").joinpath("host.h").read_text(encoding="utf-8")
-    return Host("\n".join([builtins, *dict.fromkeys(_instructions(arch))]))
+    return Host("\n".join([builtins, *dict.fromkeys(_instructions(arch)), *_conversions(arch)]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tile_hip.architectures import ARCHITECTURES, FNUZ
 from tilelang_core import ir
 from tilelang_core.emit import library as portable
 
@@ -109,14 +110,6 @@ template <class Word> TL_FUNCTION Word tl_compare_and_swap(Word* target, Word se
   return seen;
 }"""
 
-ORDERED = """
-template <bool RELEASE, bool ACQUIRE, class Access> TL_FUNCTION auto tl_ordered(Access access) {
-  if (RELEASE) __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent");
-  auto result = access();
-  if (ACQUIRE) __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent");
-  return result;
-}"""
-
 
 def _for_axes(pattern: str, joint: str) -> str:
     return joint.join(pattern.replace("@", axis) for axis in "xyz")
@@ -190,6 +183,14 @@ using half_t = _Float16;
 
 
 def conversions(dtype: ir.DType, arch: str) -> str:
+    if dtype in ARCHITECTURES[arch].float8s:
+        kind, nan = "fp8" if "e4m3" in dtype else "bf8", 0x80 if dtype in FNUZ else 0x7F
+        return f"""
+TL_FUNCTION float tl_widen(tl_{dtype} value) {{ return __builtin_amdgcn_cvt_f32_{kind}(value.bits, 0); }}
+TL_FUNCTION tl_{dtype} tl_to_{dtype}(float value) {{  // the instruction does not saturate
+  float inside = __builtin_fminf(__builtin_fmaxf(value, -{dtype.largest}f), {dtype.largest}f);
+  return {{(unsigned char)(value != value ? {nan:#x} : __builtin_amdgcn_cvt_pk_{kind}_f32(inside, 0, 0, false))}};
+}}"""
     native = {"float16": "_Float16", **({"bfloat16": "__bf16"} if arch == "gfx950" else {})}.get(dtype)
     if native is None:
         return portable.conversions(dtype)

@@ -16,6 +16,12 @@ from tilelang_core.errors import CompilerBug
 _WORDS = {8: ir.UINT8, 16: ir.UINT16, 32: ir.UINT32, 64: ir.UINT64}
 _FLOATS = (ir.FLOAT32, ir.FLOAT64)
 _OPERATIONS = ir.operations
+_SIDES = (("release", "acquire"), ("acquire", "release"))
+
+
+def _fence(side: str, atomic: ir.Atomic) -> str:
+    order = atomic.order if atomic.order == "seq_cst" else side
+    return f'__builtin_amdgcn_fence(__ATOMIC_{order.upper()}, "agent");'
 
 
 class HipPrinter(Printer):
@@ -56,11 +62,15 @@ class HipPrinter(Printer):
 
     def signature(self) -> str:
         kernel, written = self.kernel, ir.writes(self.kernel.body)
+        # A load that the compiler can prove independent of the kernel's atomics goes through the scalar cache, which
+        # no fence refreshes. So where blocks may talk to one another, it is not told that tensors are distinct.
+        listens = any(isinstance(stmt, ir.Atomic) and stmt.result is not None for stmt in ir.walk(kernel.body))
         parameters = []
         for argument in kernel.arguments:
             if isinstance(argument, ir.Buffer):
                 qualifier = "" if argument in written else "const "
-                parameters.append(f"{qualifier}{self.stored_type(argument)}* __restrict__ {self.name(argument)}")
+                promise = "" if listens and argument in written else "__restrict__ "
+                parameters.append(f"{qualifier}{self.stored_type(argument)}* {promise}{self.name(argument)}")
             elif isinstance(argument, ir.Var):
                 parameters.append(f"{self.type(argument.dtype)} {self.name(argument)}")
         # Without the size, the compiler leaves room for 1024 threads, and spills.
@@ -92,6 +102,9 @@ class HipPrinter(Printer):
             yield f"tl_open_barriers({self.flat_thread()});"
 
     def statement(self, stmt: ir.Stmt) -> Iterable[str]:
+        if isinstance(stmt, ir.Atomic) and stmt.order != "relaxed":
+            before, after = ([_fence(side, stmt)] * (stmt.order != other) for side, other in _SIDES)
+            return [*before, *super().statement(stmt), *after]
         if not isinstance(stmt, ir.Move):
             return super().statement(stmt)
         # The portable struct would be copied piece by piece, where a vector is one instruction.
@@ -110,14 +123,6 @@ class HipPrinter(Printer):
         return ["tl_lds_barrier();" if stmt in self.lds_barriers else "tl_barrier();"]
 
     def atomic(self, stmt: ir.Atomic) -> str:
-        access = self.relaxed_atomic(stmt)
-        if stmt.order == "relaxed":
-            return access
-        self.require(library.ORDERED)
-        sides = (str(stmt.order != only).lower() for only in ("acquire", "release"))
-        return f"tl_ordered<{', '.join(sides)}>([&] {{ return {access}; }})"
-
-    def relaxed_atomic(self, stmt: ir.Atomic) -> str:
         op, dtype, target = stmt.op, stmt.buffer.dtype, self.expr(ir.Address(stmt.buffer, stmt.indices))
         manner = f"__ATOMIC_RELAXED, TL_{'BLOCK' if stmt.buffer.memory == ir.SHARED else 'DEVICE'}_SCOPE"
         if op in ("load", "store"):

@@ -16,6 +16,7 @@ from tilelang_core.simulate.host import find_compiler
 
 _FAST_MATH = ("-fapprox-func", "-fgpu-flush-denormals-to-zero", "-fno-hip-fp32-correctly-rounded-divide-sqrt")
 _WITHOUT_ROCM = ("--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-mprintf-kind=buffered")
+_HARMLESS_SPILL_BYTES = 32
 _WITH_VALUE = ("-D", "-U", "-I", "-include", "-isystem", "-mllvm", "-Xclang")
 _FOR_CLANG = re.compile(r"-[DUIW].+|-O[0-3sz]|-g|-std=.+|-[fm][a-z].*")
 _FOR_OTHERS = re.compile(r"--?(fmad|ftz|maxrregcount)\b.*")
@@ -37,11 +38,19 @@ def build(source: str, arch: str, options: Options) -> Binary:
     else:
         code, toolchain = _with_hiprtc(source, arguments), "hiprtc {}.{}".format(*runtime.version())
     own_files = any(flag.startswith(("-I", "-i")) for flag in flags) or re.search(r'#\s*include\s*"', source)
+    resources = code_objects.resources(code)
+    warnings = [f"the flag {flag} means nothing to AMD's compiler, and is ignored" for flag in ignored]
+    warnings += [
+        f"{name} spills {figures['spill_bytes']} bytes of each thread's registers to memory on {arch}, which is slow: "
+        "use smaller tiles, or more threads"
+        for name, figures in resources.items()
+        if min(figures["spill_bytes"], figures["stack_bytes"]) > _HARMLESS_SPILL_BYTES
+    ]
     return Binary(
         code=code,
         toolchain=toolchain,
-        resources=code_objects.resources(code),
-        warnings=tuple(f"the flag {flag} means nothing to AMD's compiler, and is ignored" for flag in ignored),
+        resources=resources,
+        warnings=tuple(warnings),
         cacheable=not own_files,
     )
 

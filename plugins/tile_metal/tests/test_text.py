@@ -95,6 +95,15 @@ def test_functions_that_metal_lacks(checked):
     torch.testing.assert_close(got.double(), expected, atol=0, rtol=5e-7, equal_nan=True)
 
 
+def test_names_that_metal_takes_for_macros(checked):
+    @T.prim_func
+    def main(HALF_DIG: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=1):
+            HALF_DIG[0] = 5
+
+    assert checked(tilelang.compile(main, out_idx=0, target="host:metal"))().item() == 5
+
+
 def test_directed_rounding(checked):
     functions = [(f, mode) for f in (T.ieee_add, T.ieee_sub, T.ieee_mul) for mode in ("rn", "rz", "ru", "rd")]
 
