@@ -1,5 +1,7 @@
 """Names, branches, loops and macros mean what the same Python would, or are refused."""
 
+import types
+
 import pytest
 import torch
 
@@ -372,3 +374,59 @@ def test_a_huge_loop_stays_rolled():
 
     (outer,) = main.launches[0].body
     assert (outer.kind, outer.body[0].kind) == ("serial", "unrolled")
+
+
+def test_a_number_after_a_conditional_loop_break_is_refused():
+    with pytest.raises(KernelError, match="`last` was assigned inside a run-time loop"):
+
+        @T.prim_func
+        def main(Y: T.Tensor(2, "int32")):
+            with T.Kernel(2) as b:
+                last = 0
+                for _ in range(4):
+                    if b == 0:
+                        T.loop_break()
+                    last = 1
+                Y[b] = last
+
+
+@pytest.mark.parametrize("kind", ["list", "attribute", "counter", "late read"])
+def test_containers_that_mislead_warn(kind):
+    with pytest.warns(TileLangWarning, match=r"`state` (was changed in a run-time|reads Y where it is used)"):
+
+        @T.prim_func
+        def main(Y: T.Tensor(2, "int32")):
+            with T.Kernel(2, threads=1) as b:
+                if kind == "list":
+                    state = [1]
+                    if b == 0:
+                        state.append(2)
+                    Y[b] = len(state)
+                elif kind == "attribute":
+                    state = types.SimpleNamespace(sign=1)
+                    if b == 0:
+                        state.sign = -1
+                    Y[b] = state.sign
+                elif kind == "counter":
+                    state = {"count": 0}
+                    for i in range(2):
+                        state["count"] += 1
+                        Y[i] = state["count"]
+                else:
+                    state = (Y[0], Y[1])
+                    Y[0] = state[1]
+                    Y[1] = state[0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_containers_that_are_used_where_they_are_made_do_not_warn(run):
+    @T.prim_func
+    def main(X: T.Tensor(2, "int32"), Y: T.Tensor(2, "int32")):
+        weights = [2, 3]
+        with T.Kernel(1):
+            for i in T.Parallel(2):
+                terms = [X[0]]
+                terms.append(X[1] * weights[1])
+                Y[i] = sum(terms) + i * weights[0]
+
+    assert run(main, ints(1, 10)).tolist() == [31, 33]

@@ -43,6 +43,7 @@ from tilelang_core.language.kernel import (
     annotate_min_blocks_per_sm,
     annotate_pass_configs,
     annotate_safe_value,
+    func_attr,
     import_source,
     use_swizzle,
 )
@@ -196,7 +197,8 @@ float8_e8m0fnu = dtype("float8_e8m0fnu")
 float4_e2m1fn = dtype("float4_e2m1fn")
 handle = ptr = dtype("handle")
 
-abs = _scalars.absolute
+abs = fabs = _scalars.absolute
+likely = meta_var = _scalars.unchanged
 max = Max = _scalars.maximum
 min = Min = _scalars.minimum
 pow = _values.power

@@ -30,6 +30,7 @@ class Frame:
     def __init__(self, is_program: bool = False) -> None:
         self.trace, self.names = current(), Names()
         self._eager = self.trace.eager if is_program else None
+        self._writes_seen = len(self.trace.written)
 
     def adopt(self, name: str, value: object) -> object:
         self.names.write(name, value)
@@ -42,6 +43,8 @@ class Frame:
         return self.adopt(name, self.trace.eager.declare(name, annotation))
 
     def read(self, name: str, default: object) -> object:
+        self.names.overwritten(self.trace.written[self._writes_seen :])
+        self._writes_seen = len(self.trace.written)
         value = self.names.read(name, default)
         # Only the name is the variable: `y = x` takes its value, and does not make `y` a second name for it.
         return Value(value.expr) if isinstance(value, Variable) else value
@@ -244,13 +247,14 @@ class _Looped:
         self.names, self.steps, self.completes = names, steps, completes
 
     def __iter__(self) -> Iterator[Any]:
+        trace, jumps = current(), current().jumps
         self.names.open("loop")
         yield from self.steps
         made = self.names.close()
-        self.names.merge("loop", [made] if self.completes else [made, {}])
+        self.names.merge("loop", [made] if self.completes and trace.jumps == jumps else [made, {}])
+        trace.jumps = jumps
 
     def jump(self, kind: Literal["break", "continue"]) -> bool:
-        self.completes = False
         loops.jump(kind)
         return False
 

@@ -10,6 +10,7 @@ from tilelang_core.language.buffers import Buffer, whole_buffer
 from tilelang_core.language.diagnostics import here, invalid, require_one_of, unsupported
 from tilelang_core.language.extensions import extensible
 from tilelang_core.language.layouts import Fragment, Layout, SharedLayout
+from tilelang_core.language.private_fragments import made_local
 from tilelang_core.language.rearrange import rearranged
 from tilelang_core.language.trace import OpenLaunch, current
 from tilelang_core.language.values import Scalar, Value, constant, converted, index
@@ -78,6 +79,7 @@ class Launcher:
             return
         trace, launch = self.trace, self.launch
         body, trace.launch = rearranged(trace.close(), launch.layouts), None
+        body = body if launch.thread_maps else made_local(body, launch.thread, trace.facts)
         number = f"_{len(trace.launches)}" if trace.launches else ""
         finished = ir.Launch(
             launch.name or f"{trace.name}_kernel{number}",
@@ -165,6 +167,10 @@ def annotate_pass_configs(configs: Mapping[Any, object]) -> None:
 def annotate_compile_flags(flags: str | Sequence[str]) -> None:
     """Adds flags for the vendor's compiler."""
     current().compile_flags += [flags] if isinstance(flags, str) else flags
+
+
+def func_attr(attrs: Mapping[str, object]) -> None:
+    """Accepted and ignored: these attributes are for TVM's passes."""
 
 
 def register_hint(reg_count: int = 0) -> None:

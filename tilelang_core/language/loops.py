@@ -242,7 +242,12 @@ def thread_binding(
 
 
 def Persistent(
-    domain: Sequence[Scalar], wave_size: Scalar, index: Scalar, group_size: Scalar = 8, num_stages: int = 0
+    domain: Sequence[Scalar],
+    wave_size: Scalar,
+    index: Scalar,
+    group_size: Scalar = 8,
+    num_stages: int = 0,
+    annotations: Hints = None,
 ) -> Loop:
     """Shares the tiles of `domain` among `wave_size` blocks, of which this is number `index`.
 
@@ -276,6 +281,7 @@ def jump(kind: Literal["break", "continue"]) -> None:
         where = "T.Parallel, whose iterations have no order" if trace.loops else "no run-time loop"
         raise invalid(f"`{kind}` is in {where}.", "Put the rest of the body under an `if`.")
     trace.emit(ir.Jump(kind))
+    trace.jumps += 1
 
 
 def loop_break() -> None:

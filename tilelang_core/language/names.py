@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tilelang_core import ir
 from tilelang_core.language.buffers import Buffer, Slice
+from tilelang_core.language.containers import elements_in, scalars_in
 from tilelang_core.language.diagnostics import invalid, warn
 from tilelang_core.language.values import Value, is_run_time, is_scalar
 
 ScopeKind = Literal["if", "loop", "kernel"]
 _USE_A_VARIABLE = "Declare `{0} = T.alloc_var(dtype, init=...)` before the {1}; assignments then store into it."
+_KEEP_IN_A_BUFFER = "Keep run-time state in a T.alloc_var or a T.alloc_local, or give each value a name."
 
 
 @dataclass(slots=True)
@@ -22,6 +25,8 @@ class Binding:
     last_read: int = -1
     replaced: tuple[_Scope, object] | None = None
     """A loop that has assigned to the name, and the value. The other arm of an `if` there can still read this one."""
+    doubt: str | None = None
+    """Why the next read of a container may not give what Python would."""
 
 
 @dataclass(slots=True)
@@ -30,6 +35,8 @@ class _Scope:
     opened: int
     hidden: dict[str, Binding | None] = field(default_factory=dict)
     """What each name that was assigned in the scope denoted before it."""
+    found: dict[str, tuple[Binding, tuple[Any, ...]]] = field(default_factory=dict)
+    """The names from outside that were read in the scope, each with the scalars that it held at first."""
 
 
 def _same(a: object, b: object) -> bool:
@@ -58,6 +65,7 @@ class Names:
         self.bindings: dict[str, Binding] = {}
         self.scopes: list[_Scope] = []
         self._clock = 0
+        self._readers: dict[ir.Buffer, list[tuple[str, Binding]]] = {}
 
     def read(self, name: str, default: object) -> Any:
         binding = self.bindings.get(name)
@@ -74,7 +82,24 @@ class Names:
         if binding.replaced and any(scope is binding.replaced[0] for scope in self.scopes):
             _not_carried(name, binding.value, binding.replaced[1])
         binding.last_read = self._clock
+        if not isinstance(binding.value, Value | Buffer | int | float | str):
+            self._watch(name, binding)
         return binding.value
+
+    def _watch(self, name: str, binding: Binding) -> None:
+        if binding.doubt:
+            warn(binding.doubt, _KEEP_IN_A_BUFFER)
+            binding.doubt = None
+        for scope in reversed(self.scopes):
+            if name in scope.hidden or name in scope.found:
+                return
+            if scope.kind != "kernel":
+                scope.found[name] = binding, scalars_in(binding.value)
+
+    def overwritten(self, buffers: Iterable[ir.Buffer]) -> None:
+        for buffer in buffers:
+            for name, binding in self._readers.pop(buffer, ()):
+                binding.doubt = f"`{name}` reads {buffer.name} where it is used, and {buffer.name} has changed since."
 
     def write(self, name: str, value: object, updates: bool = False) -> None:
         """`updates` is for an assignment, whose author may expect it to be seen by a loop's next iteration."""
@@ -84,6 +109,8 @@ class Names:
         if self.scopes:
             self.scopes[-1].hidden.setdefault(name, old)
         self.bindings[name] = Binding(value)
+        for buffer in elements_in(value) if updates and isinstance(value, tuple | list | dict) else ():
+            self._readers.setdefault(buffer, []).append((name, self.bindings[name]))
 
     def _check_carried(self, name: str, old: Binding, value: object) -> None:
         for scope in reversed(self.scopes):
@@ -101,8 +128,14 @@ class Names:
 
     def close(self) -> dict[str, Binding]:
         """Undoes the innermost scope's assignments, and returns them."""
-        made = {}
-        for name, old in self.scopes.pop().hidden.items():
+        made, scope = {}, self.scopes.pop()
+        for name, (binding, before) in scope.found.items():
+            if (now := scalars_in(binding.value)) != before:
+                binding.doubt = f"`{name}` was changed in a run-time {scope.kind}, which Python does exactly once."
+                pairs = zip(before, now, strict=False)
+                if scope.kind == "loop" and any(type(old) is type(new) is int and old != new for old, new in pairs):
+                    self._watch(name, binding)
+        for name, old in scope.hidden.items():
             made[name] = self.bindings.pop(name)
             if old:
                 self.bindings[name] = old

@@ -42,6 +42,7 @@ def reduce(
     clear: bool = True,
     batch: int = 1,
     nan_propagate: bool = False,
+    annotations: Hints = None,
 ) -> None:
     """The reduction that `reduce_type` names: "sum", "abssum", "max", "absmax", "min", "bitand", "bitor", "bitxor"."""
     require_one_of(reduce_type, (*COMBINERS, "abssum", "absmax"), "reduction")

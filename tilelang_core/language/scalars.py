@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from tilelang_core import ir
 from tilelang_core.language.diagnostics import invalid, require_one_of, unsupported
@@ -20,6 +20,8 @@ from tilelang_core.language.values import (
     promoted,
     truth,
 )
+
+_Anything = TypeVar("_Anything")
 
 
 def cast(value: Scalar, dtype: object, round: str = "", sat: bool = True, rbits: object = None) -> Value:
@@ -112,9 +114,9 @@ def next_power_of_2(x: int) -> int:
     return 1 << max(int(x) - 1, 0).bit_length()
 
 
-def clamp(x: Scalar, min_val: Scalar, max_val: Scalar) -> Value:
-    """`x`, raised to `min_val` and then lowered to `max_val`."""
-    return minimum(maximum(x, min_val), max_val)
+def clamp(dst: Scalar, min_val: Scalar, max_val: Scalar) -> Value:
+    """`dst`, raised to `min_val` and then lowered to `max_val`."""
+    return minimum(maximum(dst, min_val), max_val)
 
 
 def infinity(dtype: object) -> Value:
@@ -227,6 +229,11 @@ def index_to_coordinates(index: Scalar, shape: Sequence[Scalar]) -> list[Any]:
         coordinates.insert(0, index % size)
         index = index // size
     return coordinates
+
+
+def unchanged(value: _Anything) -> _Anything:
+    """`value` itself. The compiler needs no such hint."""
+    return value
 
 
 def evaluate(value: object) -> None:

@@ -127,11 +127,11 @@ def all_sync(predicate: Scalar, mask: Scalar = _ALL_LANES) -> Value:
     return _call(operations.VOTE_ALL, ir.BOOL, truth(predicate), _mask(mask)).astype("int32")
 
 
-def _butterfly(value: Scalar, combine: Callable[[Value, Value], Scalar], lanes: int = _WARP) -> Value:
+def _butterfly(value: Scalar, combine: Callable[[Value, Value], Scalar], lanes: int = _WARP, apart: int = 1) -> Value:
     trace = current()
     total = Value(trace.let(expression(value)))
     while lanes := lanes // 2:
-        total = Value(trace.let(converted(combine(total, shfl_xor(total, lanes)), total.expr.dtype)))
+        total = Value(trace.let(converted(combine(total, shfl_xor(total, lanes * apart)), total.expr.dtype)))
     return total
 
 
@@ -186,16 +186,20 @@ def tvm_thread_allreduce(
     sizes, element = launch.thread_shape, result.dtype
     mine = ir.select(truth(active), converted(value, element), converted(reducer.identity[0], element))
     # Whole warps combine by shuffles first, so that only one value for each group of lanes goes through memory.
-    lanes = math.gcd(sizes[0], _WARP) if 0 in reduced and math.prod(sizes) % _WARP == 0 else 1
-    partial = _butterfly(Value(mine), reducer.combiner, lanes)
-    shape, place = ir.as_exprs((sizes[0] // lanes, *sizes[1:])), (own[0] // lanes, *own[1:])
+    partial, groups = Value(mine), [1, 1, 1]
+    for axis in reduced if math.prod(sizes) % _WARP == 0 else ():
+        if _WARP % (apart := math.prod(sizes[:axis])) == 0:
+            groups[axis] = math.gcd(sizes[axis], _WARP // apart)
+            partial = _butterfly(partial, reducer.combiner, groups[axis], apart)
+    shape = ir.as_exprs(size // group for size, group in zip(sizes, groups, strict=True))
+    place = tuple(position // group for position, group in zip(own, groups, strict=True))
     reduced = [axis for axis in reduced if shape[axis] is not ir.ONE]
     if not reduced:
         store(result.buffer, result.indices, partial)
         return
     scratch, total = ir.Buffer("partials", shape, element, ir.SHARED), ir.Buffer("total", (), element, ir.LOCAL)
     sync_threads()
-    with trace.when(ir.equal(own[0] % lanes, 0)):
+    with trace.when(ir.all_of(ir.equal(position % group, 0) for position, group in zip(own, groups, strict=True))):
         store(scratch, place, partial)
     sync_threads()
     store(total, (), reducer.identity[0])

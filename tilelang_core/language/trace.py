@@ -64,6 +64,10 @@ class Trace:
         self.host_checks: list[ir.Stmt] = []
         """Assertions and promises made outside a kernel, for the next one to open with."""
         self.loops: list[Literal["serial", "parallel"]] = []
+        self.jumps = 0
+        """How many leave the loops that are open."""
+        self.written: list[ir.Buffer] = []
+        """The storage that each statement so far has written."""
         self.explicit_ifs: list[Any] = []
         self.facts = Facts()
         self.eager: Any = None
@@ -108,6 +112,7 @@ class Trace:
             )
         if stmt.span is None:
             object.__setattr__(stmt, "span", here())
+        self.written += (region.buffer.storage for region, writes in stmt.operands() if writes)
         self.splice((stmt,))
 
     def splice(self, block: Sequence[ir.Stmt]) -> None:

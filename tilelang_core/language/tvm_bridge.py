@@ -14,15 +14,22 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from tilelang_core import ir
 from tilelang_core.language import scalars
 from tilelang_core.language.diagnostics import unsupported
 from tilelang_core.language.trace import tracing
 from tilelang_core.language.values import Value
 
-_FUNCTIONS: dict[str, Callable[..., Value]] = {
+_SPELT_ALIKE = (
+    *("reinterpret", "if_then_else", "floordiv", "floormod", "truncdiv", "truncmod", "shift_left", "shift_right"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "exp", "exp2", "log", "log2", "sqrt", "floor", "ceil"),
+)
+FUNCTIONS: dict[str, Callable[..., Value]] = {
+    **{name: getattr(scalars, name) for name in _SPELT_ALIKE},
+    **{"min": scalars.minimum, "max": scalars.maximum, "abs": scalars.absolute},
     "const": lambda value, dtype=None: scalars.cast(value, dtype or type(value)),
-    "reinterpret": scalars.reinterpret,
-    "if_then_else": scalars.if_then_else,
+    "all": lambda *conditions: functools.reduce(scalars.And, conditions, Value(ir.TRUE)),
+    "any": lambda *conditions: functools.reduce(scalars.Or, conditions, Value(ir.FALSE)),
 }
 _CLASSES: dict[str, Callable[..., Value]] = {
     "Cast": scalars.Cast,
@@ -56,10 +63,11 @@ def _no_visitors(*_: object, **__: object) -> None:
 
 def _adapt(tvm: Any) -> None:
     tirx: Any = getattr(tvm, "tirx", None)
-    if not all(hasattr(tirx, name) for name in (*_FUNCTIONS, *_CLASSES)):
+    if not all(hasattr(tirx, name) for name in _CLASSES):
         return
-    for name, function in _FUNCTIONS.items():
-        setattr(tirx, name, _either(function, getattr(tirx, name)))
+    for name, function in FUNCTIONS.items():
+        if hasattr(tirx, name):
+            setattr(tirx, name, _either(function, getattr(tirx, name)))
     for name, function in _CLASSES.items():
         node = getattr(tirx, name)
         node.__new__ = staticmethod(_constructor(function, node.__new__))
