@@ -129,7 +129,7 @@ class Printer(ExpressionPrinter, abc.ABC):
                 return self.bind(var, self.expr(value))
             case ir.Store(buffer, indices, value):
                 return [f"{self.element(buffer, indices)} = {self.expr(value)};"]
-            case ir.Move(dst, src):
+            case ir.Move(dst, src, False):
                 self.require(library.MOVE)
                 return [f"tl_move<{(dst.count or 1) * dst.buffer.dtype.bytes}>({self.expr(dst)}, {self.expr(src)});"]
             case ir.If(condition, then, otherwise):

@@ -38,6 +38,8 @@ class Move(Stmt):
 
     dst: Address
     src: Address
+    adds: bool = False
+    """It is a relaxed atomic addition to each element. Only chips with `Lanes.wide_additions` get these."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

@@ -64,6 +64,8 @@ class Context:
     """The passes' own buffers whose contents never outlast the block of statements that uses them."""
     per_warp: dict[ir.Buffer, Layout] = field(default_factory=dict)
     """Buffers of which each warp touches only the rows that it holds in this layout."""
+    replayed: set[ir.Buffer] = field(default_factory=set)
+    """The author's variables that a producer needs, and keeps up to date for itself."""
     pinned: set[ir.Buffer] = field(default_factory=set)
     """Buffers that share their bytes with no other."""
     addresses: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)

@@ -27,6 +27,10 @@ def place_copies(ctx: Context, body: ir.Block) -> ir.Block:
     ):
         choices = chooser.choose_all("no pipelined loop would use a producer")
 
+    ahead = [copy for copy, (row, _) in choices.items() if row and chooser.is_detached(row)]
+    if ahead:
+        around = (outer for copy in ahead for outer in dataflow.enclosing(chooser.paths[copy]))
+        ctx.replayed = dataflow.locals_behind(body, [*ahead, *around])
     # Only a copy that one thread issues can be left to each warp. All stores from a buffer must then be such.
     for copy, team in ctx.walk(body):
         if isinstance(copy, ir.Copy) and copy.src.buffer in ctx.per_warp:
@@ -113,7 +117,8 @@ class _Chooser:
         self.paths = {stmt: path for stmt, path in dataflow.paths(body) if isinstance(stmt, ir.Copy)}
         self.written = ir.writes(body)
         self.uses = Counter(access.region.buffer.storage for access in ir.accesses(body))
-        self.private = dataflow.tainted(body, [ctx.launch.thread, *self.written], results=True)
+        common = (buffer for buffer in self.written if buffer.memory != ir.LOCAL)
+        self.private = dataflow.tainted(body, [ctx.launch.thread, *common], results=True)
 
     def is_detached(self, row: CopyInstruction) -> bool:
         return self.ctx.chip.engine(row.engine).role != self.ctx.chip.engine("").role
@@ -210,7 +215,7 @@ class _Chooser:
         return not all(self.apart(copy.dst, ir.substitute(other, later)) for other in others)
 
     def why_not_ahead(self, copy: ir.Copy) -> str | None:
-        """Why a producer warp, which knows only the arguments and the loop indices, cannot issue the copy."""
+        """Why a producer warp, which knows only what follows from the arguments, cannot issue the copy."""
         path, tile = self.paths[copy], copy.dst.buffer
         outer = dataflow.enclosing(path)
         if not copy.dst.is_whole or tile.base is not None:
@@ -218,8 +223,7 @@ class _Chooser:
         if dataflow.depends_on((copy.src, *outer), self.private):
             return "where or whether it reads depends on values that the kernel computes"
         if any(
-            not isinstance(s, ir.For | ir.If) or (isinstance(s, ir.For) and dataflow.leaves_early(s.body))
-            for s in outer
+            isinstance(s, ir.Team) or (isinstance(s, dataflow.Loop) and dataflow.leaves_early(s.body)) for s in outer
         ):
             return "it is in a loop that may end early"
         block, position = path[-1]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
 
 from tilelang_core import ir
 
@@ -96,12 +97,14 @@ def is_live_after(path: Path, buffer: ir.Buffer) -> bool:
 def tainted(body: ir.Block, seeds: Iterable[ir.Var | ir.Buffer], results: bool = False) -> set[ir.Var | ir.Buffer]:
     """`seeds`, and the variables and local buffers whose values depend on them.
 
-    With `results`, so does whatever a call or an atomic gives back.
+    With `results`, so does whatever a call or an atomic gives back, and what a thread keeps from its share of a loop.
     """
-    found = set(seeds)
+    found: set[ir.Var | ir.Buffer | ir.Stmt] = set(seeds)
 
-    def visit(block: ir.Block, under_tainted_control: bool) -> None:
+    def visit(block: ir.Block, under_tainted_control: bool, loop: ir.Stmt | None) -> None:
         for stmt in block:
+            if loop and under_tainted_control and isinstance(stmt, ir.Jump) and stmt.kind != "return":
+                found.add(loop)
             dirty = depends_on(stmt, found) or (results and isinstance(stmt, ir.Call | ir.Atomic))
             if dirty:
                 found.update(ir.bound_by(stmt))
@@ -109,16 +112,35 @@ def tainted(body: ir.Block, seeds: Iterable[ir.Var | ir.Buffer], results: bool =
                 written = (region.buffer.storage for region, writes in ir.own_accesses(stmt) if writes)
                 found.update(buffer for buffer in written if buffer.memory == ir.LOCAL)
             for nested in ir.blocks_of(stmt):
-                visit(nested, under_tainted_control or dirty)
+                steered = dirty or stmt in found or (results and isinstance(stmt, ir.Parallel))
+                visit(nested, under_tainted_control or steered, stmt if isinstance(stmt, Loop | ir.Parallel) else loop)
 
     count = -1
     while count != len(found):
         count = len(found)
-        visit(body, False)
-    return found
+        visit(body, False, None)
+    return {each for each in found if not isinstance(each, ir.Stmt)}
 
 
-def depends_on(node: object, sources: set[ir.Var | ir.Buffer]) -> bool:
+def locals_behind(body: ir.Block, nodes: Iterable[object]) -> set[ir.Buffer]:
+    """The local buffers on which the operands of `nodes` depend, by way of values, conditions and jumps."""
+    givers: dict[object, list[ir.Stmt]] = defaultdict(list)
+    for stmt, path in paths(body):
+        outer = enclosing(path)
+        loop = next((each for each in reversed(outer) if isinstance(each, Loop)), None)
+        changed = [loop] if loop and isinstance(stmt, ir.Jump) else [] if ir.blocks_of(stmt) else [stmt]
+        for given in (*ir.bound_by(stmt), *(buffer for buffer in ir.writes(changed) if buffer.memory == ir.LOCAL)):
+            givers[given] += stmt, *outer
+    found, pending = set(), list(nodes)
+    while pending:
+        for part in ir.parts(pending.pop()):
+            source = part.storage if isinstance(part, ir.Buffer) else part
+            pending += givers.pop(source, ())
+            found.add(source)
+    return {each for each in found if isinstance(each, ir.Buffer) and each.memory == ir.LOCAL}
+
+
+def depends_on(node: object, sources: Container[object]) -> bool:
     """Whether an expression, or a statement apart from those nested in it, mentions any of `sources`."""
     return any((part.storage if isinstance(part, ir.Buffer) else part) in sources for part in ir.parts(node))
 

@@ -37,7 +37,7 @@ def _resources(ctx: Context, body: ir.Block) -> list[Resource]:
     for stmt, path in dataflow.paths(body):
         for buffer in dict.fromkeys(access.region.buffer.storage for access in ir.own_accesses(stmt)):
             users[buffer].append((stmt, path))
-    written = ir.writes(body)
+    written = ir.writes(body) - ctx.replayed
     sharing = [] if ctx.chip.lanes else allocate.sharing_bytes(ctx)
     agents = [{agent_of(ctx, stmt.engine) for buffer in group for stmt, _ in users.pop(buffer)} for group in sharing]
     groups: dict[object, list[ir.Buffer]] = defaultdict(list)

@@ -21,6 +21,8 @@ from tilelang_core.passes.context import Context, Threads
 _SMALL = 32
 """A fragment of up to this many elements is cheap for every thread to hold."""
 _MOST_UNSHARED_SLOTS = 64
+_GLOBAL_WEIGHT = 8
+"""How much more a scattered access costs in global memory than in shared."""
 
 
 @dataclass(eq=False)
@@ -120,9 +122,15 @@ def free_layout(
         if region.buffer.memory in (ir.GLOBAL, ir.SHARED) and region.origin
     ]
 
-    def votes(dim: int) -> tuple[int, ...]:
-        along = [region for each, region in uses if each.vars[dim] in ir.vars_in(region.origin[-1])]
-        return sum(region.buffer.memory == ir.GLOBAL for region in along), len(along), dim
+    def weight(each: ir.Parallel, region: ir.Region) -> int:
+        used = ir.vars_in(region.origin)
+        elements = math.prod(extent for var, extent in zip(each.vars, extents, strict=True) if var in used)
+        return elements * (_GLOBAL_WEIGHT if region.buffer.memory == ir.GLOBAL else 1)
+
+    def votes(dim: int) -> tuple[int, int]:
+        return sum(
+            weight(each, region) for each, region in uses if each.vars[dim] in ir.vars_in(region.origin[-1])
+        ), dim
 
     fastest = max([dim for dim in moving if dim not in unshared] or moving, key=votes)
     widths = [

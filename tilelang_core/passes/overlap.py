@@ -28,6 +28,8 @@ def _rotate(ctx: Context, loop: ir.For) -> ir.Block | None:
     products = [s for s in own if isinstance(s, ir.Gemm) and ctx.chip.engine(s.engine).completion == "counted"]
     if len(products) < 2 or dataflow.leaves_early(loop.body) or dataflow.contains(own, ir.Need):
         return None
+    if ctx.replayed & ir.writes(loop.body):
+        return None
     agents = {hand_over.agent_of(ctx, stmt.engine) for stmt in ir.walk(loop.body)}
     if len(agents) > 2 or any(hand_over.agent_of(ctx, stmt.engine) != main for stmt in ir.walk(own)):
         return None

@@ -15,10 +15,12 @@ from tilelang_core.passes import (
     check,
     convert,
     copies,
+    defer_sums,
     elementwise,
     finalize,
     fit,
     fragments,
+    gathers,
     guards,
     hand_over,
     laneless,
@@ -34,12 +36,16 @@ from tilelang_core.passes import (
     stage_output,
     synchronise,
     teams,
+    variables,
+    views,
+    widen,
 )
 from tilelang_core.passes.context import Context, Fit
 from tilelang_core.passes.lower import TO_THREADS
 from tilelang_core.passes.result import Lowered
 from tilelang_core.plugin.chip import Chip
 from tilelang_core.plugin.options import Options
+from tilelang_core.report import Remark
 
 Pass = Callable[[Context, ir.Block], ir.Block]
 Observer = Callable[[Pass, Context, ir.Block], None]
@@ -48,12 +54,16 @@ Observer = Callable[[Pass, Context, ir.Block], None]
 
 _WITH_LANES: dict[str, Sequence[Pass]] = {
     "place": [
+        variables.forward_variables,
         normalise.normalise,
+        views.undo_reshapes,
+        gathers.separate_loads,
         fit.economise,
         teams.find_teams,
         fragments.settle_homes,
         place.place_gemms,
         elementwise.to_loops,
+        gathers.look_through_indices,
     ],
     "layout": [
         lay_out.lay_out,
@@ -63,6 +73,7 @@ _WITH_LANES: dict[str, Sequence[Pass]] = {
         # Which copies remain for the chip's engines is known only once results have been staged.
         copies.place_copies,
         arrange.arrange_tiles,
+        defer_sums.defer_sums,
         finalize.combine_copies,
         masks.skip_masks,
     ],
@@ -112,7 +123,11 @@ def _lower(program: ir.Program, chip: Chip, options: Options, general: bool, obs
     kernels, workspaces = [], list(program.workspaces)
     # The launcher allocates workspaces, so they need no guard.
     aligned = dict(assumed.aligned) | {workspace: chip.lanes.vector_bytes for workspace in workspaces if chip.lanes}
-    for number, launch in enumerate(program.launches):
+    for number, given in enumerate(program.launches):
+        launch = widen.widened(given, chip)
+        if launch is not given:
+            text = f"the block has {launch.threads} threads, since the registers of {given.threads} would overflow"
+            remarks.append(Remark("fit", text, launch.span))
         prover.learn_index(launch.thread, ir.as_expr(launch.threads))
         for block, extent in zip(launch.blocks, launch.grid, strict=True):
             prover.learn_index(block, extent)

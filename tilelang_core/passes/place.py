@@ -15,11 +15,29 @@ from tilelang_core.plugin.chip import MatrixInstruction
 def place_gemms(ctx: Context, body: ir.Block) -> ir.Block:
     gemms = [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Gemm)]
     fixed = plain_buffers(body)
-    for buffer in (side.buffer for gemm in gemms for side in (gemm.a, gemm.b)):
+    operands = [side.buffer for gemm in gemms for side in (gemm.a, gemm.b)]
+    for buffer in (*operands, *_read_across_rows(body, multiplies=bool(gemms))):
         if buffer.memory == ir.SHARED and buffer.storage not in fixed:
             arrange(ctx, buffer)
     body = ctx.rewrite(body, lambda stmt, team: _place(ctx, stmt, team) if isinstance(stmt, ir.Gemm) else None)
     return _fold_clearing(ctx, body)
+
+
+def _read_across_rows(body: ir.Block, multiplies: bool) -> list[ir.Buffer]:
+    """The tiles of which neighbouring threads may take different rows, as those of a product's result do.
+
+    Where the author indexes a tile thread by thread, its banks are theirs to plan.
+    """
+    loops = {inner: stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Parallel) for inner in ir.walk(stmt.body)}
+    found: list[ir.Buffer] = []
+    by_hand: set[ir.Buffer] = set()
+    for stmt in ir.walk(body):
+        for region, _ in ir.own_accesses(stmt):
+            if stmt not in loops and not isinstance(stmt, ir.TileOp):
+                by_hand.add(region.buffer)
+            elif multiplies or (stmt in loops and loops[stmt].vars[-1] in ir.vars_in(region.origin[:-1])):
+                found.append(region.buffer)
+    return [buffer for buffer in dict.fromkeys(found) if buffer not in by_hand and len(buffer.shape) > 1]
 
 
 def plain_buffers(body: ir.Block) -> set[ir.Buffer]:

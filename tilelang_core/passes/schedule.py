@@ -29,7 +29,27 @@ def schedule(ctx: Context, body: ir.Block) -> ir.Block:
             return _prefetch(ctx, rings.add_to(stmt, tiles[stmt.var]), tiles[stmt.var])
         return None
 
-    return ir.rewrite(body, stmt=pipeline)
+    body = ir.rewrite(body, stmt=pipeline)
+    if any(row.source == ir.GLOBAL for row in ctx.chip.copy_instructions) and ctx.chip.lanes:
+        _report_waiting_loads(ctx, body)
+    return body
+
+
+def _report_waiting_loads(ctx: Context, body: ir.Block) -> None:
+    explained = {remark.span for remark in ctx.remarks if remark.topic == "schedule"}
+    for load, path in dataflow.paths(body):
+        loop = next((s for s in reversed(dataflow.enclosing(path)) if isinstance(s, ir.For) and s.stages), None)
+        if loop is None or _stages(ctx, loop) < 2 or load.span in explained or ctx.prover.bounds(loop.extent)[1] < 2:
+            continue
+        if isinstance(load, ir.Copy | ir.Parallel) and any(source.memory == ir.GLOBAL for source in ir.reads([load])):
+            reason = (
+                "threads load it through their registers"
+                if isinstance(load, ir.Parallel)
+                else "only a tile that one copy renews whole in each step, and that nothing views or keeps, can be"
+            )
+            for tile in sorted(ir.writes([load]) - ctx.versions.keys(), key=lambda tile: tile.name):
+                if tile.memory == ir.SHARED:
+                    ctx.remark("schedule", f"{tile.name} is not loaded ahead: {reason}", load.span)
 
 
 def _stages(ctx: Context, loop: ir.For) -> int:

@@ -36,8 +36,22 @@ def _narrow(ctx: Context, block: ir.Block, team: Threads) -> ir.Block:
         elif isinstance(stmt, ir.Parallel):
             result.append(stmt)
         else:
+            _require_one_position(ctx, stmt, team)
             result.append(ir.map_blocks(stmt, lambda nested: _narrow(ctx, nested, team)))
     return tuple(result)
+
+
+def _require_one_position(ctx: Context, stmt: ir.Stmt, team: Threads) -> None:
+    thread, numbers = ctx.launch.thread, np.arange(team.first, team.first + team.size)
+    for region, _ in stmt.operands() if isinstance(stmt, ir.TileOp) else ():
+        for start in (start for start in region.origin if thread in ir.vars_in(start)):
+            found = tables.evaluate(start, {**dict.fromkeys(ir.vars_in(start), 1), thread: numbers})
+            if found is not None and found.min() != found.max():
+                raise KernelError(
+                    f"the threads share this operation, but each names another part of {region.buffer.name}",
+                    stmt.span,
+                    "name the whole tile, or let each thread work on its own elements in a T.serial loop",
+                )
 
 
 def _branch(ctx: Context, branch: ir.If, team: Threads) -> ir.If:
@@ -89,7 +103,7 @@ def split_teams(ctx: Context, body: ir.Block) -> ir.Block:
         ):
             return None
         teams = [stmt for stmt in (*branch.then, *branch.otherwise) if isinstance(stmt, ir.Team)]
-        needy = (team for team in teams if any(buffer.memory == ir.SHARED for buffer in ir.writes(team.body)))
+        needy = (t for t in teams if any(b.memory == ir.SHARED or b in ctx.workspaces for b in ir.writes(t.body)))
         if all(has_barrier(ctx, Threads(team.first, team.count)) for team in needy):
             return None
         arms = (branch.condition, branch.then), (ir.negate(branch.condition), branch.otherwise)
@@ -135,6 +149,8 @@ def _one_by_one(ctx: Context, condition: ir.Expr, team: ir.Team | None, block: i
         close()
         if isinstance(stmt, ir.Team) and team is None:
             result += _one_by_one(ctx, condition, stmt, stmt.body)
+        elif isinstance(stmt, ir.TeamBarrier):
+            result.append(stmt)
         elif is_common:
             result.append(ir.map_blocks(stmt, lambda nested: _one_by_one(ctx, condition, team, nested)))
         else:

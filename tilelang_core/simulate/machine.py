@@ -155,6 +155,12 @@ class Core(Interpreter):
     def _move(self, stmt: ir.Move, lanes: Lanes) -> None:
         dst, src = self._operand(stmt.dst, lanes), self._operand(stmt.src, lanes)
         size = (stmt.dst.count or 1) * dst.buffer.dtype.bits // 8
+        if stmt.adds:
+            dst.require_aligned(size)
+            for at in range(stmt.dst.count or 1):
+                target, value = (end.buffer[end.indices[0] + at] for end in (stmt.dst, stmt.src))
+                self._atomic(ir.Atomic("add", target.buffer, target.indices, value), lanes)
+            return
         self.changes += 1
         with self.issuing(stmt.engine):
             dst.write(src.read(size, ir.UINT8, size), size)

@@ -11,6 +11,7 @@ from tilelang_core.plugin import Banks, Chip, Engine, Lanes, Memory, Options, Pa
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 """The most that one block can have."""
 _CORE_THREADS = {70: 2048, 75: 1024, 80: 2048, 86: 1536, 87: 1536, 89: 1536, 90: 2048, 100: 2048, 120: 1536}
+_WIDE_ADDITIONS = ((ir.FLOAT32, 4), (ir.FLOAT16, 8), (ir.BFLOAT16, 8))
 
 _ENGINES = (
     Engine(name="threads"),
@@ -55,7 +56,13 @@ def _describe(arch: str) -> Chip:
     )
     return Chip(
         name=arch,
-        lanes=Lanes(width=32, core_threads=_CORE_THREADS[capability], barriers=16, max_grid=(2**31 - 1, 65535, 65535)),
+        lanes=Lanes(
+            width=32,
+            core_threads=_CORE_THREADS[capability],
+            barriers=16,
+            wide_additions=_WIDE_ADDITIONS if capability >= 90 else ((ir.FLOAT16, 2),),
+            max_grid=(2**31 - 1, 65535, 65535),
+        ),
         memories=(shared,),
         engines=_ENGINES,
         matrix_instructions=(*(wgmma.instructions() if hopper else ()), *mma.instructions(capability)),

@@ -85,6 +85,21 @@ def half_add(dtype: ir.DType) -> str:
     return ptx.function("tl_atomic_add", f"tl_{dtype}* target, tl_{dtype} value", body, f"tl_{dtype}")
 
 
+def wide_add(dtype: ir.DType, count: int) -> ir.Operation:
+    """Adds `count` neighbours at once. Halves go in pairs, a word each."""
+    words = count * dtype.bits // 32
+    kind = {"float32": "f32", "float16": "f16x2", "bfloat16": "bf16x2"}[dtype]
+    word, constraint, flush = ("float", "f", "") if dtype == ir.FLOAT32 else ("unsigned", "r", ".noftz")
+    vector, values = (f".v{words}", ptx.operands(1, words)) if words > 1 else ("", "%1")
+    inputs = ['"l"(__cvta_generic_to_global(target))', *ptx.registers(constraint, "words", words)]
+    return ptx.operation(
+        f"tl_add_{dtype}x{count}",
+        "void* target, const void* values",
+        f"const {word}* words = (const {word}*)values;",
+        ptx.asm(f"red.global.add{flush}{vector}.{kind} [%0], {values};", (), inputs),
+    )
+
+
 def conversions(dtype: ir.DType, capability: int) -> str:
     if dtype == ir.FLOAT16:
         widen = ["float wide;", 'asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));', "return wide;"]

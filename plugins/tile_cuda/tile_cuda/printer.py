@@ -107,6 +107,11 @@ class _CudaPrinter(Printer):
     def memory(self, name: str) -> tuple[str, str]:
         return "extern __shared__ __align__(1024) char tl_memory[];", "tl_memory"
 
+    def statement(self, stmt: ir.Stmt) -> Iterable[str]:
+        if isinstance(stmt, ir.Move) and stmt.adds:
+            stmt = ir.Call(library.wide_add(stmt.dst.buffer.dtype, stmt.dst.count or 1), (stmt.dst, stmt.src))
+        return super().statement(stmt)
+
     def synchronisation(self, stmt: ir.Stmt) -> Iterable[str]:
         match stmt:
             case ir.Barrier(None):

@@ -191,7 +191,8 @@ class _Flattener:
 
         def one_by_one(e: ir.Expr) -> ir.Block:
             value = self.padding(src.buffer) if is_whole(src) and is_whole(dst) else src.buffer[shifted(src, e)]
-            return self.statement(ir.Store(dst.buffer, shifted(dst, e), value), facts)
+            update = dst.buffer, shifted(dst, e), value
+            return self.statement(ir.Atomic("add", *update) if move.adds else ir.Store(*update), facts)
 
         wide = dataclasses.replace(move, dst=self.address(dst, facts), src=self.address(src, facts))
         fits = ir.all_of([inside(dst), inside(src)])

@@ -6,19 +6,21 @@ import dataclasses
 
 from tilelang_core import ir
 from tilelang_core.errors import UnsupportedError
-from tilelang_core.passes import teams
+from tilelang_core.passes import dataflow, teams
 from tilelang_core.passes.context import Context, Threads
 
 
 def project(ctx: Context, block: ir.Block, role: str) -> ir.Block:
-    """The statements of `role`, with the control flow around them and every named value."""
+    """The statements of `role`, with the control flow around them, every named value and the replayed variables."""
     kept: list[ir.Stmt] = []
     for stmt in block:
-        if isinstance(stmt, ir.Let) or (isinstance(stmt, ir.Advance) and not stmt.engine):
+        is_replayed = isinstance(stmt, ir.Store) and stmt.buffer.storage in ctx.replayed
+        if is_replayed or isinstance(stmt, ir.Let | ir.Jump) or (isinstance(stmt, ir.Advance) and not stmt.engine):
             kept.append(stmt)
         elif ir.blocks_of(stmt) and not isinstance(stmt, ir.Parallel | ir.Step):
             own = ir.map_blocks(stmt, lambda nested: project(ctx, nested, role))
-            if any(not ir.blocks_of(s) and not isinstance(s, ir.Let | ir.Advance) for s in ir.walk([own])):
+            idle = ir.Let | ir.Advance | ir.Jump if isinstance(stmt, dataflow.Loop) else ir.Let | ir.Advance
+            if any(not ir.blocks_of(s) and not isinstance(s, idle) for s in ir.walk([own])):
                 kept.append(own)
         elif ctx.chip.engine(stmt.engine).role == role:
             kept.append(stmt)

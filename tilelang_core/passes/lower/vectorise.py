@@ -88,11 +88,18 @@ class _Vector:
     def width(self, element: ir.Load) -> int:
         return addressing.vector_width(self.ctx, element.buffer, element.indices, self.lane, self.length)
 
-    def moves(self, dst: ir.Load, src: ir.Load, width: int) -> ir.Block:
+    def widest_update(self, stmt: ir.Store | ir.Atomic) -> int:
+        if isinstance(stmt, ir.Store):
+            return self.length
+        only_adds = (stmt.op, stmt.result, stmt.buffer.memory) == ("add", None, ir.GLOBAL)
+        return dict(self.ctx.lanes.wide_additions).get(stmt.buffer.dtype, 1) if only_adds else 1
+
+    def moves(self, dst: ir.Load, src: ir.Load, width: int, adds: bool = False) -> ir.Block:
         def move(part: ir.Expr) -> list[ir.Stmt]:
             start = {self.lane: ir.cast(part * width, self.lane.dtype)}
             to, source = ir.substitute((dst.indices, src.indices), start)
-            return [ir.Move(ir.Address(dst.buffer, to, "w", width), ir.Address(src.buffer, source, "r", width))]
+            ends = ir.Address(dst.buffer, to, "rw" if adds else "w", width), ir.Address(src.buffer, source, "r", width)
+            return [ir.Move(*ends, adds)]
 
         return self.ctx.repeat("part", self.length // width, move)
 
@@ -147,14 +154,15 @@ class _Vector:
                 replacements[load] = loaded[key]
             statements[position] = stmt = ir.substitute(stmt, replacements)
 
-            if isinstance(stmt, ir.Store) and stmt.buffer.memory in _MEMORIES:
+            if isinstance(stmt, ir.Store | ir.Atomic) and stmt.buffer.memory in _MEMORIES:
                 dst = stmt.buffer[stmt.indices]
                 is_last = stmt.buffer.storage not in ir.touches(body[position + 1 :])
                 indices_in_place = not any(load in replacements.values() for load in ir.loads_in(stmt.indices))
-                if is_last and indices_in_place and is_known_outside(dst) and (width := self.width(dst)) > 1:
+                can_wait = is_last and indices_in_place and is_known_outside(dst)
+                if can_wait and (width := min(self.width(dst), self.widest_update(stmt))) > 1:
                     held = self.held(dst)
-                    statements[position] = dataclasses.replace(stmt, buffer=held.buffer, indices=held.indices)
-                    after += ir.located(self.moves(dst, held, width), stmt)
+                    statements[position] = ir.Store(held.buffer, held.indices, stmt.value, span=stmt.span)
+                    after += ir.located(self.moves(dst, held, width, isinstance(stmt, ir.Atomic)), stmt)
         return (*before, *self.scalar(tuple(statements)), *after)
 
     def is_harmless(self, load: ir.Load) -> bool:
