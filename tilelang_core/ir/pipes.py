@@ -7,15 +7,18 @@ A lowered kernel for such a chip is one `Team` for each kind of core. It holds t
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from tilelang_core.ir.expr import ONE, Buffer, Expr
+from tilelang_core.ir.dtypes import FLOAT32, INT64, DType, as_dtype
+from tilelang_core.ir.expr import ONE, Buffer, Expr, apply, binary, cast, select
 from tilelang_core.ir.stmt import Access, Copy, Region, Stmt
 
 Form = Literal["tiles", "scalar", "rows", "columns"]
 """What an instruction's last operand is: a tile like the others, a scalar, or one element for each row or column."""
+ROUNDINGS = ("round_even", "round_away", "floor", "ceil", "trunc", "odd")
 _S = TypeVar("_S", bound=Stmt)
 
 
@@ -24,7 +27,9 @@ class Apply(Stmt):
     """One vector instruction, on tiles of at most two dimensions whose rows are contiguous and aligned.
 
     `op` is an operator of `ARITY`, or `copy`. `select_lt` and its like take `(chosen, otherwise, left, right)`.
-    For `reduce_add` and its like, `form` describes `dst`. The instruction may overwrite `scratch`.
+    For `reduce_add` and its like, `form` describes `dst`. `cast_floor` and its like are a `rounded_cast`.
+    `sort_32` takes values and their 32-bit labels, and orders each 32 of them, largest first, as records of 8 bytes.
+    `merge` joins ordered rows of such records. The instruction may overwrite `scratch`.
     """
 
     op: str
@@ -46,6 +51,41 @@ class Transfer(Copy):
     relu: bool = False
     add: bool = False
     """It adds to global memory, atomically."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class PaddedCopy(Copy):
+    """A load into the start of `tile`, whose other elements become zero."""
+
+    tile: Region = None  # type: ignore[assignment]
+
+    def operands(self) -> Iterable[Access]:
+        return Access(self.src, False), Access(self.tile, True)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Place(Stmt):
+    """At a kernel's top level: the address that its author gave a tile, which with `shared` counts one core's rows."""
+
+    tile: Buffer
+    address: int
+    shared: bool = False
+
+    def end(self, cores: int = 1) -> int:
+        return self.address + math.prod(self.tile.dims) * self.tile.dtype.bytes // cores
+
+    def overlaps(self, other: Place, cores: int = 1) -> bool:
+        return self.address < other.end(cores) and other.address < self.end(cores)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Discard(Stmt):
+    """Tells allocation that the statements which follow overwrite a whole tile, piece by piece."""
+
+    tile: Region
+
+    def operands(self) -> Iterable[Access]:
+        return (Access(self.tile, True),)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -91,6 +131,8 @@ class Post(Stmt):
 
     id: Expr
     to: Literal["other", "kin", "grid"] = "other"
+    by_author: bool = False
+    """Its wait may be anywhere in the program, even earlier."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -106,6 +148,31 @@ Flag = SetEvent | WaitEvent | Drain | Post | Take
 def column_axis(buffer: Buffer) -> int:
     """The dimension along which vector instructions and copies run: the last that has more than one element."""
     return max((axis for axis, extent in enumerate(buffer.shape) if extent is not ONE), default=len(buffer.shape) - 1)
+
+
+def rounded_cast(value: Expr, dtype: DType, rounding: str) -> Expr:
+    """Converts a float to an integer, or a float32 or an integer to a float, with one of `ROUNDINGS`."""
+    if not dtype.is_float:
+        return cast(apply(rounding, value), dtype)
+    nearest, word = cast(value, dtype), as_dtype(f"uint{dtype.bits}")
+    if rounding == "round_even":
+        return nearest
+    exact = FLOAT32 if value.dtype.is_float else INT64
+    bits, size = apply("reinterpret", nearest, dtype=word), apply("abs", cast(value, exact))
+
+    def excess(candidate: Expr) -> Expr:
+        return apply("abs", cast(apply("reinterpret", candidate, dtype=dtype), exact)) - size
+
+    # A float's bits count its magnitudes in order.
+    lower, upper = select(excess(bits) > 0, bits - 1, bits), select(excess(bits) < 0, bits + 1, bits)
+    chosen = {
+        "round_away": select(binary("eq", excess(bits + 1) + excess(bits), 0), upper, bits),
+        "floor": select(value < 0, upper, lower),
+        "ceil": select(value < 0, lower, upper),
+        "trunc": lower,
+        "odd": select(binary("eq", lower % 2, 1), lower, upper),
+    }
+    return apply("reinterpret", chosen[rounding], dtype=dtype)
 
 
 def map_operands(stmt: _S, change: Callable[[Any], Any]) -> _S:

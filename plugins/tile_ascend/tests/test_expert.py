@@ -177,7 +177,7 @@ def test_overflow_lists_the_buffers():
         (lambda: T.set_flag("m", "v", 0), KernelError, "has no pipe M"),
         (lambda: T.set_flag("mte2", "v", 8), KernelError, "no flag 8"),
         (lambda: T.set_cross_flag("S", 0), KernelError, "cannot set"),
-        (lambda: T.tile.merge_sort, UnsupportedError, "not supported yet"),
+        (lambda: T.tile.wholereducesum, UnsupportedError, "T.reduce_sum"),
         (lambda: T.copy(T.alloc_L1((16, 16), "half"), T.alloc_ub((16, 16), "half")), UnsupportedError, "cannot copy"),
     ],
 )

@@ -94,6 +94,9 @@ def statement_of(row):
     last = {"tiles": full, "scalar": ir.Const(1, full.buffer.dtype), **vectors}[row.form]
     if kind == "reduce":
         return pipes.Apply(row.op, last, (full,), row.form, full if row.form == "rows" else None)
+    if kind in ("sort", "merge"):
+        lists = (tile(row.dtype, 64), tile("uint32" if kind == "sort" else row.dtype, 64))
+        return pipes.Apply(row.op, tile(row.dtype, 256), lists)
     count = 4 if kind == "select" else ir.ARITY.get(row.op, 1)
     mask = tile("uint8", 128) if kind == "select" else None
     return pipes.Apply(row.op, tile(row.result or row.dtype, 32, 64), (*[full] * (count - 1), last), row.form, mask)

@@ -46,12 +46,24 @@ _FLOATS = ("float16", "float32")
 _NUMBERS = (*_FLOATS, "int16", "int32")
 _MOVED = (*_NUMBERS, "bfloat16", "uint16", "uint32")
 _CONVERSIONS = {
-    "float32": ("float16", "bfloat16", "int32"),
-    "float16": ("float32", "int8", "uint8"),
+    "float32": ("float16", "bfloat16", "int32", "int16"),
+    "float16": ("float32", "int32", "int16", "int8", "uint8"),
     **dict.fromkeys(("bfloat16", "int16", "int32"), ("float32",)),
     **dict.fromkeys(("int8", "uint8"), ("float16",)),
 }
-ROUNDINGS = {"floor": "FLOOR", "ceil": "CEIL", "trunc": "TRUNC", "round_even": "RINT", "round_away": "ROUND"}
+ROUNDINGS = {
+    "floor": "FLOOR",
+    "ceil": "CEIL",
+    "trunc": "TRUNC",
+    "round_even": "RINT",
+    "round_away": "ROUND",
+    "odd": "ODD",
+}
+_ROUNDED = {
+    "float32": ("float16", "bfloat16", "int32", "int16"),
+    "float16": ("int32", "int16", "int8", "uint8"),
+    "int32": ("float32",),
+}
 
 
 def _vector_instructions() -> Iterator[VectorInstruction]:
@@ -64,6 +76,10 @@ def _vector_instructions() -> Iterator[VectorInstruction]:
         yield from rows(f"T{name}S", op, () if op in ("sub", "div") else _NUMBERS, "scalar")
         yield from rows(f"TROWEXPAND{name}", op, _FLOATS, "rows")
         yield from rows(f"TCOLEXPAND{name}", op, _FLOATS, "columns")
+    for op, name in (("bitand", "TAND"), ("bitor", "TOR")):
+        yield from rows(name, op, ("int16", "uint16"))
+    for op in ("shl", "shr"):
+        yield from rows(f"T{op.upper()}S", op, ("int16", "uint16", "int32", "uint32"), "scalar")
     # The hardware's reciprocal and reciprocal square root are coarse, so both are divisions.
     for op in ("exp", "log", "sqrt", "abs"):
         yield from rows(f"T{op.upper()}", op, _FLOATS)
@@ -77,8 +93,13 @@ def _vector_instructions() -> Iterator[VectorInstruction]:
     yield from rows("TEXPANDS", "copy", _MOVED, "scalar")
     yield from rows("TCOLEXPAND", "copy", _MOVED, "columns")
     yield from rows("TROWEXPANDADD", "copy", _NUMBERS, "rows")
-    for op in ROUNDINGS:
+    yield from rows("TSORT32", "sort_32", _FLOATS)
+    yield from rows("TMRGSORT", "merge", _FLOATS)
+    yield VectorInstruction(name="TCVT", op="cast_odd", dtype="float32", result="float16")
+    for op in list(ROUNDINGS)[:-1]:
         yield from rows("TCVT", op, ("float32",))
+        for source, results in _ROUNDED.items():
+            yield from (VectorInstruction(name="TCVT", op=f"cast_{op}", dtype=source, result=to) for to in results)
     for source, results in _CONVERSIONS.items():
         yield from (VectorInstruction(name="TCVT", op="cast", dtype=source, result=result) for result in results)
 
@@ -114,9 +135,9 @@ def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
 
 
 def _reserve_pto_scratch(ctx: Context, body: ir.Block) -> ir.Block:
-    """PTO overwrites the top 8 KiB of UB in some instructions. Only the plainest are taken to leave it alone."""
+    """PTO overwrites the top 8 KiB of UB when it broadcasts along rows."""
     work = (stmt for stmt in ir.walk(body) if isinstance(stmt, pipes.Apply))
-    if any(stmt.form in ("rows", "columns") or stmt.scratch or stmt.op in ("cast", *ROUNDINGS) for stmt in work):
+    if any(stmt.form == "rows" and not stmt.op.startswith("reduce") for stmt in work):
         ub, *others = ctx.chip.memories
         ctx.chip = ctx.chip.model_copy(update={"memories": (ub.model_copy(update={"capacity": 184 * 1024}), *others)})
     return body
@@ -172,5 +193,6 @@ def describe(arch: str, trusts_author: bool = False) -> Chip:
             SyncRule(first=e.name, then=e.name, fence=e.name) for e in engines if e.completion != "immediate"
         ),
         passes=(("schedule", _reserve_pto_scratch),),
+        operations=frozenset({ir.operations.PRINT.name}),
         dtypes=frozenset({*_MOVED, "int8", "uint8", "int64", "uint64", "bool"}),
     )

@@ -87,6 +87,8 @@ class Writer:
             case pipes.Pad(dst, rows, columns):
                 tile = self.matrix(dst, (rows, columns))
                 self.call("TFILLPAD", tile, tile)
+            case pipes.Apply("sort_32" | "merge"):
+                self.sort(stmt)
             case pipes.Apply():
                 self.apply(stmt)
         return self.lines
@@ -203,8 +205,11 @@ class Writer:
             return self.select(stmt, row.name, dst, args)
         if row.name == "TCVT":
             exact = result.is_float and (result.bits > dtype.bits or dtype.bits == 8)
-            mode = chip.ROUNDINGS.get(stmt.op) or ("NONE" if exact else "RINT" if result.is_float else "TRUNC")
-            args.append(f"RoundMode::CAST_{mode}")
+            usual = "NONE" if exact else "RINT" if result.is_float else "TRUNC"
+            args.append(f"RoundMode::CAST_{chip.ROUNDINGS.get(stmt.op.removeprefix('cast_'), usual)}")
+            args += ["SaturationMode::ON"] * (
+                result.is_integer and result.bits < 32
+            )  # for these, it is not the default
         elif (stmt.op, stmt.form) == ("copy", "rows"):  # TROWEXPAND is a scalar loop, and adding -0 changes nothing
             self.call("TEXPANDS", dst, self.scalar(ir.Const(-0.0, result)))
             args.insert(0, dst)
@@ -231,11 +236,21 @@ class Writer:
     def reduce(self, stmt: pipes.Apply, name: str) -> None:
         (src,) = stmt.args
         assert isinstance(src, ir.Region)
-        # The types of a row reduction's tiles should agree in their rows, which a column rounds up to a block.
+        # Huawei's simulator wants source and result to agree in their rows, which a column rounds up to a block.
         rows = _rows(stmt.dst).pitch if stmt.form == "rows" else 0
         rows *= rows * _rows(src).pitch * src.buffer.dtype.bytes <= _CHIP.memories[0].capacity
-        tiles = [self.vector(region, rows=rows) for region in (src, stmt.scratch) if region]
+        tiles = [self.vector(src, rows=rows), *([self.vector(stmt.scratch)] if stmt.scratch else [])]
         self.call(name, self.vector(stmt.dst, column=stmt.form == "rows"), *tiles)
+
+    def sort(self, stmt: pipes.Apply) -> None:
+        dst, lists = self.vector(stmt.dst), [arg for arg in stmt.args if isinstance(arg, ir.Region)]
+        if stmt.op == "sort_32":
+            return self.call("TSORT32", dst, self.vector(lists[0]), self.vector(lists[1], "uint32_t"))
+        # It merges into a scratch tile and copies that to the result, so the result can be its own scratch tile.
+        tiles = [dst, dst, *map(self.vector, lists)]
+        self.lines.append("MrgSortExecutedNumList tl_merged;")
+        types = ", ".join(f"decltype({tile})" for tile in tiles)
+        return self.call(f"TMRGSORT<{types}, false>", dst, "tl_merged", *tiles[1:])
 
     def select(self, stmt: pipes.Apply, comparison: str, dst: str, args: list[str]) -> None:
         """The scratch bytes hold a block for TSEL's own use, and then the mask."""

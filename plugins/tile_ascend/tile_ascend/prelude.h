@@ -29,3 +29,9 @@ template <class T> using tl_gm = GlobalTensor<T, tl_shape, tl_pitch>;
 #else
 #define TL_UB(T, address) ((__ubuf__ T*)(uint64_t)(address))
 #endif
+
+#ifdef _DEBUG
+#define TL_PRINTF(...) cce::printf(__VA_ARGS__)
+#else
+#define TL_PRINTF(...) (void)0
+#endif

@@ -124,6 +124,9 @@ class PtoPrinter(Printer):
                 return ["{", *(f"  {line}" for line in instructions.Writer(self).write(stmt)), "}"]
         return super().statement(stmt)
 
+    def print(self, pieces: Iterable[ir.Expr | str]) -> str:
+        return super().print(pieces).replace("printf", "TL_PRINTF", 1)
+
     def _core(self, team: ir.Team) -> list[str]:
         opening = ["set_mask_norm();", "set_vector_mask(-1, -1);"] if team.role == VECTOR else []
         if self.kernel.thread in ir.vars_in(*ir.walk(team.body)):

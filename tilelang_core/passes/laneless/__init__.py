@@ -1,6 +1,6 @@
 """The passes that only a chip without lanes needs. Rings, addresses and signals come from the shared ones."""
 
-from tilelang_core.passes.laneless import cores, flags, prepare, products, route, rows, vectorise
+from tilelang_core.passes.laneless import aliases, cores, flags, prepare, products, route, row_loops, rows, vectorise
 from tilelang_core.passes.laneless.edges import guard_edges
 from tilelang_core.passes.laneless.ordering import hand_over, pack
 from tilelang_core.passes.lower import scalars
@@ -9,8 +9,10 @@ PLACE = (
     products.multiply_elementwise,
     prepare.prepare,
     route.route,
+    aliases.tie_aliases,
     products.stage_operands,
     vectorise.to_loops,
+    row_loops.join_rows,
     rows.share_rows,
     vectorise.vectorise,
 )

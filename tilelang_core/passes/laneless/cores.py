@@ -62,32 +62,12 @@ def _program(ctx: Context, body: ir.Block, role: str, only: Any = ir.Stmt) -> ir
 
 
 def _concrete(ctx: Context, body: ir.Block) -> ir.Block:
-    views: dict[ir.Buffer, ir.Buffer] = {}
+    views: dict[ir.Buffer, tuple[ir.Buffer, tuple[ir.Expr, ...]]] = {}
     for buffer in (buffer for buffer in ir.buffers_in(body) if ctx.chip.memory(buffer.memory)):
         padded = tiles.padded(ctx, buffer)
-        shape, strides = padded.shape, padded.steps
+        shape, strides, slot = padded.shape, padded.steps, tuple[ir.Expr, ...]()
         if buffer in ctx.versions:
-            slots = ir.as_expr(ctx.versions[buffer].ring.slots)
+            slots, slot = ir.as_expr(ctx.versions[buffer].ring.slots), (roles.slot_of(ctx, buffer),)
             shape, strides = (slots, *shape), (allocate.slot_bytes(ctx, buffer) // buffer.dtype.bytes, *strides)
-        views[buffer] = dataclasses.replace(buffer, shape=shape, strides=strides, base=buffer.storage)
-
-    def slot(buffer: ir.Buffer) -> tuple[ir.Expr, ...]:
-        return (roles.slot_of(ctx, buffer),) if buffer in ctx.versions else ()
-
-    def region(part: Any) -> Any:
-        if not isinstance(part, ir.Region) or part.buffer not in views:
-            return part
-        lead = slot(part.buffer)
-        return ir.Region(views[part.buffer], (*lead, *part.origin), (*[ir.ONE] * len(lead), *part.extents))
-
-    def load(value: ir.Expr) -> ir.Expr | None:
-        if isinstance(value, ir.Load) and value.buffer in views:
-            return views[value.buffer][(*slot(value.buffer), *value.indices)]
-        return None
-
-    def statement(stmt: ir.Stmt) -> ir.Stmt | None:
-        if isinstance(stmt, ir.Store) and stmt.buffer in views:
-            return dataclasses.replace(stmt, buffer=views[stmt.buffer], indices=(*slot(stmt.buffer), *stmt.indices))
-        return None if ir.blocks_of(stmt) else pipes.map_operands(stmt, region)
-
-    return ir.rewrite(body, expr=load, stmt=statement)
+        views[buffer] = dataclasses.replace(buffer, shape=shape, strides=strides, base=buffer.storage), slot
+    return tiles.within(body, views)

@@ -128,7 +128,7 @@ class _Edges:
         part_of_tensor, part_of_tile = _cut(tensor, cuts), _cut(tile, {paired[axis]: cut for axis, cut in cuts.items()})
         src, dst = (part_of_tensor, part_of_tile) if loads else (part_of_tile, part_of_tensor)
         complete, anything = ir.all_of(whole), ir.all_of(some)
-        ragged = ir.when(anything, [dataclasses.replace(copy, src=src, dst=dst)])
+        ragged = ir.when(anything, [_moving(copy, src, dst)])
         if askew is not ir.FALSE:
             ragged = ir.when(ir.negate(askew), ragged, self.by_elements(copy))
         if not loads:
@@ -138,6 +138,8 @@ class _Edges:
                 return (copy,)
             zeroing = Vectoriser(self.ctx).loop(elementwise.fill_loop(self.ctx, tile, ir.Const(0, tile.buffer.dtype)))
             return ir.when(complete, [copy], [*zeroing, *ragged])
+        if isinstance(copy, pipes.PaddedCopy):
+            tile, complete = copy.tile, ir.all_of((complete, *map(ir.equal, tile.extents, copy.tile.extents)))
         if not tiles.is_whole_matrix(tile):
             if complete is not ir.TRUE:
                 text = f"only whole matrices in {tile.buffer.memory} are padded; keep this copy inside its tensor"
@@ -146,9 +148,10 @@ class _Edges:
         rows, columns = tile.extents[-2:]
         exact = tiles.padded(self.ctx, tile.buffer).shape == tile.buffer.shape
         pad = pipes.Pad(tile, rows, columns, engine=copy.engine)
-        kept = ir.select(anything, dst.extents[-2], rows), ir.select(anything, dst.extents[-1], 0)
+        height, width = (ir.cast(extent, rows.dtype) for extent in dst.extents[-2:])
+        kept = ir.select(anything, height, rows), ir.select(anything, width, 0)
         cut_pad = dataclasses.replace(pad, rows=kept[0], columns=kept[1])
-        return ir.when(complete, [copy, *[pad] * (not exact)], [*ragged, cut_pad])
+        return ir.when(complete, [_moving(copy, copy.src, copy.dst), *[pad] * (not exact)], [*ragged, cut_pad])
 
     def by_elements(self, copy: ir.Copy) -> ir.Block:
         axes = [Axis(ir.Var("ij"[number % 2], size.dtype), size, 0) for number, size in enumerate(copy.src.shape)]
@@ -158,6 +161,12 @@ class _Edges:
         return self.block(
             serially(self.ctx, axes, (ir.Atomic("add", *target, value) if adds else ir.Store(*target, value),))
         )
+
+
+def _moving(copy: ir.Copy, src: ir.Region, dst: ir.Region) -> ir.Copy:
+    if isinstance(copy, pipes.PaddedCopy):
+        return ir.Copy(src, dst, copy.instruction, engine=copy.engine, span=copy.span)
+    return dataclasses.replace(copy, src=src, dst=dst)
 
 
 def _cut(region: ir.Region, cuts: dict[int, tuple[ir.Expr, ir.Expr]]) -> ir.Region:

@@ -41,8 +41,10 @@ class _Tile(NamedTuple):
 def serially(ctx: Context, axes: Sequence[Axis], body: ir.Block) -> ir.Block:
     counters = {axis.var: ctx.index(axis.var.name, axis.extent) for axis in axes if axis.extent is not ir.ONE}
     body = ir.clone(body, {axis.var: counters.get(axis.var, ir.ZERO) for axis in axes})
+    plain = all(isinstance(stmt, ir.Let | ir.If | ir.Store) for stmt in ir.walk(body))
+    independent = plain and all(buffer.memory == tiles.workbench(ctx) for buffer in ir.writes(body))
     for axis in reversed([axis for axis in axes if axis.var in counters]):
-        body = (ir.For(counters[axis.var], axis.extent, body),)
+        body = (ir.For(counters[axis.var], axis.extent, body, "vectorized" if independent else "serial"),)
     ctx.prover.learn(body)
     return body
 
@@ -87,7 +89,8 @@ class Plane:
             source = self._spread(self._value(value), self.vars).region
             self._copy(pipes.Transfer(source, region, add=True) if add else ir.Copy(source, region))
         elif tiles.is_vector(self.ctx, region):
-            self._into(_Tile(region, self.vars), value)
+            moving = (var for var in self.vars if self.axes[var].extent is not ir.ONE)
+            self._into(_Tile(region, self.vars), ir.substitute(value, {target: region.buffer[region.at(moving)]}))
         else:
             raise NoInstruction(f"{region} is not made of contiguous, aligned rows")
         self._guarded = False
@@ -178,11 +181,15 @@ class Plane:
         if not isinstance(value, ir.Op):
             raise NoInstruction(f"{value} is not a tile")
         op, moving, operands = value.op, self.moves_with(value), value.args
+        for rounding, source in identities.as_rounded_cast(value):
+            if self.ctx.cores.instruction(f"cast_{rounding}", source.dtype, "tiles", value.dtype):
+                return self._apply(f"cast_{rounding}", [self._value(source)], target, moving, value.dtype)
         if (equivalent := identities.simpler(self.ctx, value, self.vars)) is not None:
             return self._value(equivalent, target)
         if op == "select":
             return self._select(value, moving, target)
-        self._require(op, operands[0].dtype, value.dtype)
+        if self.moves_with(operands[-1]) or not self.ctx.cores.instruction(op, value.dtype, "scalar"):
+            self._require(op, operands[0].dtype, value.dtype)
         if op in _COMMUTATIVE and len(self.moves_with(operands[0])) < len(self.moves_with(operands[1])):
             operands = operands[::-1]
         return self._apply(op, [self._value(operand) for operand in operands], target, moving, value.dtype)

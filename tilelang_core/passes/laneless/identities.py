@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from tilelang_core import ir
+from tilelang_core.ir import pipes
 from tilelang_core.passes.context import Context
 
 _EXACT_IN_FLOAT32 = 1 << 24
@@ -41,6 +43,19 @@ def simpler(ctx: Context, value: ir.Op, loop_vars: tuple[ir.Var, ...]) -> ir.Exp
         series = first + first * square * (square * (square * (square * (62 / 2835) + -17 / 315) + 2 / 15) + -1 / 3)
         return ir.select(square < 0.07, series, ir.binary("div", -2, ir.apply("exp", first * 2) + 1) + 1)
     return None
+
+
+def as_rounded_cast(value: ir.Op) -> Iterator[tuple[str, ir.Expr]]:
+    """The rounding and the operand, if `value` is what `pipes.rounded_cast` makes of them."""
+    inner = value.args[0]
+    if value.op == "cast" and value.dtype.is_integer and isinstance(inner, ir.Op) and inner.op in pipes.ROUNDINGS:
+        yield inner.op, inner.args[0]
+    elif value.op == "reinterpret" and value.dtype.is_float:
+        casts = (part for part in ir.parts(inner) if isinstance(part, ir.Op) and part.op == "cast")
+        for source in (cast.args[0] for cast in casts if cast.dtype == value.dtype):
+            yield from (
+                (way, source) for way in pipes.ROUNDINGS if value is pipes.rounded_cast(source, value.dtype, way)
+            )
 
 
 def _conversion(ctx: Context, source: ir.Expr, dtype: ir.DType) -> ir.Expr | None:

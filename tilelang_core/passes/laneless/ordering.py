@@ -10,6 +10,7 @@ from tilelang_core.ir import pipes
 from tilelang_core.passes import allocate, dataflow
 from tilelang_core.passes import hand_over as shared
 from tilelang_core.passes.context import Context
+from tilelang_core.passes.laneless import tiles
 
 
 def _engines(ctx: Context, body: ir.Block) -> dict[ir.Buffer, set[str]]:
@@ -22,13 +23,22 @@ def _engines(ctx: Context, body: ir.Block) -> dict[ir.Buffer, set[str]]:
 
 def pack(ctx: Context, body: ir.Block) -> ir.Block:
     """Pipes that share bytes must take turns, so they only do in a memory that would otherwise overflow."""
-    rings = set(ctx.versions)
+
+    def announce(stmt: ir.Stmt) -> ir.Block:
+        products = (inner.c for inner in ir.walk([stmt]) if isinstance(inner, ir.Gemm))
+        whole = [c for c in products if all(gemm.c.is_whole for gemm in gemms if gemm.c.buffer is c.buffer)]
+        fresh = (c for c in dict.fromkeys(whole) if c.buffer.base is None and tiles.starts_afresh(ctx, stmt, c.buffer))
+        return (*map(pipes.Discard, fresh), stmt)
+
+    rings, gemms = set(ctx.versions), [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Gemm)]
+    marked = ir.rewrite(body, stmt=lambda stmt: announce(stmt) if ir.blocks_of(stmt) else None)
+    body = ir.rewrite(body, stmt=lambda stmt: () if isinstance(stmt, pipes.Discard) else None)
     ctx.pinned = rings | {buffer for buffer, users in _engines(ctx, body).items() if users != {ctx.cores.engine}}
-    allocate.allocate(ctx, body)
+    allocate.allocate(ctx, marked)
     full = {m.name for m in ctx.chip.memories if ctx.prover.bounds(ctx.memory_use[m.name])[0] > m.capacity}
     if full:
         ctx.pinned = rings | {buffer for buffer in ctx.pinned if buffer.memory not in full}
-        allocate.allocate(ctx, body)
+        allocate.allocate(ctx, marked)
     return body
 
 
@@ -38,7 +48,8 @@ def hand_over(ctx: Context, body: ir.Block) -> ir.Block:
     One who writes signals between cores orders the tensors that those share: more signals could deadlock.
     """
     owners: dict[ir.Buffer, str] = {}
-    if dataflow.contains(body, pipes.Post | pipes.Take):
+    posts = [stmt for stmt in ir.walk(body) if isinstance(stmt, pipes.Post)]
+    if any(post.by_author for post in posts) or (not posts and dataflow.contains(body, pipes.Take)):
         owners |= {b: "role" for b in ir.buffers_in(body) if b.memory == ir.GLOBAL and b not in ctx.workspaces}
     if ctx.cores.trusts_author and dataflow.contains(body, pipes.SetEvent | pipes.Drain):
         owners |= dict.fromkeys(_as_written(ctx, body), "name")

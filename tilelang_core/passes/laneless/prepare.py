@@ -26,6 +26,7 @@ def prepare(ctx: Context, body: ir.Block) -> ir.Block:
     elif user := next((stmt for stmt in ir.walk(body) if ctx.launch.thread in ir.vars_in(stmt)), None):
         cause = f"{ctx.chip.name} has no threads, so a kernel cannot use a thread's index"
         raise UnsupportedError(cause, user.span, "say it with T.Parallel and tile operations")
+    body = _with_constant_extents(ctx, body)
     in_loops = {inner for stmt in ir.walk(body) if isinstance(stmt, ir.Parallel) for inner in ir.walk(stmt.body)}
 
     def rule(stmt: ir.Stmt) -> ir.Block | None:
@@ -37,6 +38,15 @@ def prepare(ctx: Context, body: ir.Block) -> ir.Block:
         return name_loads(stmt)
 
     return _without_jumps(ir.rewrite(body, stmt=rule))
+
+
+def _with_constant_extents(ctx: Context, body: ir.Block) -> ir.Block:
+    """Tracing leaves some, such as that of `[core * 64 // 2 : (core + 1) * 64 // 2]`, to be worked out at run time."""
+    ctx.prover.learn(body)
+    extents = {extent for region, _ in ir.accesses(body) for extent in region.extents}
+    extents |= {extent for stmt in ir.walk(body) if isinstance(stmt, ir.Parallel) for extent in stmt.extents}
+    simplest = {extent: ctx.prover.simplify(extent) for extent in extents if not isinstance(extent, ir.Const)}
+    return ir.substitute(body, {extent: size for extent, size in simplest.items() if (ir.as_int(size) or 0) > 1})
 
 
 def name_loads(stmt: ir.Stmt) -> ir.Block | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from tilelang_core import ir
@@ -9,6 +10,8 @@ from tilelang_core.ir import pipes
 from tilelang_core.passes import elementwise
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.laneless import tiles
+
+_THRIFTY_STRIP, _STRIP_GRAIN = 2048, 16
 
 
 def expand(ctx: Context, stmt: ir.Stmt) -> list[ir.Stmt] | None:
@@ -55,18 +58,34 @@ def _reduce(ctx: Context, stmt: ir.Reduce) -> list[ir.Stmt]:
         value = value if stmt.clear else combine(ir.cast(dst.buffer[dst.at(at)], wide), value)
         return [ir.Store(dst.buffer, dst.at(at), ir.cast(value, dtype))]
 
-    fits = stmt.axis in src.axes and len(src.axes) <= 2 and all(ctx.prover.proves(size > 0) for size in src.shape)
+    def after_filling(*steps: ir.Stmt) -> list[ir.Stmt]:
+        start = ir.Const(0, wide) if stmt.absolute and stmt.op == "max" else elementwise.identity(stmt.op, wide)
+        return [elementwise.fill_loop(ctx, partial, start), *steps, ctx.parallel(dst.shape, finish)]
+
+    fits = stmt.axis in src.axes and len(src.axes) <= 2
     if keeps_nan or not fits or not ctx.cores.instruction(f"reduce_{stmt.op}", wide, form):
         step = ctx.index("step", length)
-        start = ir.Const(0, wide) if stmt.absolute and stmt.op == "max" else elementwise.identity(stmt.op, wide)
 
         def update(at: tuple[ir.Var, ...]) -> list[ir.Stmt]:
             total = combine(partial.buffer[partial.at(at)], term(_along(stmt, src, at, step)))
             return [ir.Store(partial.buffer, partial.at(at), total)]
 
         ctx.remark("instruction", "this reduction takes a step for each element along its axis", stmt.span)
-        steps = ir.For(step, length, (ctx.parallel(dst.shape, update),))
-        return [elementwise.fill_loop(ctx, partial, start), steps, ctx.parallel(dst.shape, finish)]
+        return after_filling(ir.For(step, length, (ctx.parallel(dst.shape, update),)))
+
+    # The instruction's scratch tile is as large as its source.
+    width = max(_THRIFTY_STRIP // math.prod(partial.buffer.dims) // _STRIP_GRAIN, 1) * _STRIP_GRAIN
+    if tiles.is_thrifty(ctx) and (ir.as_int(length) or 0) > width and (wide == dtype or dtype == src.buffer.dtype):
+
+        def strip(first: ir.Expr, count: ir.Expr) -> ir.Block:
+            origin, extents = list(src.origin), list(src.extents)
+            origin[stmt.axis], extents[stmt.axis] = origin[stmt.axis] + first, count
+            part = ir.Region(src.buffer, tuple(origin), tuple(extents))
+            return tuple(_reduce(ctx, dataclasses.replace(stmt, src=part, dst=partial, clear=False)))
+
+        number, rest = ctx.index("strip", length // width), length % width
+        whole_strips = ir.For(number, length // width, strip(number * width, ir.as_expr(width)))
+        return after_filling(whole_strips, *(strip(length - rest, rest) if ir.as_int(rest) else ()))
 
     result: list[ir.Stmt] = []
     on_bench = src.buffer.memory == tiles.workbench(ctx)
@@ -79,9 +98,12 @@ def _reduce(ctx: Context, stmt: ir.Reduce) -> list[ir.Stmt]:
     apart = dst.buffer.storage is not src.buffer.storage and dst.buffer.memory == tiles.workbench(ctx)
     # A reduction of columns may write to the end of a block, so it is not given part of a row.
     is_exact = form == "rows" or dst.extents[-1:] == dst.buffer.shape[-1:]
-    in_place = stmt.clear and dtype == wide and apart and is_exact and tiles.is_vector(ctx, dst)
+    some = ir.all_of(size > 0 for size in src.shape if not ctx.prover.proves(size > 0))
+    in_place = some is ir.TRUE and stmt.clear and dtype == wide and apart and is_exact and tiles.is_vector(ctx, dst)
     out = dst if in_place else partial
     result.append(pipes.Apply(f"reduce_{stmt.op}", out, (src,), form, scratch, engine=ctx.cores.engine))
+    if some is not ir.TRUE:
+        return after_filling(ir.If(some, tuple(result)))
     return result if in_place else [*result, ctx.parallel(dst.shape, finish)]
 
 

@@ -24,23 +24,18 @@ def route(ctx: Context, body: ir.Block) -> ir.Block:
     homes = router.homes(body)
     fragments = [b for b, home in homes.items() if (b.memory, home.memory, b.base) == (ir.FRAGMENT, router.bench, None)]
     body = (*normalise.zero_where_read(ctx, body, fragments), *body)
-    return router.block(ir.substitute(body, homes))
+    body = ir.substitute(body, homes)
+    places = tuple(stmt for stmt in body if isinstance(stmt, pipes.Place))
+    return (*places, *router.block(tuple(stmt for stmt in body if stmt not in places)))
 
 
 def _begins(ctx: Context, block: ir.Block, buffer: ir.Buffer) -> bool:
     """Whether a gemm overwrites the accumulator before anything reads it."""
     first, *later = (stmt for stmt in block if buffer in ir.touches([stmt]))
     arms = (arm for arm in ir.blocks_of(first) if buffer in ir.touches(arm))
-    return _defines(ctx, first, buffer) or bool(
+    return tiles.starts_afresh(ctx, first, buffer) or bool(
         not later and ir.blocks_of(first) and all(_begins(ctx, arm, buffer) for arm in arms)
     )
-
-
-def _defines(ctx: Context, stmt: ir.Stmt, buffer: ir.Buffer) -> bool:
-    if isinstance(stmt, ir.For) and ctx.prover.bounds(stmt.extent)[0] >= 1:
-        first = next(inner for inner in stmt.body if buffer in ir.touches([inner]))
-        return _defines(ctx, ir.substitute(first, {stmt.var: ir.Const(0, stmt.var.dtype)}), buffer)
-    return isinstance(stmt, ir.Gemm) and stmt.c.buffer is buffer and stmt.clear is ir.TRUE
 
 
 def _is_fixed_in(stmt: ir.Stmt, region: ir.Region) -> bool:
@@ -92,9 +87,16 @@ class _Router:
         if len(wanted) == 1 and (memory := wanted.pop()) != self.bench:
             home = dataclasses.replace(buffer, memory=memory)
             loads = ir.substitute(tuple(writers), {buffer: home})
-            if all(isinstance(load, ir.Copy) and tiles.direct(self.ctx, load) for load in loads):
+            if all(isinstance(load, ir.Copy) and self.can_load(load) for load in loads):
                 return home
         return dataclasses.replace(buffer, memory=self.bench)
+
+    def can_load(self, copy: ir.Copy) -> bool:
+        """In a dialect, a copy from another tile says where the value is handed over."""
+        if self.ctx.launch.dialect and copy.src.buffer.memory != ir.GLOBAL and ir.is_constant(copy.src.shape):
+            workspace = ir.Buffer("workspace", copy.src.shape, copy.dst.buffer.dtype, ir.GLOBAL)
+            copy = dataclasses.replace(copy, src=ir.Region.whole(workspace))
+        return tiles.direct(self.ctx, copy) is not None
 
     def wanted(self, reader: ir.Stmt, region: ir.Region) -> str:
         """Where a statement would like the tile that it reads to have been loaded."""
@@ -109,7 +111,7 @@ class _Router:
 
     def ship(self, copy: ir.Copy) -> list[ir.Stmt]:
         src, dst = copy.src.buffer, copy.dst.buffer
-        plain = not isinstance(copy, pipes.Transfer)
+        plain = not (isinstance(copy, pipes.Transfer) and copy.transpose)
         if plain and src.memory in self.reachable and dst.memory in self.reachable:
             return [copy]
         if placed := tiles.direct(self.ctx, copy):
@@ -118,27 +120,40 @@ class _Router:
             ir.GLOBAL,
             *(r.source for r in self.chip.copy_instructions if r.destination == ir.GLOBAL),
         )
-        shipped = any(buffer in self.ctx.workspaces for buffer in (src, dst))
+        shipped = any(buffer in self.ctx.workspaces for buffer in (src, dst)) or isinstance(copy, pipes.PaddedCopy)
         if shipped or not (plain and leaves and ir.is_constant(copy.src.shape)):
             cause = f"{self.chip.name} cannot copy {copy.src} in {src.memory} to {copy.dst} in {dst.memory}"
             fix = "copy whole matrices, or parts that start and end on the memory's grain, along a path that it has"
             raise UnsupportedError(cause, copy.span, fix)
+        far = copy.dst if src.memory in self.reachable else copy.src
+        cores = self.ctx.cores.count if self.ctx.thread in ir.vars_in(far) else 1
         if dst.memory != ir.GLOBAL and (entrance := self.entrance(dst.memory)) != dst.memory:
             between = ir.Region.whole(ir.Buffer(f"{dst.name}_{entrance}", copy.dst.extents[-2:], dst.dtype, entrance))
         else:
-            between = self.workspace(src.name, copy.src.shape, (dst if src.memory in self.reachable else src).dtype)
-        halves = ir.Copy(copy.src, between, span=copy.span), ir.Copy(between, copy.dst, span=copy.span)
+            between = self.workspace(
+                src.name, copy.src.shape, (src if dst.memory in self.reachable else dst).dtype, cores
+            )
+        first, second = dataclasses.replace(copy, dst=between), ir.Copy(between, copy.dst, span=copy.span)
+        if isinstance(first, pipes.Transfer) and first.add:
+            first, second = dataclasses.replace(first, add=False), dataclasses.replace(first, src=between, dst=copy.dst)
+        # Where each core has its own part of a matrix, the matrix unit's core moves them all.
+        halves = (
+            ir.substitute(half, {self.ctx.thread: ir.Const(core)}) if far in (half.src, half.dst) else half
+            for half in (first, second)
+            for core in range(cores if far in (half.src, half.dst) else 1)
+        )
         return [stmt for half in halves for stmt in self.ship(half)]
 
-    def workspace(self, name: str, shape: tuple[ir.Expr, ...], dtype: ir.DType) -> ir.Region:
-        """This block's part of a new global buffer."""
+    def workspace(self, name: str, shape: tuple[ir.Expr, ...], dtype: ir.DType, cores: int) -> ir.Region:
+        """This block's part of a new global buffer, or with several `cores` this core's."""
         launch = self.ctx.launch
-        count = ir.product(ir.binary("max", extent, 0) for extent in launch.grid)
+        count = ir.product(ir.binary("max", extent, 0) for extent in launch.grid) * cores
         self.ctx.workspaces.append(ir.Buffer(f"{name}_workspace", (count, *shape), dtype, ir.GLOBAL))
         counted = [
             (block, extent) for block, extent in zip(launch.blocks, launch.grid, strict=True) if extent != ir.ONE
         ]
         block = ir.flatten([block for block, _ in counted], [extent for _, extent in counted])
+        block = block * cores + ir.cast(self.ctx.thread, block.dtype) if cores > 1 else block
         return ir.Region(self.ctx.workspaces[-1], (block, *[ir.ZERO] * len(shape)), (ir.ONE, *shape))
 
     def block(self, block: ir.Block) -> ir.Block:
@@ -204,7 +219,7 @@ class _Router:
             run, storage = [gemm for gemm in gemms if gemm.c == c], c.buffer.storage
             others = ir.replace_statements((stmt,), {gemm: ir.Need((gemm.a.buffer, gemm.b.buffer)) for gemm in run})
             alone = storage not in ir.touches(others) and _is_fixed_in(stmt, c)
-            defines = alone and _defines(self.ctx, stmt, c.buffer)
+            defines = alone and tiles.starts_afresh(self.ctx, stmt, c.buffer)
             if not (stmt in run or defines or (alone and all(gemm.clear is ir.FALSE for gemm in run))):
                 continue
             operand = self.row(run[0]).c

@@ -27,9 +27,9 @@ def _lead(buffer: ir.Buffer) -> int:
     return next((axis for axis, extent in enumerate(buffer.shape) if extent is not ir.ONE), 0)
 
 
-def _statements(block: ir.Block) -> list[ir.Stmt]:
+def _statements(ctx: Context, block: ir.Block) -> list[ir.Stmt]:
     inside = {inner for stmt in ir.walk(block) if isinstance(stmt, ir.Parallel) for inner in ir.walk(stmt.body)}
-    return [stmt for stmt in ir.walk(block) if stmt not in inside and not stmt.engine]
+    return [stmt for stmt in ir.walk(block) if stmt not in inside and stmt.engine in ("", ctx.cores.engine)]
 
 
 def _accesses(stmt: ir.Stmt) -> list[ir.Access]:
@@ -65,7 +65,7 @@ def _work(ctx: Context, stmt: ir.Stmt) -> _Work:
 def share_rows(ctx: Context, body: ir.Block) -> ir.Block:
     if prepare.author_shares_rows(ctx) or ctx.cores.count == 1:
         return body
-    works = [_work(ctx, stmt) for stmt in _statements(body)]
+    works = [_work(ctx, stmt) for stmt in _statements(ctx, body)]
     whole = {buffer for work in works for buffer in work.whole}
     shared = [work for work in works if work.divisible]
     while True:

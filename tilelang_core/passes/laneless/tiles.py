@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from tilelang_core import ir
 from tilelang_core.ir import pipes
@@ -18,9 +20,55 @@ def memory_of(ctx: Context, name: str) -> Memory:
     return next(memory for memory in ctx.chip.memories if memory.name == name)
 
 
+def is_thrifty(ctx: Context) -> bool:
+    """Whether memory is short, so that intermediate results should be small."""
+    return ctx.fit.chunk_output or not ctx.fit.stage_output
+
+
 def padded(ctx: Context, buffer: ir.Buffer) -> ir.Buffer:
     """An on-chip buffer with its padding."""
     return dataclasses.replace(buffer, shape=memory_of(ctx, buffer.memory).padded(buffer))
+
+
+def within(body: ir.Block, homes: Mapping[ir.Buffer, tuple[ir.Buffer, tuple[ir.Expr, ...]]]) -> ir.Block:
+    """Replaces each of some buffers by the part of another that has the given leading indices."""
+
+    def region(part: Any) -> Any:
+        if not isinstance(part, ir.Region) or part.buffer not in homes:
+            return part
+        home, lead = homes[part.buffer]
+        return ir.Region(home, (*lead, *part.origin), (*[ir.ONE] * len(lead), *part.extents))
+
+    def load(value: ir.Expr) -> ir.Expr | None:
+        if not isinstance(value, ir.Load) or value.buffer not in homes:
+            return None
+        home, lead = homes[value.buffer]
+        return home[(*lead, *value.indices)]
+
+    def statement(stmt: ir.Stmt) -> ir.Stmt | None:
+        if isinstance(stmt, ir.Store | ir.Accumulate | ir.Atomic) and stmt.buffer in homes:
+            home, lead = homes[stmt.buffer]
+            return dataclasses.replace(stmt, buffer=home, indices=(*lead, *stmt.indices))
+        if isinstance(stmt, ir.Reduce | ir.Scan) and stmt.src.buffer in homes:
+            stmt = dataclasses.replace(stmt, axis=stmt.axis + len(homes[stmt.src.buffer][1]))
+        return None if ir.blocks_of(stmt) else pipes.map_operands(stmt, region)
+
+    return ir.rewrite(body, expr=load, stmt=statement)
+
+
+def starts_afresh(ctx: Context, stmt: ir.Stmt, accumulator: ir.Buffer) -> bool:
+    """Whether the first thing that `stmt` does to an accumulator is a gemm that ignores what it held."""
+    if isinstance(stmt, ir.Gemm):
+        return stmt.c.buffer is accumulator and stmt.clear is ir.TRUE
+    arms = ir.blocks_of(stmt)
+    if isinstance(stmt, ir.For) and ctx.prover.bounds(stmt.extent)[0] >= 1:
+        arms = (ir.substitute(stmt.body, {stmt.var: ir.Const(0, stmt.var.dtype)}),)
+    elif not isinstance(stmt, ir.If):
+        return False
+    elif (known := ir.as_int(stmt.condition)) is not None:
+        arms = (stmt.then if known else stmt.otherwise,)
+    firsts = [next((inner for inner in arm if accumulator in ir.touches([inner])), None) for arm in arms]
+    return all(first and starts_afresh(ctx, first, accumulator) for first in firsts)
 
 
 def is_vector(ctx: Context, region: ir.Region, overrun: bool = False) -> bool:
@@ -34,7 +82,7 @@ def is_vector(ctx: Context, region: ir.Region, overrun: bool = False) -> bool:
     ends_row = buffer.strides is None and ctx.prover.proves(
         ir.equal(region.origin[axis] + region.extents[axis], region.buffer.shape[axis])
     )
-    starts += [region.extents[axis]] if overrun and not ends_row else []
+    starts += [region.extents[axis]] if overrun and not ends_row and region.buffer not in ctx.scratch else []
     return all(ctx.prover.divides(alignment, start * size) for start in starts)
 
 
@@ -77,7 +125,7 @@ def _fits(ctx: Context, copy: ir.Copy) -> bool:
     if columns in tile.axes and tensor.buffer.steps[tensor.axes[-1]] is not ir.ONE:
         return False
     if on_bench:
-        return is_vector(ctx, tile, overrun=loads)
+        return is_vector(ctx, tile, overrun=loads) and not isinstance(copy, pipes.PaddedCopy)
     if not is_matrix(tile) or (loads and tensor.buffer.storage in {b.storage for b, _ in ctx.launch.safe_values}):
         return False
     if ctx.launch.dialect:  # its author has placed the tile, so there is no other way

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from tilelang_core import ir
+from tilelang_core.ir import pipes
 from tilelang_core.passes import addressing, dataflow, elementwise
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.laneless import prepare, reductions, tiles
@@ -24,6 +25,12 @@ def to_loops(ctx: Context, body: ir.Block) -> ir.Block:
 
     def expand(stmt: ir.Stmt) -> Sequence[ir.Stmt] | None:
         match stmt:
+            case pipes.PaddedCopy(src, dst) if not stmt.engine:
+                short = ir.negate(ir.all_of(map(ir.equal, dst.extents, stmt.tile.extents)))
+                zeroing = elementwise.fill_loop(ctx, stmt.tile, ir.Const(0, dst.buffer.dtype))
+                return [*ir.when(short, [zeroing]), elementwise.copy_loop(ctx, src, dst)]
+            case pipes.Transfer() if not stmt.engine:
+                return [ctx.parallel(stmt.dst.shape, lambda at: [_transferred(stmt, at)])]
             case ir.Copy(src, dst) if not stmt.engine:
                 if src.buffer.storage is dst.buffer.storage and ir.is_constant(src.shape):
                     held = ir.Region.whole(
@@ -47,6 +54,13 @@ def to_loops(ctx: Context, body: ir.Block) -> ir.Block:
     return ir.rewrite(body, expr=pad) if safe else body
 
 
+def _transferred(copy: pipes.Transfer, at: Sequence[ir.Expr]) -> ir.Stmt:
+    value: ir.Expr = copy.src.buffer[copy.src.at(at)]
+    target = copy.dst.buffer, copy.dst.at(at)
+    value = ir.cast(ir.binary("max", value, 0) if copy.relu else value, copy.dst.buffer.dtype)
+    return ir.Atomic("add", *target, value) if copy.add else ir.Store(*target, value)
+
+
 def vectorise(ctx: Context, body: ir.Block) -> ir.Block:
     vectoriser = Vectoriser(ctx)
     body = ir.rewrite(body, stmt=lambda stmt: reductions.expand(ctx, stmt))
@@ -59,7 +73,7 @@ def vectorise(ctx: Context, body: ir.Block) -> ir.Block:
 class Vectoriser:
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
-        self.strip = _THRIFTY_STRIP if ctx.fit.chunk_output or not ctx.fit.stage_output else _STRIP
+        self.strip = _THRIFTY_STRIP if tiles.is_thrifty(ctx) else _STRIP
         self.tables: dict[object, tuple[ir.Buffer, ir.Block]] = {}
         """Functions of an index alone, with the statements that fill them when the kernel starts."""
 
@@ -74,6 +88,10 @@ class Vectoriser:
         if reasons and axes:
             self.ctx.remark("instruction", f"a scalar loop is used: {reasons[0]}", loop.span, instruction="scalar")
         positive = ir.all_of(extent > 0 for _, extent in moving if not self.ctx.prover.proves(extent > 0))
+        if dataflow.contains(statements, ir.For):
+            written = (b for b in ir.buffers_in(loop.body) if b.memory == tiles.workbench(self.ctx))
+            discards = (pipes.Discard(ir.Region.whole(b)) for b in written if dataflow.overwrites(loop, b))
+            statements = (*discards, *statements)
         return ir.located((*(ir.Let(var, value) for value, var in names.items()), *ir.when(positive, statements)), loop)
 
     def limit(self, body: ir.Block, var: ir.Var, extent: ir.Expr) -> float:

@@ -45,12 +45,14 @@ class Core(Interpreter):
         """The pipe that runs the program. Whatever it has waited for, later work on every pipe comes after."""
         self.events: Events = defaultdict(Event)
         self.counts: dict[int, deque[Clock]] = defaultdict(deque)
-        self.counters: dict[object, Counter] = {}
+        self.counters: dict[tuple[int, object], Counter] = {}
         self.taken: dict[int, int] = defaultdict(int)
         self.octets: dict[object, Value] = {}
         self.arrays: dict[ir.Buffer, Value] = {}
         self.elements: dict[tuple[ir.Buffer, bool], list[Any]] = {}
         """The stretch of each buffer that scalar code has read or written since it last signalled."""
+        self.forms: dict[str, Value] = {}
+        """For each block of a memory that holds matrices in squares: the kind of matrix that last wrote it."""
 
     def run_program(self) -> Task:
         kernel = self.launch.kernel
@@ -63,9 +65,25 @@ class Core(Interpreter):
                 self.fail(f"event {number} from {sender.name} to {receiver.name} is still set when the kernel ends")
 
     def require_no_counts(self) -> None:
-        if any(self.counts.values()) or not all(counter.is_balanced for counter in self.counters.values()):
-            cause = f"a flag between cores is set more often than {self.label} waits for it, in block {self.index}"
-            raise SimulationError(cause, self.team.span, "wait once, on every core, for each time that it is set")
+        """An author's surplus leaves this block's results right, so it is a finding."""
+        left = {number for number, rises in self.counts.items() if rises}
+        for number in left | {number for (number, _), counter in self.counters.items() if not counter.is_balanced}:
+            post = self.launch.posts[number]
+            if not post.by_author:
+                cause = f"flag {number} is set more often than {self.label} waits for it, in block {self.index}"
+                raise SimulationError(cause, post.span)
+            self.launch.findings.surplus_flags.add(post.span)
+
+    def _for(self, stmt: ir.For, lanes: Lanes) -> Task:
+        """Independent iterations of scalar code run all at once, which is far quicker."""
+        if stmt not in self.launch.independent:
+            return super()._for(stmt, lanes)
+        counts = np.maximum(lanes.each(self.evaluate(stmt.extent, lanes)), 0)
+        owners = np.repeat(np.arange(len(lanes)), counts)
+        points = lanes.spawn(owners)
+        offsets = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+        points.values[stmt.var] = offsets.astype(numerics.numpy_type(stmt.var.dtype))
+        return self.run(stmt.body if len(owners) else (), points)
 
     def number(self, value: ir.Expr) -> int:
         return int(self.evaluate(value, self.lanes))
@@ -139,32 +157,40 @@ class Core(Interpreter):
         if pipe is not self.scalar:
             history.record(Touch(pipe, pipe.time, writes, elements, self.stmt))
 
-    def _element(self, buffer: ir.Buffer, indices: list[Value], writes: bool) -> Value:
-        array, at = self.array(buffer), [int(index) for index in indices]
-        if not all(0 <= index < size for index, size in zip(at, array.shape, strict=True)):
-            self.fail(f"{buffer.name}{at} is out of bounds: its shape is {list(array.shape)}")
-        element = array[(*at, ...)]
+    def _box(self, buffer: ir.Buffer, low: list[int], high: list[int]) -> Value:
+        return self.array(buffer)[(*(slice(first, last + 1) for first, last in zip(low, high, strict=True)), ...)]
+
+    def _checked(self, buffer: ir.Buffer, indices: list[Value], writes: bool) -> Value:
+        """The array of `buffer`, once scalar code may touch the elements at `indices`."""
+        array = self.array(buffer)
+        low, high = ([int(end(index) if index.ndim else index) for index in indices] for end in (np.min, np.max))
+        for at in (low, high):
+            if not all(0 <= index < size for index, size in zip(at, array.shape, strict=True)):
+                self.fail(f"{buffer.name}{at} is out of bounds: its shape is {list(array.shape)}")
         if buffer.memory != ir.LOCAL:
-            self.touch(self.scalar, buffer, element, writes)
-            stretch = self.elements.setdefault((buffer, writes), [at, at, self.stmt])
-            stretch[:2] = list(map(min, stretch[0], at)), list(map(max, stretch[1], at))
-        return element
+            if self.history(buffer).rivals(self.scalar, writes, self._box(buffer, low, high), in_order=True):
+                for point in np.broadcast(*indices, 0):
+                    self.touch(self.scalar, buffer, array[(*point[:-1], ...)], writes)
+            stretch = self.elements.setdefault((buffer, writes), [low, high, self.stmt])
+            stretch[:2] = list(map(min, stretch[0], low)), list(map(max, stretch[1], high))
+        return array
 
     def record_elements(self) -> None:
         self.scalar.time += bool(self.elements)
         for (buffer, writes), (low, high, stmt) in self.elements.items():
-            box = self.array(buffer)[(*(slice(first, last + 1) for first, last in zip(low, high, strict=True)), ...)]
+            box = self._box(buffer, low, high)
             self.history(buffer).record(Touch(self.scalar, self.scalar.time, writes, box, stmt))
         self.elements.clear()
 
     def load(self, buffer: ir.Buffer, indices: list[Value], lanes: Lanes) -> Value:
-        return self._element(buffer, indices, False)[()]
+        return self._checked(buffer, indices, False)[tuple(indices)]
 
     def store(self, buffer: ir.Buffer, indices: list[Value], value: Value, lanes: Lanes) -> None:
         if buffer.memory == ir.GLOBAL:
             self.fail(f"scalar code writes {buffer.name}, through a cache that other cores and pipes do not see")
         self.changes += buffer.memory != ir.LOCAL
-        self._element(buffer, indices, True)[()] = value
+        *at, value = np.broadcast_arrays(*indices, value) if value.ndim else (*indices, value)
+        self._checked(buffer, indices, True)[tuple(at)] = value
 
     def begin(self, stmt: ir.Stmt) -> Pipe:
         pipe = self.pipe(stmt.engine)
@@ -175,11 +201,29 @@ class Core(Interpreter):
     def read(self, pipe: Pipe, region: ir.Region) -> Value:
         elements = self.view(region)
         self.touch(pipe, region.buffer, elements, False)
+        self._require_one_form(region, writes=False)
         return elements
 
     def write(self, pipe: Pipe, region: ir.Region, elements: Value, new: Value) -> None:
         self.touch(pipe, region.buffer, elements, True, new)
+        self._require_one_form(region, writes=True)
         elements[...] = new
+
+    def _require_one_form(self, region: ir.Region, writes: bool) -> None:
+        """Matrices are row-major here, but not on the chip. That shows only if one is read as another."""
+        buffer = region.buffer
+        if buffer not in self.launch.forms or not (memory := self.chip.memory(buffer.memory)):
+            return
+        matrix = self.array(buffer)[tuple(map(self.number, region.origin[:-2]))]
+        first = host_memory.address_of(matrix) - host_memory.address_of(self.octets[memory.name])
+        if memory.name not in self.forms:
+            self.forms[memory.name] = np.zeros(memory.capacity // memory.alignment + 1, np.int32)
+        blocks = self.forms[memory.name][first // memory.alignment : (first + matrix.nbytes) // memory.alignment]
+        if writes:
+            blocks[...] = self.launch.forms[buffer]
+        elif not np.isin(blocks, (0, self.launch.forms[buffer])).all():
+            cause = f"{buffer.name} is read where a matrix of another shape or type was written"
+            self.fail(cause, f"the simulator does not model the order of bytes in {memory.name}; check it on a device")
 
     def _needs_lanes(self, *_: object) -> NoReturn:
         raise CompilerBug(f"{self.chip.name} cannot run this statement", self.stmt.span)

@@ -58,7 +58,8 @@ def _post(core: Core, stmt: pipes.Post, lanes: Lanes) -> None:
     core.grid.progress += 1
     everywhere, kin = stmt.to == "grid", [peer for peer in core.cores if peer.team is core.team]
     counters, senders = (launch.counters, math.prod(core.grid.extents)) if everywhere else (kin[0].counters, 1)
-    counter = counters.setdefault((core.team.role, number, stmt.to), Counter(senders * len(kin)))
+    launch.posts[number] = stmt
+    counter = counters.setdefault((number, (core.team.role, stmt.to)), Counter(senders * len(kin)))
     if (known := counter.post(core, pipe.done())) is None:
         return
     if everywhere:

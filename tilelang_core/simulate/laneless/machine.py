@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from tilelang_core import ir
-from tilelang_core.errors import Span
+from tilelang_core.errors import Span, TileLangWarning, describe
+from tilelang_core.ir import pipes
 from tilelang_core.passes.result import Lowered
 from tilelang_core.plugin.chip import Chip
 from tilelang_core.simulate import host_memory
@@ -24,15 +26,19 @@ from tilelang_core.simulate.lanes import Lanes
 from tilelang_core.simulate.scheduler import Grid, Task, together
 
 _HANDLERS = work.HANDLERS | flags.HANDLERS
+_SURPLUS = "this flag between cores is still set when its block ends, so a later block may not wait for it"
 
 
 @dataclass
 class PipeFindings(Findings):
     early_sets: set[Span | None] = field(default_factory=set)
     """The lines at which an event is set again while nothing but timing says that its last wait is over."""
+    surplus_flags: set[Span | None] = field(default_factory=set)
+    """The lines at which an author sets a flag between cores more often than it is waited for."""
 
     def __str__(self) -> str:
-        lines = (f"{span or 'no line'}: an event may be set before its last wait is over" for span in self.early_sets)
+        lines = [f"{span or 'no line'}: an event may be set before its last wait is over" for span in self.early_sets]
+        lines += (f"{span or 'no line'}: {_SURPLUS}" for span in self.surplus_flags)
         return "\n".join(sorted(lines)) or "no findings"
 
 
@@ -42,7 +48,22 @@ def run(lowered: Lowered, chip: Chip, arguments: Arguments) -> PipeFindings:
     for kernel in lowered.kernels:
         launch = Launch(kernel, chip, arguments, findings)
         launch.grid.run(launch.block)
+    for span in findings.surplus_flags:
+        fix = "wait once, on every core, for each time that it is set"
+        warnings.warn(describe(_SURPLUS, span, fix), TileLangWarning, stacklevel=1)
     return findings
+
+
+def _is_independent(loop: ir.Stmt) -> bool:
+    """Whether it is a loop of scalar code alone, whose iterations may run in any order."""
+    return (
+        isinstance(loop, ir.For)
+        and all(buffer.memory != ir.LOCAL for buffer in ir.writes([loop]))
+        and all(
+            stmt.kind == "vectorized" if isinstance(stmt, ir.For) else isinstance(stmt, ir.Let | ir.If | ir.Store)
+            for stmt in ir.walk([loop])
+        )
+    )
 
 
 class Launch:
@@ -57,7 +78,16 @@ class Launch:
                 [int(self.code.evaluators[e](host, Lanes(np.arange(1), self.scalars))) for e in kernel.grid]
             )
         self.teams = [stmt for stmt in kernel.body if isinstance(stmt, ir.Team)]
-        self.counters: dict[object, Counter] = {}
+        self.independent = {stmt for stmt in ir.walk(kernel.body) if _is_independent(stmt)}
+        in_squares = {memory.name for memory in chip.memories if memory.square > 1}
+        matrices = {b: (b.dtype, b.shape[-2:]) for b in ir.buffers_in(kernel.body) if b.memory in in_squares}
+        kinds = [None, *matrices.values()]
+        mixed = {a.storage for a in matrices for b in matrices if a.storage is b.storage and matrices[a] != matrices[b]}
+        self.forms = {buffer: kinds.index(kind) for buffer, kind in matrices.items() if buffer.storage in mixed}
+        """A number for the shape and type of each matrix that shares its bytes with one of another."""
+        self.posts: dict[int, pipes.Post] = {}
+        """The last that was made of each flag."""
+        self.counters: dict[tuple[int, object], Counter] = {}
         self.rises: dict[tuple[str, int], list[Clock]] = defaultdict(list)
         """Of the counters that join the whole grid, by role and number."""
 

@@ -14,6 +14,7 @@ from tilelang_core.simulate.laneless.core import GARBAGE, Core
 from tilelang_core.simulate.lanes import Lanes
 from tilelang_core.simulate.numerics import Value
 
+_RUN = 32
 _MIRRORED = {"gt": "lt", "ge": "le"}
 _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "max": np.fmax, "min": np.fmin}
 
@@ -21,6 +22,35 @@ _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "max": np.fmax, "min": np.fmi
 def _as_matrix(elements: Value, region: ir.Region) -> Value:
     """A region's elements as rows, of which there may be one."""
     return elements.reshape(-1, elements.shape[region.axes[-1]] if region.axes else 1)
+
+
+def _sorted(args: list[Value], labelled: bool) -> Value:
+    dtype = args[0].dtype
+    if labelled:
+        records = np.zeros((args[0].size // _RUN, _RUN, 8 // dtype.itemsize), dtype)
+        records[..., 0] = args[0].reshape(-1, _RUN)
+        records.view(np.uint32)[..., 1] = args[1].view(np.uint32).reshape(-1, _RUN)
+    else:
+        records = np.concatenate(args, axis=1).reshape(1, -1, 8 // dtype.itemsize)
+    order = np.argsort(-records[..., :1], axis=1, kind="stable")
+    return np.take_along_axis(records, order, axis=1).reshape(1, -1)
+
+
+def _rounded(values: Value, given: ir.DType, dtype: ir.DType, rounding: str) -> Value:
+    if dtype.is_integer:
+        return numerics.convert(numerics.meaning(rounding, given)(values), dtype)
+    nearest, exact = numerics.convert(values, dtype), values.astype(np.float64)
+    error = exact - nearest.astype(np.float64)
+    other = np.nextafter(nearest, np.copysign(np.inf, error).astype(nearest.dtype))
+    outwards = error * exact > 0
+    takes_other = {
+        "round_away": outwards & (other.astype(np.float64) - exact == error),
+        "floor": error < 0,
+        "ceil": error > 0,
+        "trunc": ~outwards,
+        "odd": nearest.view(f"u{dtype.bytes}") % 2 == 0,
+    }[rounding]
+    return np.where(takes_other & (abs(error) > 0), other, nearest)
 
 
 def _result(stmt: pipes.Apply, args: list[Value]) -> Value:
@@ -36,6 +66,10 @@ def _result(stmt: pipes.Apply, args: list[Value]) -> Value:
     if kind == "select":
         sides = args[2:][:: -1 if op in _MIRRORED else 1]
         return np.where(numerics.meaning(_MIRRORED.get(op, op), given)(*sides), args[0], args[1])
+    if kind in ("sort", "merge"):
+        return _sorted(args, labelled=kind == "sort")
+    if kind == "cast" and op:
+        return _rounded(args[0], given, dtype, op)
     if stmt.op in ("copy", "cast"):
         return numerics.convert(args[0], dtype)
     return numerics.meaning(stmt.op, given)(*args)

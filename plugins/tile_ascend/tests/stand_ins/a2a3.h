@@ -2,6 +2,8 @@
 #include <cstdint>
 #include <pto/pto-inst.hpp>
 
+#include <pto/npu/a2a3/TAnd.hpp>
+#include <pto/npu/a2a3/TBitwiseSOp.hpp>
 #include <pto/npu/a2a3/TColExpand.hpp>
 #include <pto/npu/a2a3/TColExpandAdd.hpp>
 #include <pto/npu/a2a3/TColExpandDiv.hpp>
@@ -11,6 +13,7 @@
 #include <pto/npu/a2a3/TColExpandSub.hpp>
 #include <pto/npu/a2a3/TExpandS.hpp>
 #include <pto/npu/a2a3/TFillPad.hpp>
+#include <pto/npu/a2a3/TOr.hpp>
 #include <pto/npu/a2a3/TRowExpandAdd.hpp>
 #include <pto/npu/a2a3/TRowExpandDiv.hpp>
 #include <pto/npu/a2a3/TRowExpandMax.hpp>

@@ -2,6 +2,8 @@
 #include <cstdint>
 #include <pto/pto-inst.hpp>
 
+#include <bit>
+#include <numeric>
 #include <semaphore>
 #include <thread>
 #include <vector>
@@ -60,5 +62,32 @@ void TSTORE_IMPL(Tensor& tensor, Tile& tile) {
   TSTORE_IMPL<Tile, decltype(dense), atomic>(dense, tile);
   for (int at = 0; at < rows * columns; ++at)
     tensor.data()[at / columns * tensor.GetStride(GlobalTensorDim::DIM_3) + at % columns] = wide[at];
+}
+
+// It clears a whole tile before it loads part of one. The device only ends each row with zeros, up to a block.
+template <class Tile, class Tensor>
+  requires true
+void TLOAD_IMPL(Tile& tile, Tensor& tensor) {
+  int rows = tile.GetValidRow(), columns = tile.GetValidCol(), block = 32 / sizeof(typename Tile::DType);
+  int pitch = tensor.GetStride(GlobalTensorDim::DIM_3);
+  for (int row = 0; row < rows; ++row)
+    for (int column = columns; column % block; ++column) tile.data()[GetTileElementOffset<Tile>(row, column)] = 0;
+  if constexpr (Tile::SFractal == SLayout::NoneBox)
+    LoadPlainMatrix<Tensor, Tile>(tile.data(), tensor.data(), rows, columns, pitch, 1, rows, columns, 0);
+  else
+    LoadSubfractalMatrix<Tensor, Tile>(tile.data(), tensor.data(), rows, columns, pitch, 1, rows, columns);
+}
+
+// It converts a sort's labels to floats, where the device keeps their bits.
+template <class Records, class Values, class Labels>
+  requires std::is_same_v<typename Values::DType, float>
+void TSORT32_IMPL(Records& records, Values& values, Labels& labels) {
+  std::vector<uint32_t> kept(labels.data(), labels.data() + labels.GetValidCol());
+  std::iota(labels.data(), labels.data() + kept.size(), 0);
+  TSort32<float, Records, Values, Labels>(records.data(), values.data(), labels.data(), 1, kept.size());
+  for (size_t at = 0; at < kept.size(); ++at) {
+    records.data()[2 * at + 1] = std::bit_cast<float>(kept[(int)records.data()[2 * at + 1]]);
+    labels.data()[at] = kept[at];
+  }
 }
 }  // namespace pto

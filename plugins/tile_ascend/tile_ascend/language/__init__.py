@@ -6,19 +6,22 @@ import functools
 import os
 from typing import Any
 
-from tile_ascend.language import flags, kernel, moves, tile
+from tile_ascend.language import conversions, debugging, flags, kernel, moves, reductions, tile
 from tilelang_core import dialect
 
 dialect.hide_frames(os.path.dirname(__file__))
 
-_REDUCTIONS = {f"reduce_{op}": functools.partial(moves.reduce, op) for op in ("sum", "max", "min")}
+_LAYOUTS = ("zn", "nz", "col_major")
+_REDUCTIONS = {f"reduce_{op}": functools.partial(reductions.reduce, op) for op in ("sum", "max", "min")}
 
 NAMES: dict[str, Any] = {
     "Kernel.is_npu": kernel.Kernel,
     "Scope": kernel.Scope,
     "annotate_address": kernel.annotate_address,
     "reinterpretcast": kernel.reinterpretcast,
-    "use_swizzle.ascend": kernel.use_swizzle,
+    **dict.fromkeys(("use_swizzle.ascend", "npu_use_swizzle"), kernel.use_swizzle),
+    **{f"intrinsics.make_{name}_layout": getattr(kernel, f"make_{name}_layout") for name in _LAYOUTS},
+    "target.determine_platform": kernel.determine_platform,
     "Pipelined.cross_interval": kernel.Pipelined,
     **{
         f"alloc_{name}": functools.partial(moves.allocate, name.upper())
@@ -29,5 +32,8 @@ NAMES: dict[str, Any] = {
     "gemm_v0": moves.gemm_v0,
     "mma": moves.mma,
     "tile": tile,
+    "set_deq_scale": conversions.set_deq_scale,
+    "printf": debugging.printf,
+    "dump_tensor": debugging.dump_tensor,
     **{name: getattr(flags, name) for name in flags.__all__},
 }

@@ -59,7 +59,7 @@ def set_cross_flag(pipe: str, flag: dialect.Scalar, mode: int = 2) -> None:
     """Signals the block's other kind of core (mode 2), both Vector cores (1), or all cores of this kind (0)."""
     if mode not in _MODES or _pipe(pipe) == ".S":
         raise dialect.invalid(f"Pipe {pipe} cannot set a flag in mode {mode}.", "Use mode 0, 1 or 2, and not pipe S.")
-    dialect.emit(pipes.Post(_number(flag, 16), _MODES[mode], engine=_pipe(pipe)))  # type: ignore[arg-type]
+    dialect.emit(pipes.Post(_number(flag, 16), _MODES[mode], True, engine=_pipe(pipe)))  # type: ignore[arg-type]
 
 
 def wait_cross_flag(flag: dialect.Scalar, pipe: str = "") -> None:
@@ -89,10 +89,13 @@ def on_core(stmt: ir.Stmt, core: str) -> ir.Stmt:
 
 
 def give_cores(body: ir.Block) -> ir.Block:
-    """Outside any scope, a flag goes to each core with its pipes; one between cores, to that of the nearest work."""
+    """Outside any scope, a flag goes to each core with its pipes.
+
+    One between cores is set by that of the work before it, and waited for by the other, or else that of the next work.
+    """
     statements = list(ir.walk(body))
     gemms = [stmt for stmt in statements if isinstance(stmt, ir.Gemm)]
-    on_cube = ir.touches(gemms) | {b for b in ir.buffers_in(body) if b.memory.startswith("L")}
+    on_cube = ir.touches(gemms) | {b for b in ir.touches(body) if b.memory.startswith("L")}
     in_use = [VECTOR, *[CUBE] * bool(on_cube)]
 
     def nearest(stmt: ir.Stmt) -> str:
@@ -101,28 +104,44 @@ def give_cores(body: ir.Block) -> ir.Block:
         work = (other for side in sides for other in side if isinstance(other, ir.Collective))
         return next((CUBE if ir.touches([other]) & on_cube else VECTOR for other in work), VECTOR)
 
-    def place(stmt: ir.Stmt) -> list[ir.Stmt] | None:
+    def owner(stmt: ir.Stmt) -> str:
+        posts = (
+            post
+            for post in statements
+            if isinstance(post, pipes.Post) and isinstance(stmt, pipes.Take) and post.id is stmt.id
+        )
+        ends = {(post.to == "other") != (cores_of(post) == [CUBE]) for post in posts}
+        return nearest(stmt) if len(ends) != 1 else CUBE if ends.pop() else VECTOR
+
+    def cores_of(stmt: ir.Stmt) -> list[str]:
         if not is_loose(stmt):
-            return None
+            return [stmt.engine.partition(".")[0]]
         able = [core for core in PIPES if all(pipe[1:] in PIPES[core] for pipe in _pipes_of(stmt).values())]
         if len(able) > 1:
-            able = [nearest(stmt)] if isinstance(stmt, pipes.Post | pipes.Take) else in_use
-        return [on_core(stmt, core) for core in able or [VECTOR]]
+            return [owner(stmt)] if isinstance(stmt, pipes.Post | pipes.Take) else in_use
+        return able or [VECTOR]
 
+    def place(stmt: ir.Stmt) -> list[ir.Stmt] | None:
+        return [on_core(stmt, core) for core in cores_of(stmt)] if is_loose(stmt) else None
+
+    scoped = any(is_sync_all(stmt) and not is_loose(stmt) for stmt in statements)
     body = ir.rewrite(body, stmt=place)
-    meeting = {stmt.engine for stmt in ir.walk(body) if _is_sync_all(stmt)}
-    return ir.rewrite(body, stmt=lambda stmt: _barrier(stmt.engine, len(meeting) > 1) if _is_sync_all(stmt) else None)
+    both = len({stmt.engine for stmt in ir.walk(body) if is_sync_all(stmt)}) > 1
+    return ir.rewrite(body, stmt=lambda stmt: _barrier(stmt.engine, both, scoped) if is_sync_all(stmt) else None)
 
 
-def _is_sync_all(stmt: ir.Stmt) -> bool:
+def is_sync_all(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Fence) and stmt.name == _SYNC_ALL
 
 
-def _barrier(scalar: str, both_kinds: bool) -> list[ir.Stmt]:
+def _barrier(scalar: str, both_kinds: bool, scoped: bool) -> list[ir.Stmt]:
     """The cores of one kind meet. Where both take part, Cube cores do that for their Vector cores too."""
     on_cube = scalar.startswith(CUBE)
     sender, arrived, released = "cube.FIX" if on_cube else "vector.MTE3", _EVERY_CORE + 1, _EVERY_CORE + 2
-    steps: list[ir.Stmt] = [pipes.Post(_EVERY_CORE, "grid", engine=sender), pipes.Take(_EVERY_CORE, engine=scalar)]
+    steps: list[ir.Stmt] = [
+        pipes.Post(_EVERY_CORE, "grid", scoped, engine=sender),
+        pipes.Take(_EVERY_CORE, engine=scalar),
+    ]
     if both_kinds and on_cube:
         steps = [pipes.Take(arrived, engine=scalar), *steps, pipes.Post(released, engine=sender)]
     elif both_kinds:

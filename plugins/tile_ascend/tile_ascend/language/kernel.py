@@ -3,29 +3,48 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import warnings
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from tile_ascend import hooks
 from tile_ascend.chip import CUBE, VECTOR
 from tile_ascend.language import flags
 from tilelang_core import dialect, ir
+from tilelang_core.errors import TileLangWarning, describe
+from tilelang_core.ir import pipes
 
 _SCOPES = {"C": CUBE, "V": VECTOR}
 _open: ContextVar[NpuLauncher | None] = ContextVar("npu_kernel", default=None)
 
 
+class Twins(NamedTuple):
+    """A statement on a bit mask, and one that does the same with a tile of ones and zeros."""
+
+    mask: ir.Buffer
+    on_bits: ir.Stmt
+    on_flags: ir.Stmt
+
+
 class NpuLauncher(dialect.Launcher):
     """Its two threads stand for the Vector cores. With one, the compiler shares the rows between them."""
 
-    def __init__(self, blocks: dialect.Scalar, binds_vid: bool, name: str | None) -> None:
-        super().__init__([blocks], threads=2 if binds_vid else 1, name=name, target="ascend")
-        self.aliases: dict[ir.Buffer, ir.Buffer] = {}
+    def __init__(self, blocks: dialect.Scalar, threads: int | None, prelude: str | None, name: str | None) -> None:
+        super().__init__([blocks], 2 if threads is None else 1, prelude, name, target="ascend")
+        self.halves_tiles = threads == 2
+        self.homes: dict[ir.Buffer, ir.Buffer] = {}
+        """The fragments whose use has shown their memory."""
+        self.pieced: set[ir.Buffer] = set()
+        """The tiles of L1 of which some piece but the first has been loaded."""
+        self.scopes: list[tuple[str, ir.Block]] = []
+        self.turned: set[ir.Buffer] = set()
+        self.scale: ir.Buffer | None = None
         self.flags: dict[ir.Buffer, ir.Buffer] = {}
         """For each bit mask, a tile of ones and zeros that says the same."""
-        self.twins: list[tuple[ir.Buffer, ir.Stmt, ir.Stmt]] = []
-        """Each statement on a mask, with the one on its flags. The bits are kept only if something else uses them."""
+        self.twins: list[Twins] = []
 
     def __enter__(self) -> Any:
         block = super().__enter__()
@@ -36,10 +55,17 @@ class NpuLauncher(dialect.Launcher):
         _open.set(None)
         if error is None:
             body = self.trace.close()
-            others = ir.touches(ir.replace_statements(body, {bits: () for _, bits, _ in self.twins}))
-            body = ir.replace_statements(body, {bits: own for mask, bits, own in self.twins if mask not in others})
+            if not any(isinstance(stmt, pipes.Take) or flags.is_sync_all(stmt) for stmt in ir.walk(body)):
+                _warn_of_turns(self.scopes)
+            places = [stmt for stmt in ir.walk(body) if isinstance(stmt, pipes.Place)]
+            body = (*places, *ir.replace_statements(body, dict.fromkeys(places, ())))
+            # A mask's bits are kept only if something else may see them.
+            seen = ir.touches(ir.replace_statements(body, {bits: () for _, bits, _ in self.twins}))
+            seen |= {one.tile for one in places for other in places if one.overlaps(other) and one is not other}
+            body = ir.replace_statements(body, {bits: own for mask, bits, own in self.twins if mask not in seen})
+            body = ir.rewrite(body, stmt=lambda stmt: ir.map_blocks(stmt, lambda nested: ir.located(nested, stmt)))
             self.trace.open()
-            self.trace.splice(flags.give_cores(ir.substitute(body, self.aliases)))
+            self.trace.splice(flags.give_cores(ir.substitute(body, self.homes)))
         super().__exit__(error, *details)
 
 
@@ -50,13 +76,22 @@ def launcher() -> NpuLauncher:
     return found
 
 
-def Kernel(*blocks: dialect.Scalar, is_npu: bool, threads: int | None = None, name: str | None = None) -> Any:
+def Kernel(
+    *blocks: dialect.Scalar,
+    is_npu: bool,
+    threads: Any = None,
+    prelude: str | None = None,
+    name: str | None = None,
+    is_cpu: bool = False,
+    pipeline: bool = False,
+) -> Any:
     """`with T.Kernel(n, is_npu=True) as (cid, vid)`. With `threads`, only `cid` is bound."""
     if not is_npu:
-        return dialect.Launcher(blocks, threads, name=name)
+        return dialect.Launcher(blocks, 1 if is_cpu and threads is None else threads, prelude, name)
+    threads = threads[0] if isinstance(threads, list | tuple) and len(threads) == 1 else threads
     if len(blocks) != 1 or threads not in (None, 1, 2):
         raise dialect.invalid("An NPU kernel has one grid extent, and one or two threads.", "Fold axes with // and %.")
-    return NpuLauncher(blocks[0], threads is None, name)
+    return NpuLauncher(blocks[0], threads, prelude, name)
 
 
 @contextlib.contextmanager
@@ -67,31 +102,82 @@ def Scope(name: str) -> Iterator[None]:
     trace, core = launcher().trace, _SCOPES[name]
 
     def claim(stmt: ir.Stmt) -> ir.Stmt | None:
-        if isinstance(stmt, ir.Store) and stmt.buffer.memory == ir.LOCAL and not stmt.engine:
+        is_scalar = isinstance(stmt, ir.Call) or (isinstance(stmt, ir.Store) and stmt.buffer.memory == ir.LOCAL)
+        if is_scalar and not stmt.engine:
             return replace(stmt, engine=f"{core}.S")
         return flags.on_core(stmt, core) if flags.is_loose(stmt) else None
 
     trace.open()
     yield
-    trace.splice(ir.rewrite(trace.close(), stmt=claim))
+    body = ir.rewrite(trace.close(), stmt=claim)
+    launcher().scopes.append((core, body))
+    trace.splice(body)
 
 
-def annotate_address(addresses: Mapping[dialect.Buffer, int]) -> None:
-    """Has no effect: the compiler places every buffer, and lets those whose lives do not overlap share bytes."""
+def _needing_turns(first: ir.Block, second: ir.Block) -> Iterator[ir.Copy]:
+    """The copies in loops of one scope that overwrite what the next one's loops read, or read their answer."""
+    later = [stmt for stmt in ir.walk(second) if isinstance(stmt, ir.For)]
+    given, answers = ir.reads(later) & ir.writes(first), ir.writes(later) - ir.writes(first)
+    for loop in (stmt for stmt in ir.walk(first) if isinstance(stmt, ir.For) and stmt.extent is not ir.ONE):
+        moving = {var for stmt in ir.walk([loop]) for var in ir.bound_by(stmt)}
+        for copy in (stmt for stmt in loop.body if isinstance(stmt, ir.Copy) and given):
+            if copy.src.buffer in answers or (copy.dst.buffer in given and moving.isdisjoint(ir.vars_in(copy.dst))):
+                yield copy
 
 
-def reinterpretcast(dst: dialect.Buffer, src: dialect.Buffer, ctype: str = "") -> None:
-    """Makes `dst` a view of the bytes of `src`, throughout the kernel."""
+def _warn_of_turns(scopes: list[tuple[str, ir.Block]]) -> None:
+    """Without flags, scopes hand over in the order of the text."""
+    for (core, first), (other, second) in itertools.combinations(scopes, 2):
+        if core != other and (copy := next(_needing_turns(first, second), None)):
+            cause = "This loop ends before the other scope's begins, though they seem to take turns."
+            fix = "Join them with T.set_cross_flag and T.wait_cross_flag, or write both as one loop."
+            warnings.warn(describe(cause, copy.span, fix), TileLangWarning, stacklevel=1)
+
+
+def annotate_address(address_map: Mapping[dialect.Buffer, int]) -> None:
+    """Gives tiles their first bytes. Where two overlap, what is written to one changes the other."""
+    for tile, given in address_map.items():
+        address, buffer = ir.as_int(dialect.index(given)), dialect.region_of(tile).buffer
+        if buffer.memory in (ir.GLOBAL, ir.LOCAL) or address is None or address < 0:
+            raise dialect.invalid(f"{tile} cannot be at {given}.", "Give an on-chip tile a constant number of bytes.")
+        if buffer.base is None:
+            dialect.emit(pipes.Place(buffer, address, launcher().halves_tiles))
+
+
+def make_zn_layout(buf: dialect.Buffer) -> Any:
+    """For `T.annotate_layout`: the layout that every tile of L1 has anyway."""
+    return lambda *indices: indices
+
+
+def make_nz_layout(buf: dialect.Buffer) -> Any:
+    """The bytes stay as they are, but a copy's origin in `buf` then counts as it would in the transposed layout."""
+    launcher().turned.add(buf.node)
+    return make_zn_layout(buf)
+
+
+def make_col_major_layout(buf: dialect.Buffer) -> Any:
+    raise dialect.unsupported(
+        "Column-major tiles are not supported yet.", "Use transpose_A, transpose_B or transpose=."
+    )
+
+
+def determine_platform(platform: str = "auto") -> str:
+    """The generation of chip that kernels are built for."""
+    return platform if platform != "auto" else "A3" if hooks.tilelang_detect() == hooks.A3 else "A2"
+
+
+def reinterpretcast(dst: dialect.Buffer, src: dialect.Buffer, casttype: str = "") -> None:
+    """From here on, `dst` is a view of the bytes of `src`."""
     view, base = dst.node, src.node.storage
     sizes = [ir.as_int(buffer.size * buffer.dtype.bits) or 0 for buffer in (view, base)]
-    if view.memory != base.memory or sizes[0] > sizes[1]:
+    if (view.memory == ir.GLOBAL) != (base.memory == ir.GLOBAL) or sizes[0] > sizes[1]:
         raise dialect.invalid(f"{dst} does not fit in {src}.", "Allocate it in the same memory, and no larger.")
-    launcher().aliases[view] = replace(view, base=base)
+    dst.node = replace(view, memory=base.memory, base=base)
 
 
-def use_swizzle(block: Any = None, *sizes: Any, **options: Any) -> Any:
+def use_swizzle(cid: Any = None, *sizes: Any, **options: Any) -> Any:
     """Returns the block's number as it is. Any order of blocks gives the same result."""
-    return block
+    return cid
 
 
 def Pipelined(*args: Any, cross_interval: int, **options: Any) -> Any:

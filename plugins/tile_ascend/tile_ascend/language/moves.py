@@ -1,15 +1,16 @@
-"""Allocations in named memories, and the dialect's copies, products and reductions."""
+"""Allocations in named memories, and the dialect's copies and products."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
-from tile_ascend.language import tile
+from tile_ascend.language import conversions, kernel, operands
 from tilelang_core import dialect, ir
 from tilelang_core.dialect import Scalar, Slice, Tile, Value
 from tilelang_core.ir import pipes
+
+_STRIP_BYTES = 32
 
 
 def allocate(memory: str, shape: Any, dtype: object) -> dialect.Buffer:
@@ -17,24 +18,44 @@ def allocate(memory: str, shape: Any, dtype: object) -> dialect.Buffer:
     return dialect.allocate(shape, dtype, memory)
 
 
-def _regions(src: Tile, dst: Tile, transpose: bool) -> tuple[ir.Region, ir.Region]:
+def _resized(region: ir.Region, sizes: dict[int, ir.Expr]) -> ir.Region:
+    return dataclasses.replace(region, extents=tuple(sizes.get(axis, ir.ONE) for axis in range(len(region.origin))))
+
+
+def _regions(src: Tile, dst: Tile) -> tuple[ir.Region, ir.Region]:
+    """The parts that a copy pairs up. An element is an origin, and of two slices the shorter decides."""
     source, destination = dialect.region_of(src), dialect.region_of(dst)
-    if transpose:
-        turned = (*[ir.ONE] * (len(source.extents) - 2), *destination.extents[:-3:-1])
-        if len(destination.extents) < 2 or not (isinstance(src, Value) or source.extents == turned):
-            raise dialect.invalid(f"{dst} is not the transpose of {src}.", "Transpose an M×N tile into an N×M one.")
-        return dataclasses.replace(source, extents=turned), destination
-
-    def first_rows(whole: Tile, origin: Tile) -> Tile:
-        """A tensor with fewer dimensions than the tile fills, or takes, only its first row."""
-        region, rank = dialect.region_of(whole), len(dialect.region_of(origin).extents)
-        if not isinstance(origin, Value) or len(region.axes) <= rank:
-            return whole
-        return Slice(
-            dataclasses.replace(region, extents=(*[ir.ONE] * (len(region.extents) - rank), *region.extents[-rank:]))
+    if isinstance(src, Value) or isinstance(dst, Value):
+        # A tensor with fewer dimensions than the tile fills, or takes, only its first row.
+        point, whole = (source, destination) if isinstance(src, Value) else (destination, source)
+        part = Slice(_resized(whole, {axis: whole.extents[axis] for axis in whole.axes[-len(point.origin) :]}))
+        return dialect.matched_regions(*((src, part) if point is source else (part, dst)))
+    if isinstance(src, dialect.Buffer) and isinstance(dst, dialect.Buffer):
+        return dialect.matched_regions(src, dst)
+    sizes: tuple[dict[int, ir.Expr], ...] = {}, {}
+    for one, other in zip(source.axes[::-1], destination.axes[::-1], strict=False):
+        given, room = source.extents[one], destination.extents[other]
+        shorter = (
+            given if given is room else dialect.current().let(ir.cast(ir.minimum(given, room), ir.INT32), "extent")
         )
+        sizes[0][one] = sizes[1][other] = room if destination.buffer.memory.startswith("L0") else shorter
+    return _resized(source, sizes[0]), _resized(destination, sizes[1])
 
-    return dialect.matched_regions(first_rows(src, dst), first_rows(dst, src))
+
+def _transposed(src: Tile, dst: Tile) -> tuple[ir.Region, ir.Region]:
+    source, destination = dialect.region_of(src), dialect.region_of(dst)
+    turned = (*[ir.ONE] * (len(source.extents) - 2), *destination.extents[:-3:-1])
+    if len(destination.extents) < 2 or (isinstance(src, dialect.Buffer) and source.extents != turned):
+        raise dialect.invalid(f"{dst} is not the transpose of {src}.", "Transpose an M×N tile into an N×M one.")
+    return dataclasses.replace(source, extents=turned), destination
+
+
+def _in_own_layout(region: ir.Region) -> ir.Region:
+    """A matrix is held as strips of 32 bytes' width, and `make_nz_layout` counts those of its transpose."""
+    (rows, columns), (row, column) = region.buffer.shape[-2:], region.origin[-2:]
+    width = _STRIP_BYTES // region.buffer.dtype.bytes
+    line = row // width * columns + column
+    return dataclasses.replace(region, origin=(*region.origin[:-2], line % rows, line // rows * width))
 
 
 def copy(
@@ -44,23 +65,65 @@ def copy(
     transpose: bool = False,
     pad_value: Scalar | None = None,
 ) -> None:
-    """Copies along the path between the two memories. What is outside a tensor reads as `pad_value`, or 0."""
-    source, destination = _regions(src, dst, transpose)
-    dtype, padded = destination.buffer.dtype, pad_value is not None and source.buffer.memory == ir.GLOBAL
-    if ir.LOCAL in (source.buffer.memory, destination.buffer.memory) or "parallel" in dialect.current().loops:
-        dialect.copy.__wrapped__(src, dst)  # type: ignore[attr-defined]
-    elif enable_relu or transpose:
-        dialect.emit(pipes.Transfer(source, destination, transpose=bool(transpose), relu=bool(enable_relu)))
-    elif padded and (padding := dialect.converted(pad_value, dtype)) is not ir.Const(0, dtype):
+    """Copies along the path between the two memories. What a load leaves of `dst` becomes `pad_value`, or 0."""
+    given, room = dialect.region_of(src), dialect.region_of(dst)
+    memories = given.buffer.memory, room.buffer.memory
+    if ir.LOCAL in memories or "parallel" in dialect.current().loops:
+        return dialect.copy.__wrapped__(src, dst)  # type: ignore[attr-defined, no-any-return]
+    if given.buffer in kernel.launcher().turned:
+        given = _in_own_layout(given)
+        src = Value(given.buffer[given.origin]) if isinstance(src, Value) else Slice(given)
+    if transpose:
+        return dialect.emit(pipes.Transfer(*_transposed(src, dst), transpose=True))
+    sized = not isinstance(src, Value) and not isinstance(dst, Value)
+    if sized and given.shape != room.shape and operands.size(given) is operands.size(room) and not enable_relu:
+        return operands.compute(dst, lambda x: x, src)
+    source, destination = _regions(src, dst)
+    if enable_relu:
+        return dialect.emit(pipes.Transfer(source, destination, relu=True))
+    if memories[0] == ir.GLOBAL and memories[1] != ir.GLOBAL:
+        return _load(source, destination, destination if isinstance(dst, Value) else room, pad_value)
+    if ir.GLOBAL not in memories and source.buffer.dtype.is_float and not destination.buffer.dtype.is_float:
+        return conversions.cast(Slice(destination), Slice(source), "CAST_RINT")
+    return dialect.emit(ir.Copy(source, destination))
 
-        def element(at: Sequence[ir.Expr]) -> ir.Expr:
-            indices = source.at(at)
-            tests = (test for i, size in zip(indices, source.buffer.shape, strict=True) for test in (i >= 0, i < size))
-            return ir.select(ir.all_of(tests), ir.cast(source.buffer[indices], dtype), padding)
 
-        dialect.emit(tile.each_element(destination, element))
-    else:
-        dialect.emit(ir.Copy(source, destination))
+def _load(source: ir.Region, destination: ir.Region, tile: ir.Region, pad_value: Scalar | None) -> None:
+    buffer, pieced = tile.buffer, kernel.launcher().pieced
+    if buffer.memory == "L1" and any(start is not ir.ZERO for start in tile.origin[-2:]):
+        pieced.add(buffer)
+    elif buffer.memory == "L1" and buffer not in pieced:  # the first piece of a matrix clears the rest
+        tile = dataclasses.replace(tile, extents=(*tile.extents[:-2], *buffer.shape[-2:]))
+    padding = dialect.converted(0 if pad_value is None else pad_value, buffer.dtype)
+    if padding is ir.Const(0, buffer.dtype):
+        whole = destination.extents == tile.extents
+        return dialect.emit(ir.Copy(source, destination) if whole else pipes.PaddedCopy(source, destination, tile=tile))
+
+    facts, skips, extents = dialect.current().facts, list[ir.Expr](), list[ir.Expr]()
+    for start, extent, size in zip(source.origin, source.extents, source.buffer.shape, strict=True):
+        skips.append(ir.ZERO if facts.interval(start)[0] >= 0 else ir.cast(ir.binary("max", 0 - start, 0), ir.INT32))
+        end = extent if facts.interval(start + extent - size)[1] <= 0 else ir.minimum(extent, size - start)
+        extents.append(ir.cast(end, ir.INT32) - skips[-1])
+    complete = ir.all_of(map(ir.equal, (*extents, *destination.extents), (*source.extents, *tile.extents)))
+    shape = [extents[axis] for axis in source.axes]
+
+    def store(at: operands.At) -> ir.Stmt:
+        offsets = [skips[axis] + index for axis, index in zip(source.axes, at, strict=True)]
+        return ir.Store(buffer, destination.at(offsets), ir.cast(source.buffer[source.at(offsets)], buffer.dtype))
+
+    some = ir.all_of(extent > 0 for axis, extent in enumerate(extents) if axis not in source.axes)
+    ragged = (ir.Fill(tile, padding), *ir.when(some, [operands.loop(shape, store)]))
+    for stmt in ir.when(complete, [ir.Copy(source, destination)], ragged):
+        dialect.emit(stmt)
+    return None
+
+
+def atomic_add(dst: Tile, src: Tile) -> None:
+    """Adds a tile of UB or L0C to a tensor, atomically."""
+    source, destination = _regions(src, dst)
+    if destination.buffer.memory != ir.GLOBAL or source.buffer.memory in (ir.GLOBAL, ir.LOCAL):
+        raise dialect.invalid("T.tile.atomic_add adds an on-chip tile to a tensor.", "Put the tensor first.")
+    dialect.emit(pipes.Transfer(source, destination, add=True))
 
 
 def gemm_v0(
@@ -71,22 +134,8 @@ def gemm_v0(
 
 
 def mma(A: Tile, B: Tile, C: Tile, init: Scalar = False) -> None:
-    """The same for operands that are in L0A and L0B."""
+    """The same for operands that are in L0A and L0B, which is where a fragment then is."""
     dialect.gemm(A, B, C, clear_accum=init)
-
-
-def reduce(
-    op: str, buffer: Tile, out: Tile, dim: int = -1, clear: bool = True, real_shape: Sequence[Scalar] | None = None
-) -> None:
-    """Reduces a matrix, or its first `real_shape` rows and columns, into the first elements of `out`."""
-    src, dst = dialect.region_of(buffer), dialect.region_of(out)
-    if real_shape and len(real_shape) <= len(src.extents):
-        sizes = tuple(map(dialect.index, real_shape))
-        src = dataclasses.replace(src, extents=(*src.extents[: -len(sizes)], *sizes))
-    if isinstance(buffer, Slice) and dim >= 0 and len(src.axes) == 2:
-        dim = src.axes[min(dim, 1)]
-    kept = [src.extents[axis] for axis in src.axes if axis != dim % len(src.extents)]
-    if len(dst.axes) == 1 and len(kept) <= 1 and real_shape:
-        extents = ((kept or [ir.ONE])[0] if axis in dst.axes else extent for axis, extent in enumerate(dst.extents))
-        dst = dataclasses.replace(dst, extents=tuple(extents))
-    dialect.reduce(Slice(src), Slice(dst), op, dim, clear)
+    for operand, memory in ((A, "L0A"), (B, "L0B"), (C, "L0C")):
+        if (buffer := dialect.region_of(operand).buffer).memory == ir.FRAGMENT:
+            kernel.launcher().homes.setdefault(buffer, dataclasses.replace(buffer, memory=memory))
