@@ -103,6 +103,11 @@ def test_an_eager_kernel_specialises_on_its_constants_alone():
     assert counter.frame_count == 3
 
 
+def test_a_graph_specialises_on_a_dtype():
+    fast, _ = compiled(lambda x, dtype: scaled(x, 1.0, dtype=dtype))
+    assert [fast(torch.ones(2, 4), dtype).dtype for dtype in (T.half, T.double)] == [torch.half, torch.double]
+
+
 def test_a_search_runs_while_the_graph_is_traced():
     tuned = tilelang.autotune(configs=[{"power": 1}, {"power": 2}], ref_prog=lambda x, factor: 4 * factor * x, **QUICK)
     function, x = tuned(scaled), torch.randn(3, 4)

@@ -43,8 +43,7 @@ class CompiledKernel:
         try:
             return self._launch(arguments)
         except TileLangError as error:
-            hide_our_frames(error)
-            raise
+            raise without_our_frames(error)  # noqa: B904
 
     def __deepcopy__(self, memo: object) -> CompiledKernel:
         """Like a function, a kernel is shared by the copies of a model that holds it."""
@@ -135,14 +134,15 @@ def load(path: str | os.PathLike[str]) -> CompiledKernel:
     try:
         target, built, made_by = bundle.read(path)
     except TileLangError as error:
-        hide_our_frames(error)
-        raise
+        raise without_our_frames(error)  # noqa: B904
     kernel = CompiledKernel(target, built[0].variant(target), lambda: built[-1].variant(target))
     kernel._made_by = made_by
     return kernel
 
 
-def hide_our_frames(error: TileLangError) -> None:
-    """A user's mistake shows only their own lines. Our bugs keep the whole traceback, for the report."""
-    if not isinstance(error, CompilerBug):
-        error.__traceback__ = users_frames(error.__traceback__)
+def without_our_frames(error: TileLangError) -> TileLangError:
+    """A user's mistake shows only their own lines. Our bugs keep the whole traceback, for the report.
+
+    Raise the result by name: in Python 3.10, a bare `raise` brings the old traceback back.
+    """
+    return error if isinstance(error, CompilerBug) else error.with_traceback(users_frames(error.__traceback__))

@@ -18,7 +18,7 @@ from tilelang_core.language.eager import EagerFunction, call_key, is_lazy
 from tilelang_core.plugin import targets
 from tilelang_core.plugin.targets import TargetLike
 from tilelang_core.runtime import tracing
-from tilelang_core.runtime.compiled import hide_our_frames
+from tilelang_core.runtime.compiled import without_our_frames
 from tilelang_core.runtime.configs import Flags, entries_of
 from tilelang_core.runtime.kernel import JITKernel, OutIdx, Request, as_program, compile, compile_each, request_of
 from tilelang_core.runtime.watch import Watch
@@ -46,8 +46,7 @@ class Decorated(abc.ABC):
             kernel, arguments = self._bind(args, kwargs)
             return kernel if arguments is None else kernel._launch(arguments)
         except TileLangError as error:
-            hide_our_frames(error)
-            raise
+            raise without_our_frames(error)  # noqa: B904
 
     def __reduce__(self) -> str:
         """Like a function, it is pickled by its name, and shared by the copies of a model that holds it."""
@@ -91,8 +90,7 @@ class JITImpl(Decorated):
             key = call_key((args, kwargs)) if lazy else self._eager.split(args, kwargs, partial=True)[0]
             return self._kernel(key, args, kwargs)
         except TileLangError as error:
-            hide_our_frames(error)
-            raise
+            raise without_our_frames(error)  # noqa: B904
 
     def get_tir(self, /, *args: Any, **kwargs: Any) -> ir.Program:
         """The program for these arguments."""

@@ -20,7 +20,7 @@ from tilelang_core.plugin.options import Options
 from tilelang_core.plugin.targets import REFERENCE, TargetLike, plugin_of, resolve
 from tilelang_core.report import Remark
 from tilelang_core.runtime import tracing, variant
-from tilelang_core.runtime.compiled import CompiledKernel, hide_our_frames
+from tilelang_core.runtime.compiled import CompiledKernel, without_our_frames
 from tilelang_core.runtime.configs import Flags, entries_of, options_of
 from tilelang_core.runtime.log import logger
 from tilelang_core.runtime.signature import signature_of
@@ -101,8 +101,7 @@ def compile(
     try:
         kernel = JITKernel(*request_of(func, out_idx, target, pass_configs, compile_flags, workspace_idx))
     except TileLangError as error:
-        hide_our_frames(error)
-        raise
+        raise without_our_frames(error)  # noqa: B904
     if verbose:
         print(kernel, *kernel.report, sep="\n  ")
     return kernel

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import math
 import operator
 import re
 import threading
@@ -20,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tilelang_core import ir
 from tilelang_core.errors import UnsupportedError
+from tilelang_core.language import dtypes
 from tilelang_core.language.dtypes import DataType
 from tilelang_core.runtime import tracing
 from tilelang_core.runtime.arguments import Checker
@@ -95,14 +97,19 @@ def _constant(value: Any) -> Any:
         return (list if type(value) is list else tuple)(_constant(item) for item in value)
     if type(value) in (int, torch.SymInt):
         return operator.index(value)
-    if type(value) in (float, torch.SymFloat, torch.SymBool):
-        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
-    return value
+    if type(value) in (float, torch.SymFloat):
+        return math.ldexp(value, 0)  # Dynamo would keep `float(value)` symbolic, and torch 2.7's lacks `guard_scalar`.
+    return bool(value) if type(value) is torch.SymBool else value
 
 
 def _frozen(value: Any) -> Any:
     """A graph cannot hold our dtypes."""
-    return (_NAMESPACE, str(value)) if isinstance(value, DataType) else value
+    return (_NAMESPACE, value._plain_name) if isinstance(value, DataType) else value  # type: ignore[attr-defined]
+
+
+# In torch 2.9 and before, Dynamo can neither read nor guard the text of a subclass of str. An attribute, it can.
+for _dtype in dtypes._known.values():
+    vars(_dtype)["_plain_name"] = str(_dtype)
 
 
 def _thawed(value: Any) -> Any:
