@@ -101,3 +101,21 @@ def test_unpacking_is_vectorised(place):
     np.testing.assert_allclose(result, (packed[words] >> digits * 4 & 15) * 0.3, 1e-6)
     code = assembly(main, "avx2")
     assert count(code, "avx2", "mulps", "") and not re.search("mulss|gather|pinsrd", code)
+
+
+def test_threads_in_two_dimensions_and_their_own_rows_are_vectorised():
+    @T.prim_func
+    def main(X: T.Tensor((64, 64), "float32"), Y: T.Tensor((64, 64), "float32"), Z: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=(16, 4)):
+            column, row = T.get_thread_binding(0), T.get_thread_binding(1)
+            for step in T.serial(4):
+                Y[row, step * 16 + column] = X[row, step * 16 + column] * 0.3
+        with T.Kernel(1, threads=64):
+            for step in T.serial(64):
+                Z[T.get_thread_binding(), step] = X[T.get_thread_binding(), step] * 0.3
+
+    x, y, z = np.arange(3 * 4096, dtype=np.float32).reshape(3, 64, 64)
+    tilelang.compile(main, target="cpu")(x, y, z)
+    np.testing.assert_array_equal(np.vstack([y[:4], z]), np.vstack([x[:4], x]) * np.float32(0.3))
+    _, *kernels = re.split(r"^main_kernel_\d:", assembly(main, "avx2"), flags=re.MULTILINE)
+    assert [bool(count(code, "avx2", "mulps", "")) and "insertps" not in code for code in kernels] == [True, True]

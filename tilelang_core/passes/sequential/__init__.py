@@ -13,7 +13,13 @@ from tilelang_core.passes.sequential import gemms, loops, thread_operations, thr
 STAGES: dict[str, list[Callable[[Context, ir.Block], ir.Block]]] = {
     "place": [normalise.normalise, teams.find_teams, thread_operations.expand_operations],
     "layout": [],
-    "schedule": [threads.serialise_threads, loops.zero_fragments, gemms.block_gemms, loops.nest_loops],
+    "schedule": [
+        threads.serialise_threads,
+        loops.zero_fragments,
+        gemms.block_gemms,
+        loops.nest_loops,
+        loops.split_rows,
+    ],
     "synchronise": [loops.allocate_apart],
     "lower": [flatten.flatten, loops.skip_edge_tests, scalars.legalise, dead_code.remove_dead_code],
 }

@@ -44,25 +44,10 @@ def _nest(ctx: Context, loop: ir.Parallel) -> ir.Block:
     lets = {extent: ir.Let(ir.Var("extent", extent.dtype), extent) for extent in loop.extents if ir.loads_in(extent)}
     axes = [(var, lets[n].var if n in lets else n) for var, n in zip(loop.vars, loop.extents, strict=True)]
     *outer, (lane, lanes) = sorted(axes, key=lambda axis: axis[1] is not ir.ONE)
-    nest = _in_groups(ctx, lane, lanes, loop.body) or _innermost(ctx, lane, lanes, loop.body)
+    nest = _innermost(ctx, lane, lanes, loop.body)
     for var, extent in reversed(outer):
         nest = (ir.For(var, extent, nest),)
     return (*lets.values(), *nest)
-
-
-def _in_groups(ctx: Context, lane: ir.Var, extent: ir.Expr, body: ir.Block) -> ir.Block | None:
-    """Splits a loop that indexes by `lane // n` or `lane % n`, as unpacking does, so that no access is a gather."""
-    indices = ir.parts([region.origin for region, _ in ir.accesses(body)])
-    divisions = (part for part in indices if isinstance(part, ir.Op) and part.op in ("floordiv", "floormod"))
-    size = min((ir.as_int(part.args[1]) or 0 for part in divisions if part.args[0] is lane), default=0)
-    if size < 2 or (count := ir.as_int(extent)) is None or count % size or dataflow.contains(body, ir.Accumulate):
-        return None
-    groups, members = ir.Const(count // size, lane.dtype), ir.Const(size, lane.dtype)
-    group, member = ctx.index("group", groups), ctx.index("member", members)
-    body = ir.substitute(body, {lane // size: group, lane % size: member, lane: group * size + member})
-    if size < _SHORTEST_VECTOR:
-        return (ir.For(group, groups, (ir.For(member, members, body, "unrolled"),), "vectorized"),)
-    return (ir.For(group, groups, _innermost(ctx, member, members, body)),)
 
 
 def _innermost(ctx: Context, lane: ir.Var, extent: ir.Expr, body: ir.Block) -> ir.Block:
@@ -101,6 +86,27 @@ def _is_better_outside(loop: ir.For, lane: ir.Var) -> bool:
         and not dataflow.contains(loop.body, ir.Jump)
         and all(buffer.memory != ir.LOCAL for buffer in ir.writes(loop.body))
     )
+
+
+def split_rows(ctx: Context, body: ir.Block) -> ir.Block:
+    """Splits a vectorized loop that indexes by `i // n` or `i % n`, so that those accesses are not gathers."""
+
+    def split(loop: ir.Stmt) -> ir.Stmt | None:
+        if not isinstance(loop, ir.For) or loop.kind != "vectorized":
+            return None
+        lane, indices = loop.var, ir.parts([region.origin for region, _ in ir.accesses(loop.body)])
+        divisions = (part for part in indices if isinstance(part, ir.Op) and part.op in ("floordiv", "floormod"))
+        size = min((ir.as_int(part.args[1]) or 0 for part in divisions if part.args[0] is lane), default=0)
+        if size < 2 or (count := ir.as_int(loop.extent)) is None or count % size:
+            return None
+        rows, columns = ir.Const(count // size, lane.dtype), ir.Const(size, lane.dtype)
+        row, column = ctx.index("row", rows), ctx.index("column", columns)
+        inner = ir.substitute(loop.body, {lane // size: row, lane % size: column, lane: row * size + column})
+        if size < _SHORTEST_VECTOR:
+            return ir.For(row, rows, (ir.For(column, columns, inner, "unrolled"),), "vectorized")
+        return ir.For(row, rows, (ir.For(column, columns, inner, "vectorized"),))
+
+    return ir.rewrite(body, stmt=split)
 
 
 def allocate_apart(ctx: Context, body: ir.Block) -> ir.Block:

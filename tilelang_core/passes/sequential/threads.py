@@ -58,9 +58,8 @@ def _stay_together(divergence: Divergence, block: ir.Block) -> bool:
 
 def _together(divergence: Divergence, block: ir.Block) -> ir.Block:
     def is_common(stmt: ir.Stmt) -> bool:
-        return divergence.is_uniform(stmt) and not (
-            is_collective(stmt) or isinstance(stmt, ir.Barrier | ir.TeamBarrier)
-        )
+        meets = is_collective(stmt) or isinstance(stmt, ir.Barrier | ir.TeamBarrier)
+        return divergence.is_uniform(stmt) and not meets and not _is_better_apart(divergence, stmt)
 
     result: list[ir.Stmt] = []
     for common, run in itertools.groupby(block, is_common):
@@ -69,6 +68,18 @@ def _together(divergence: Divergence, block: ir.Block) -> ir.Block:
         else:
             result += in_lockstep(divergence, run)
     return tuple(result)
+
+
+def _is_better_apart(divergence: Divergence, loop: ir.Stmt) -> bool:
+    """Whether each thread can run the whole of a loop, and then reads along rows where lockstep would cross them."""
+    if not isinstance(loop, ir.For) or not divergence.is_indivisible(loop):
+        return False
+    prover, thread = divergence.ctx.prover, divergence.ctx.launch.thread
+    regions = (touch.region for touch in touches(loop) if touch.region.buffer.memory == ir.GLOBAL)
+    own = [region.origin[-1] for region in regions if thread in ir.vars_in(region.origin)]
+    is_private = all(buffer in divergence.varying for buffer in ir.writes([loop]) if buffer.memory == ir.LOCAL)
+    along_rows = (prover.slope(index, loop.var) == 1 and prover.slope(index, thread) not in (1, None) for index in own)
+    return is_private and bool(own) and all(along_rows)
 
 
 def _read_first(divergence: Divergence, block: ir.Block) -> ir.Block:
