@@ -223,3 +223,49 @@ def test_a_sum_along_the_second_thread_axis(threads):
     kernel, x = simulated(main), whole_numbers(*threads)
     assert torch.equal(kernel(x), x.sum(1, keepdim=True).expand(threads))
     assert ("shfl_xor" in kernel.get_kernel_source()) == (threads[0] == 4)
+
+
+def test_a_fragment_that_a_loop_only_reads_is_exchanged_once():
+    @T.prim_func
+    def main(A: ROWS, C: RESULT):
+        with T.Kernel(1):
+            a, product = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.copy(A[0, 0], a)
+            T.gemm(a, a, product)
+            for k in range(64):
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] += product[i, k] * product[k, j]
+            T.copy(total, C)
+
+    kernel, a = simulated(main), whole_numbers(512, 64)
+    assert torch.equal(kernel(a), torch.linalg.matrix_power(a[:64].float(), 4))
+    assert "syncthreads" not in kernel.get_kernel_source().partition("k < 64")[2].partition("tl_move")[0]
+
+
+def test_a_write_to_a_smaller_view_keeps_the_rest_alive():
+    @T.prim_func
+    def main(X: T.Tensor(1024, "float32"), Y: T.Tensor((2, 1024), "float32")):
+        with T.Kernel(1):
+            kept, other = T.alloc_shared(1024, "float32"), T.alloc_shared(1024, "float32")
+            T.copy(X, kept)
+            for _ in range(2):
+                T.clear(T.Tensor(512, "float32", kept.data))
+                T.copy(kept, Y[0, :])
+                T.fill(other, 9)
+                T.copy(other, Y[1, :])
+
+    assert simulated(main)(torch.ones(1024))[0].tolist() == [0] * 512 + [1] * 512
+
+
+def test_halves_of_a_tile_have_a_constant_size():
+    @T.prim_func
+    def main(X: ROWS, Y: T.Tensor((2, 32), "float16")):
+        with T.Kernel(2) as v:
+            x, y = T.alloc_shared((64, 64), "float16"), T.alloc_shared(32, "float16")
+            T.copy(X[0, 0], x)
+            T.reduce_sum(x[v * 64 // 2 : (v + 1) * 64 // 2, :], y, dim=1)
+            T.copy(y, Y[v, :])
+
+    x = whole_numbers(512, 64)
+    assert torch.equal(simulated(main)(x).flatten(), x[:64].sum(1))

@@ -75,6 +75,10 @@ class Facts:
                 for (x, m), (y, n) in itertools.product(self.polynomial(a).items(), self.polynomial(b).items()):
                     result = _sum(result, {tuple(sorted(x + y, key=id)): m * n})
                 return result if all(len(term) <= _MOST_TERMS for term in result) else None
+            case ir.Op("floordiv", (a, ir.Const(divisor))) if divisor > 0:
+                terms = self.polynomial(a)
+                if all(coefficient % divisor == 0 for term, coefficient in terms.items() if term):
+                    return {term: quotient for term, whole in terms.items() if (quotient := whole // divisor)}
         return None
 
     def difference(self, a: ir.Expr, b: ir.Expr) -> ir.Expr:

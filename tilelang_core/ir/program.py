@@ -68,7 +68,14 @@ class Program:
         """The tensor behind each parameter that is one. Libraries inspect programs under this name."""
         return {param: param for param in self.params if isinstance(param, Buffer)}
 
-    def __repr__(self) -> str:
-        from tilelang_core.ir.printer import show
+    def script(self) -> str:
+        """The program as text."""
+        return repr(self)
 
-        return show(self)
+    def show(self) -> None:
+        print(self)
+
+    def __repr__(self) -> str:
+        from tilelang_core.ir import printer
+
+        return printer.show(self)

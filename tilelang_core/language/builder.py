@@ -39,14 +39,14 @@ class Indices:
 def _elementwise(op: str, swapped: bool = False) -> Callable[[Tile, Tile | Scalar], Tile]:
     @user_facing
     def method(self: Tile, other: Tile | Scalar) -> Tile:
-        with self.program.recording():
+        with self.program._recording():
             shape, result = self.node.shape, None
             if isinstance(other, Tile) and other.node.shape != shape:
                 raise invalid(f"The tiles are {shown(shape)} and {shown(other.node.shape)}.", "Give them one shape.")
             for point in loops.each_point(shape):
                 a, b = (Value(ir.Load(each.node, point)) if isinstance(each, Tile) else each for each in (self, other))
                 value = operate(op, b, a) if swapped else operate(op, a, b)
-                result = self.program.tile(shape, value.dtype, ir.FRAGMENT)
+                result = self.program._tile(shape, value.dtype, ir.FRAGMENT)
                 store(result.node, point, value)
             assert result is not None
             return result
@@ -64,7 +64,7 @@ class Tile(Buffer):
     @user_facing
     def store(self, tile: Tile) -> None:
         """Overwrites this tile with another."""
-        with self.program.recording():
+        with self.program._recording():
             copies.copy(tile, self)
 
     def __iadd__(self, other: Tile | Scalar) -> Tile:
@@ -89,18 +89,18 @@ class Program:
             self._launcher = Launcher(grid if isinstance(grid, Sequence) else [grid], threads)
             self._launcher.__enter__()
 
-    def recording(self) -> Any:
+    def _recording(self) -> Any:
         if self._built:
             raise invalid("This program has been compiled, and cannot be added to.", "Start a new tilelang.Program.")
         return self._trace.active()
 
-    def tile(self, shape: Sequence[ir.Expr], dtype: object, where: str) -> Tile:
+    def _tile(self, shape: Sequence[ir.Expr], dtype: object, where: str) -> Tile:
         return Tile(self, memory.allocate([Value(size) for size in shape], dtype, where).node)
 
     @user_facing
     def tensor(self, name: str, shape: Shape, dtype: object = "float32") -> Any:
         """Adds a tensor parameter."""
-        with self.recording():
+        with self._recording():
             if name in self._trace.params:
                 raise invalid(f"The program already has a tensor named {name}.", "Choose another name.")
             return declare(name, tensor_type(shape, dtype))
@@ -115,7 +115,7 @@ class Program:
     @user_facing
     def alloc_shared(self, shape: Shape, dtype: object = "float32") -> Tile:
         """A tile in shared memory."""
-        with self.recording():
+        with self._recording():
             return Tile(self, memory.alloc_shared(shape, dtype).node)
 
     def _select(self, tensor: Buffer, indices: Sequence[Indices | Scalar]) -> tuple[list[ir.Expr], Callable[..., Any]]:
@@ -141,9 +141,9 @@ class Program:
     @user_facing
     def load(self, tensor: Buffer, indices: Sequence[Indices | Scalar]) -> Tile:
         """The tile at one index vector or scalar for each dimension. What is outside the tensor reads as 0."""
-        with self.recording():
+        with self._recording():
             shape, element = self._select(tensor, indices)
-            tile = self.tile(shape, tensor.dtype, ir.SHARED if len(shape) == 2 else ir.FRAGMENT)
+            tile = self._tile(shape, tensor.dtype, ir.SHARED if len(shape) == 2 else ir.FRAGMENT)
             self._trace.christen(tile.node, f"{tensor.name}_tile")
             if box := self._box(tensor, indices):
                 copies.copy(box, tile)
@@ -153,7 +153,7 @@ class Program:
             return tile
 
     def _write(self, tensor: Buffer, indices: Sequence[Indices | Scalar], value: Tile | Scalar, write: Any) -> None:
-        with self.recording():
+        with self._recording():
             shape, element = self._select(tensor, indices)
             if isinstance(value, Tile) and list(value.node.shape) != shape:
                 cause = f"The indices pick {shown(shape)} elements, but the tile is {shown(value.node.shape)}."
@@ -173,14 +173,14 @@ class Program:
 
     def sync(self) -> None:
         """Waits for all the block's threads."""
-        with self.recording():
+        with self._recording():
             self._trace.emit(ir.Barrier())
 
     @user_facing
     def build(self) -> ir.Program:
         """The finished program."""
         if self._built is None:
-            with self.recording():
+            with self._recording():
                 self._launcher.__exit__(None)
                 self._built = finished(self._trace, list(self._trace.params), None)
         return self._built
@@ -201,9 +201,9 @@ def range(start: Scalar, stop: Scalar | None = None, step: Scalar = 1) -> Iterat
 @user_facing
 def dot(a: Tile, b: Tile) -> Tile:
     """The matrix product, in float32 (or float64, or int32 for integers)."""
-    with a.program.recording():
+    with a.program._recording():
         element = a.node.dtype
         dtype = ir.INT32 if not element.is_float else ir.FLOAT64 if element.bits == 64 else ir.FLOAT32
-        product = a.program.tile((*a.node.shape[:1], *b.node.shape[-1:]), dtype, ir.FRAGMENT)
+        product = a.program._tile((*a.node.shape[:1], *b.node.shape[-1:]), dtype, ir.FRAGMENT)
         matrices.gemm(a, b, product, clear_accum=True)
         return product

@@ -120,6 +120,8 @@ def user_facing(function: Callable[_P, _R]) -> Callable[_P, _R]:
             return function(*args, **kwargs)
         except (TileLangError, AssertionError) as error:
             error.__traceback__ = users_frames(error.__traceback__)
+            if sys.version_info < (3, 11):
+                raise error  # A bare `raise` would put the old traceback back.
             raise
 
     return wrapper

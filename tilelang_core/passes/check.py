@@ -29,7 +29,8 @@ def check(program: ir.Program, chip: Chip | None, options: Options) -> list[Rema
     for launch in program.launches:
         if chip is not None:
             _check_chip(launch, chip)
-        _check_sizes(launch)
+        if chip.lanes if chip else not launch.dialect:
+            _check_sizes(launch)
         warnings += _Overruns(launch).block(launch.body)
         for stmt in ir.walk(launch.body):
             if isinstance(stmt, ir.Parallel) and options.check_races:

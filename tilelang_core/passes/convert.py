@@ -3,15 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 
 from tilelang_core import ir
 from tilelang_core.passes import dataflow, lay_out, ownership, place
-from tilelang_core.passes.context import Context, Threads
+from tilelang_core.passes.context import Context, Fit, Threads
 
 
 def convert_layouts(ctx: Context, body: ir.Block) -> ir.Block:
     body = ctx.rewrite(body, lambda stmt, team: _for_loop(ctx, stmt, team) if isinstance(stmt, ir.Parallel) else None)
+    # An exchange that outlasts its loop takes more memory.
+    if ctx.fit == Fit():
+        body = ir.rewrite(body, stmt=lambda stmt: _hoist(ctx, stmt) if isinstance(stmt, ir.For) else None)
     return _for_threads(ctx, body)
+
+
+def _hoist(ctx: Context, loop: ir.For) -> ir.Block:
+    """Takes out of a loop the exchanges of fragments that it does not change."""
+    writers = Counter(buffer for stmt in loop.body for buffer in ir.writes([stmt]))
+
+    def is_steady(move: ir.Stmt) -> bool:
+        match move:
+            case ir.Parallel(at, _, (ir.Store(shared, indices, ir.Load(held, source)),)) if shared in ctx.scratch:
+                is_exchange = (held.memory, shared.memory) == (ir.FRAGMENT, ir.SHARED) and at == indices == source
+                return is_exchange and writers[shared] == 1 and held.storage not in writers
+        return False
+
+    steady = tuple(filter(is_steady, loop.body))
+    return (*steady, dataclasses.replace(loop, body=tuple(stmt for stmt in loop.body if stmt not in steady)))
 
 
 def _exchange(ctx: Context, fragment: ir.Buffer, user: ir.Stmt) -> ir.Buffer:

@@ -48,8 +48,15 @@ def overwrites(stmt: ir.Stmt, buffer: ir.Buffer) -> bool:
     if isinstance(stmt, ir.Parallel):
         stores = [inner for inner in stmt.body if isinstance(inner, ir.Store) and inner.buffer.storage is buffer]
         extents = dict(zip(stmt.vars, stmt.extents, strict=True))
-        return not leaves_early(stmt.body) and any(_sweeps(store, extents) for store in stores)
-    return any(writes and region.buffer.storage is buffer and region.is_whole for region, writes in stmt.operands())
+        return not leaves_early(stmt.body) and any(_fills(s.buffer) and _sweeps(s, extents) for s in stores)
+    written = (region for region, writes in stmt.operands() if writes and region.buffer.storage is buffer)
+    return any(region.is_whole and _fills(region.buffer) for region in written)
+
+
+def _fills(view: ir.Buffer) -> bool:
+    """Whether it covers all of its storage."""
+    base = view.storage
+    return view.strides == base.strides and view.size * view.dtype.bits is base.size * base.dtype.bits
 
 
 def _sweeps(store: ir.Store, extents: dict[ir.Var, ir.Expr]) -> bool:

@@ -98,8 +98,8 @@ def _seed_gemm(ctx: Context, gemm: ir.Gemm, team: Threads) -> list[ir.Stmt]:
         whole, used = ir.Region.whole(own), ir.Region(own, (ir.ZERO, ir.ZERO), given.extents[-2:])
         if not used.is_whole:
             before.append(elementwise.fill_loop(ctx, whole, ir.Const(0, dtype)))
-        if side != "c" or gemm.clear is not ir.TRUE:
-            before.append(elementwise.copy_loop(ctx, given, used))
+        is_read = ir.negate(gemm.clear) if side == "c" else ir.TRUE
+        before += ir.when(is_read, [elementwise.copy_loop(ctx, given, used)])
         if side == "c":
             after.append(elementwise.copy_loop(ctx, used, given))
         gemm = matrix.with_region(gemm, side, used)

@@ -101,11 +101,11 @@ def loop_layout(ctx: Context, loop: ir.Parallel, touch: Touch) -> Layout | None:
     return tables.fit(extents, grid[:, iterations]) if (iterations >= 0).all() else None
 
 
-def _every_holder_writes(loop: ir.Parallel, layout: Layout, touch: Touch) -> bool:
+def _every_holder_writes(loop: ir.Parallel, layout: Layout, held: Layout, touch: Touch) -> bool:
     """As in `f[i] = x` under `for i, j`. The iterations of one `i` would race unless they stored the same."""
     stores = [stmt for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Store) and stmt.buffer is touch.fragment]
     dims = _plain_dims(loop, touch)
-    if dims is None or not layout.is_exact or dataflow.leaves_early(loop.body):
+    if dims is None or layout.select(dims) != held or not layout.is_exact or dataflow.leaves_early(loop.body):
         return False
     omitted = (var for dim, var in enumerate(loop.vars) if dim not in dims)
     varying = dataflow.tainted(loop.body, [*omitted, *ir.writes(loop.body)], results=True)
@@ -115,7 +115,7 @@ def _every_holder_writes(loop: ir.Parallel, layout: Layout, touch: Touch) -> boo
 def is_local(ctx: Context, loop: ir.Parallel, layout: Layout, team: Threads, touch: Touch) -> bool:
     """Whether every iteration finds its element in its own thread, in a slot that is the same for all threads."""
     held = ctx.layouts[touch.fragment]
-    if touch.writes and layout.copies != held.copies and not _every_holder_writes(loop, layout, touch):
+    if touch.writes and layout.copies != held.copies and not _every_holder_writes(loop, layout, held, touch):
         return False
     if is_replicated(held):
         return True
