@@ -1,6 +1,17 @@
 """The passes that only a chip without lanes needs. Rings, addresses and signals come from the shared ones."""
 
-from tilelang_core.passes.laneless import aliases, cores, flags, prepare, products, route, row_loops, rows, vectorise
+from tilelang_core.passes.laneless import (
+    aliases,
+    cores,
+    flags,
+    prepare,
+    products,
+    route,
+    row_loops,
+    rows,
+    skew,
+    vectorise,
+)
 from tilelang_core.passes.laneless.edges import guard_edges
 from tilelang_core.passes.laneless.ordering import hand_over, pack
 from tilelang_core.passes.lower import scalars
@@ -14,6 +25,7 @@ PLACE = (
     vectorise.to_loops,
     row_loops.join_rows,
     rows.share_rows,
+    skew.skew_loops,
     vectorise.vectorise,
 )
 LOWER = (flags.number_flags, cores.split_cores, scalars.legalise)

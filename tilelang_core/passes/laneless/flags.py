@@ -17,7 +17,9 @@ _COUNTERS = ("", "")
 
 
 def number_flags(ctx: Context, body: ir.Block) -> ir.Block:
-    body = roles.turn_rings(ctx, _merged(ctx, body))
+    crossing = {stmt.channel for stmt in ir.walk(body) if isinstance(stmt, ir.Await) and _crosses(ctx, stmt.channel)}
+    # A wait between cores holds up a whole core, so those stay apart while there are flags enough.
+    body = roles.turn_rings(ctx, _merged(ctx, body, crossing if len(crossing) <= len(ctx.cores.counters) else set()))
     ids, spare = _number(ctx, body)
 
     def signal(channel: ir.Channel, slot: ir.Expr) -> ir.Stmt:
@@ -58,9 +60,9 @@ def _crosses(ctx: Context, channel: ir.Channel) -> bool:
     return ctx.chip.engine(channel.sender).role != ctx.chip.engine(channel.receiver).role
 
 
-def _merged(ctx: Context, block: ir.Block) -> ir.Block:
+def _merged(ctx: Context, block: ir.Block, apart: set[ir.Channel]) -> ir.Block:
     """Flags are few. Two channels become one where the later signal and the earlier wait hold up no other pipe."""
-    statements = [ir.map_blocks(stmt, lambda nested: _merged(ctx, nested)) for stmt in block]
+    statements = [ir.map_blocks(stmt, lambda nested: _merged(ctx, nested, apart)) for stmt in block]
     signals = {stmt.channel: at for at, stmt in enumerate(statements) if isinstance(stmt, ir.Signal)}
     waits = {stmt.channel: at for at, stmt in enumerate(statements) if isinstance(stmt, ir.Await)}
     working = [
@@ -77,7 +79,7 @@ def _merged(ctx: Context, block: ir.Block) -> ir.Block:
         return not authors and not any(engine in engines for engines in working[first:last])
 
     for one, other in itertools.combinations(list(signals), 2):
-        if one in signals and other in signals and kind(one) == kind(other):
+        if one in signals and other in signals and kind(one) == kind(other) and one not in apart:
             sent, awaited = sorted((signals[one], signals[other])), sorted((waits[one], waits[other]))
             if (one.primed or sent[1] < awaited[0]) and is_idle(one.receiver, *sent) and is_idle(one.sender, *awaited):
                 dropped |= {sent[0], awaited[1]}

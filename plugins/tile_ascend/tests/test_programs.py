@@ -1,0 +1,119 @@
+"""Whole kernels in the styles that authors use, with tiles that only just fit."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilelang
+import tilelang.language as T
+
+
+def remarks(kernel):
+    return "\n".join(remark.text for remark in kernel.report)
+
+
+def test_sparse_attention_in_developer_mode():
+    """It fits UB only if the cores share even the rows that serial loops step through."""
+    heads, dim, chosen, step = 64, 512, 96, 32
+    keys = T.dynamic("keys")
+
+    @T.prim_func
+    def main(
+        Q: T.Tensor((heads, dim), "float16"),
+        KV: T.Tensor((keys, dim), "float16"),
+        Chosen: T.Tensor(chosen, "int32"),
+        Out: T.Tensor((heads, dim), "float16"),
+    ):
+        with T.Kernel(1, is_npu=True, threads=2):
+            q, kv = T.alloc_shared((heads, dim), "float16"), T.alloc_shared((step, dim), "float16")
+            weights, row = T.alloc_shared((heads, step), "float16"), T.alloc_shared(dim, "float16")
+            products, update = T.alloc_L0C((heads, step), "float"), T.alloc_L0C((heads, dim), "float")
+            scores, mass, total = (
+                T.alloc_shared((heads, step), "float"),
+                T.alloc_ub(heads, "float"),
+                T.alloc_ub(heads, "float"),
+            )
+            out, part = T.alloc_shared((heads, dim), "float"), T.alloc_shared((heads, dim), "float")
+            T.copy(Q, q)
+            T.tile.clear(out)
+            T.tile.clear(total)
+            for group in T.serial(chosen // step):
+                for key in T.serial(step):
+                    T.copy(KV[Chosen[group * step + key], :], row)
+                    T.copy(row, kv[key, :])
+                T.gemm_v0(q, kv, products, transpose_B=True, init=True)
+                T.copy(products, scores)
+                T.tile.mul(scores, scores, dim**-0.5)
+                T.tile.exp(scores, scores)
+                T.reduce_sum(scores, mass)
+                T.tile.add(total, total, mass)
+                T.copy(scores, weights)
+                T.gemm_v0(weights, kv, update, init=True)
+                T.copy(update, part)
+                T.tile.add(out, out, part)
+            for head in T.serial(heads):
+                T.tile.div(out[head, :], out[head, :], total[head])
+            T.copy(out, Out)
+
+    q, kv, picked = torch.randn(heads, dim).half(), torch.randn(200, dim).half(), torch.randperm(200)[:chosen]
+    kernel = tilelang.compile(main, out_idx=-1, target="sim:ascend")
+    expected = F.scaled_dot_product_attention(q[None].float(), *[kv[None, picked].float()] * 2)[0]
+    torch.testing.assert_close(kernel(q, kv, picked.int()).float(), expected, rtol=0, atol=3e-3)
+    assert "2 cores share" in remarks(kernel) and "scalar loop" not in remarks(kernel)
+
+
+def test_a_norm_whose_rows_leave_no_room_for_a_reduction_s_scratch():
+    rows, width = 6, 8200
+
+    @T.prim_func
+    def main(X: T.Tensor((rows, width), "float16"), Y: T.Tensor((rows, width), "float16")):
+        with T.Kernel(1, is_npu=True) as (_, vid):
+            x, squares = T.alloc_ub((3, width), "float16"), T.alloc_ub((3, width), "float")
+            scale = T.alloc_ub((3, 1), "float")
+            T.copy(X[vid * rows // 2 : (vid + 1) * rows // 2, :], x)
+            T.tile.cast(squares, x, "CAST_NONE", 3 * width)
+            T.tile.mul(squares, squares, squares)
+            T.reduce_sum(squares, scale, dim=-1)
+            for i, j in T.Parallel(3, width):
+                x[i, j] = x[i, j] * T.rsqrt(scale[i, 0] / width)
+            T.copy(x, Y[vid * 3, 0])
+
+    x, kernel = torch.randn(rows, width).half(), tilelang.compile(main, out_idx=-1, target="sim:ascend")
+    torch.testing.assert_close(kernel(x), F.rms_norm(x.float(), (width,)).half())
+    assert "to fit" in remarks(kernel)
+
+
+def chained(feeds_back):
+    steps = T.dynamic("steps")
+
+    @T.prim_func
+    def main(A: T.Tensor((steps, 16, 16), "float16"), B: T.Tensor((16, 16), "float16"), C: T.Tensor((16, 16), "float")):
+        with T.Kernel(1):
+            a, b, signs = (T.alloc_shared((16, 16), "float16") for _ in range(3))
+            first, total = T.alloc_fragment((16, 16), "float"), T.alloc_fragment((16, 16), "float")
+            T.copy(B, b)
+            T.fill(signs, 1)
+            for step in T.Pipelined(steps, num_stages=2):
+                T.copy(A[step, :, :], a)
+                T.gemm(a, signs if feeds_back else b, first, clear_accum=True)
+                for i, j in T.Parallel(16, 16):
+                    signs[i, j] = T.clamp(first[i, j], -1, 1)
+                    total[i, j] = -total[i, j]
+                T.gemm(signs, b, total)
+            T.copy(total, C)
+
+    return main
+
+
+@pytest.mark.parametrize("feeds_back", [False, True])
+def test_the_cores_overlap_iterations_only_where_results_allow(feeds_back):
+    kernel = tilelang.compile(chained(feeds_back), out_idx=-1, target="sim:ascend")
+    assert ("different iterations" in remarks(kernel)) != feeds_back
+    for steps in (0, 1, 2, 5):
+        a, b = torch.randint(-2, 3, (steps, 16, 16)).float(), torch.randint(-2, 3, (16, 16)).float()
+        signs, total = torch.ones(16, 16), torch.zeros(16, 16)
+        for matrix in a:
+            signs = (matrix @ (signs if feeds_back else b)).clamp(-1, 1)
+            total = signs @ b - total
+        assert torch.equal(kernel(a.half(), b.half()), total)
+        assert not kernel.simulation.early_sets
