@@ -14,7 +14,8 @@ from tests.runtime import erratic_chip
 from tests.runtime.released.kernels import scaled_product
 from tilelang.autotuner import AutoTuner
 from tilelang_core import ir, plugin
-from tilelang_core.runtime.tuning import store
+from tilelang_core.runtime import cache
+from tilelang_core.runtime.tuning import store, workers
 from tilelang_core.runtime.tuning.transport import dumps
 
 
@@ -57,6 +58,12 @@ def test_each_mishap_costs_only_its_own_trial_and_is_not_repeated(log):
     assert search(*names, timeout=3) == trials and (log("load"), log("build")) == before
 
 
+def test_a_child_leaves_a_disabled_cache_alone(monkeypatch):
+    monkeypatch.setattr(cache, "_enabled", False)
+    with workers.borrowed("build", isolate=True) as worker:
+        assert worker.run(lambda: cache.is_cache_enabled, timeout=60) is False
+
+
 def test_a_hung_child_ends_when_its_parent_is_killed():
     script = """if True:
         import os, time
@@ -75,13 +82,13 @@ def test_a_search_spreads_over_a_dask_cluster(log):
 
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster, Client(cluster) as client:
-        workers = client.run(os.getpid)
+        processes = client.run(os.getpid)
         trials = search("slow", "huge", "fast", "faults", executor=client.get_executor(pure=False))
-        assert client.run(os.getpid) == workers
+        assert client.run(os.getpid) == processes
     assert [(name, trial.status) for name, trial in trials.items()] == [
         *(("fast", "timed"), ("slow", "timed"), ("huge", "too large"), ("faults", "crashed"))
     ]
-    assert {entry.parent for entry in log("load")} <= set(workers.values())
+    assert {entry.parent for entry in log("load")} <= set(processes.values())
     assert search("slow", "faults", "huge", "fast") == trials
 
 

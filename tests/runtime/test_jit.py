@@ -246,7 +246,7 @@ def test_importing_and_tracing_need_neither_torch_nor_tvm():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-@pytest.mark.parametrize(("forced", "version"), [("reference", (8, 6)), ("sim:sm_120", (12, 0))])
+@pytest.mark.parametrize(("forced", "version"), [("reference", (8, 6)), ("x86_64", (8, 6)), ("sim:sm_120", (12, 0))])
 def test_a_program_that_asks_for_the_compute_version_runs_without_a_card(forced, version, monkeypatch):
     monkeypatch.setenv("TILELANG_FORCE_TARGET", forced)
     monkeypatch.setenv("TILE_TARGET_ARCH", "sm_86")

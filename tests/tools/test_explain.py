@@ -109,6 +109,11 @@ def test_a_conversion_is_reported_and_the_authors_barrier_is_not():
     assert re.search(r"conversion +x ", text) and "T.sync_threads" not in text
 
 
+def test_a_processor_has_vector_loops_and_no_empty_figures():
+    text = tilelang.compile(gemm(), target="x86_64").explain()
+    assert "rows of 32 are left to the toolchain" in notes(text, "T.copy(A") and "wait" not in text
+
+
 def test_reference_has_no_chip_to_report_on():
     text = tilelang.compile(gemm(), target="reference").explain()
     assert "interprets the program as written" in text and "The program as traced" in text.html()

@@ -59,7 +59,10 @@ class Tuned(Decorated):
         return result._mark(kernel) if result else kernel, arguments
 
     def _checked(self, configs: Iterable[Mapping[str, Any]]) -> list[Config]:
-        listed, parameters = [dict(config) for config in configs], self.signature.parameters
+        try:
+            listed, parameters = [dict(config) for config in configs], self.signature.parameters
+        except (TypeError, ValueError):
+            raise ArgumentError(f"configs must be a list of dicts, but is {configs!r}") from None
         if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
             for key in {key for config in listed for key in config} - {*parameters, _PASS_CONFIGS}:
                 guess = closest(str(key), parameters)

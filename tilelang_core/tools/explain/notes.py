@@ -43,7 +43,7 @@ def account_of(recording: Recording) -> Account:
     )
     for launch in recording.launches:
         banks = conflicts.count(recording, launch)
-        own = [*_widths(launch), *_coordination(launch)]
+        own = [*_widths(launch), *_vector_loops(launch), *_coordination(launch)]
         own += [(span, Note("banks", f"conflicts cost {turns} extra turns")) for span, turns in banks.turns.items()]
         found += [(span or launch.ctx.launch.span, note) for span, note in own]
         footnotes += [banks.method] * bool(banks.method)
@@ -71,6 +71,14 @@ def _widths(launch: RecordedLaunch) -> Iterator[tuple[Span | None, Note]]:
         alike[span, verb, f"{widths} {'byte' if found == {1} else 'bytes'}"].append(name)
     for (span, verb, widths), names in alike.items():
         yield span, Note("vectors", f"a thread {verb} {', '.join(names)} {widths} at a time")
+
+
+def _vector_loops(launch: RecordedLaunch) -> Iterator[tuple[Span | None, Note]]:
+    """Where one thread runs the block, the toolchain chooses the width."""
+    for stmt in ir.walk(launch.kernel.body):
+        if isinstance(stmt, ir.For) and stmt.kind == "vectorized" and not launch.has_threads:
+            rows = f"rows of {count}" if (count := ir.as_int(stmt.extent)) else "rows"
+            yield stmt.span, Note("vectors", f"{rows} are left to the toolchain to vectorise")
 
 
 def _accesses(stmt: ir.Stmt, chip: Chip) -> Iterator[tuple[str, ir.Buffer, int]]:
