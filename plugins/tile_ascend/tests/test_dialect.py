@@ -11,7 +11,7 @@ import tilelang.language as T
 from tilelang_core.errors import SimulationError, TileLangWarning, UnsupportedError
 
 
-@pytest.fixture(params=["sim:ascend", "ascend"])
+@pytest.fixture(params=["sim:ascend", "ascend"], ids=["ours", "huaweis"])
 def target(request):
     if request.param == "ascend":
         request.getfixturevalue("npu")

@@ -92,7 +92,7 @@ class Plane:
             moving = (var for var in self.vars if self.axes[var].extent is not ir.ONE)
             self._into(_Tile(region, self.vars), ir.substitute(value, {target: region.buffer[region.at(moving)]}))
         else:
-            raise NoInstruction(f"{region} is not made of contiguous, aligned rows")
+            raise NoInstruction(f"{ir.show(region)} is not made of contiguous, aligned rows")
         self._guarded = False
 
     def _temporary(self, dtype: ir.DType, moving: Vars) -> _Tile:
@@ -117,7 +117,7 @@ class Plane:
 
     def _copy(self, copy: ir.Copy) -> None:
         if (placed := tiles.direct(self.ctx, copy)) is None:
-            raise NoInstruction(f"no instruction copies {copy.src} to {copy.dst}")
+            raise NoInstruction(f"no instruction copies {ir.show(copy.src)} to {ir.show(copy.dst)}")
         self.statements.append(placed)
 
     def _into(self, target: _Tile, value: ir.Expr) -> None:
@@ -170,7 +170,7 @@ class Plane:
         region = self._box(element, moving)
         if element.buffer.memory != ir.GLOBAL:
             if not tiles.is_vector(self.ctx, region):
-                raise NoInstruction(f"{region} is not made of contiguous, aligned rows")
+                raise NoInstruction(f"{ir.show(region)} is not made of contiguous, aligned rows")
             return _Tile(region, moving)
         if target is None or not tiles.is_vector(self.ctx, target.region, overrun=True):
             target = self._temporary(element.dtype, moving)

@@ -37,7 +37,11 @@ def prepare(ctx: Context, body: ir.Block) -> ir.Block:
             return ()
         return name_loads(stmt)
 
-    return _without_jumps(ir.rewrite(body, stmt=rule))
+    body = ir.rewrite(body, stmt=rule)
+    if any(isinstance(stmt, ir.Jump) and stmt.kind == "return" for stmt in ir.walk(body)):
+        return _without_jumps(body)
+    # With a variable for each loop, no core has to follow a loop that only another runs.
+    return tuple(result for stmt in body for result in _without_jumps((stmt,)))
 
 
 def _with_constant_extents(ctx: Context, body: ir.Block) -> ir.Block:

@@ -79,7 +79,7 @@ def _sliced(ctx: Context, gemm: ir.Gemm, gemms: int) -> ir.Stmt:
         piece = ir.Region(source.buffer, tuple(origin), tuple(extents))
         copy = tiles.direct(ctx, pipes.Transfer(piece, ir.Region.whole(held), transpose=transposed))
         if copy is None or not tiles.is_whole_grains(ctx, source, source.buffer.memory):
-            cause = f"{row.name} cannot take {source} from {source.buffer.memory}"
+            cause = f"{row.name} cannot take {ir.show(source)} from {source.buffer.memory}"
             raise UnsupportedError(cause, gemm.span, f"start and end its slices on multiples of {grain}")
         return copy
 

@@ -122,7 +122,8 @@ class _Router:
         )
         shipped = any(buffer in self.ctx.workspaces for buffer in (src, dst)) or isinstance(copy, pipes.PaddedCopy)
         if shipped or not (plain and leaves and ir.is_constant(copy.src.shape)):
-            cause = f"{self.chip.name} cannot copy {copy.src} in {src.memory} to {copy.dst} in {dst.memory}"
+            ends = (f"{ir.show(side)} in {side.buffer.memory}" for side in (copy.src, copy.dst))
+            cause = f"{self.chip.name} cannot copy {' to '.join(ends)}"
             fix = "copy whole matrices, or parts that start and end on the memory's grain, along a path that it has"
             raise UnsupportedError(cause, copy.span, fix)
         far = copy.dst if src.memory in self.reachable else copy.src

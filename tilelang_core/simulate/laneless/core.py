@@ -128,7 +128,9 @@ class Core(Interpreter):
         for start, extent, size in zip(region.origin, region.extents, array.shape, strict=True):
             first, count = self.number(start), self.number(extent)
             if count < 1 or not 0 <= first <= size - count:
-                self.fail(f"{region} is empty or out of bounds: it takes {count} elements from {first} of {size}")
+                self.fail(
+                    f"{ir.show(region)} is empty or out of bounds: it takes {count} elements from {first} of {size}"
+                )
             box.append(slice(first, first + count))
         elements = array[(*box, ...)]
         if region.buffer.memory == self.chip.elementwise_memory:
@@ -136,7 +138,7 @@ class Core(Interpreter):
             offset = host_memory.address_of(elements) - host_memory.address_of(self.octets[region.buffer.memory])
             *pitches, step = [elements.strides[axis] for axis in region.axes] or [elements.itemsize]
             if memory and (step != elements.itemsize or any(n % memory.alignment for n in (offset, *pitches))):
-                self.fail(f"the rows of {region} are not contiguous and aligned to {memory.alignment} bytes")
+                self.fail(f"the rows of {ir.show(region)} are not contiguous and aligned to {memory.alignment} bytes")
         return elements
 
     def history(self, buffer: ir.Buffer) -> History:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 from tile_ascend.language import conversions, debugging, flags, kernel, moves, reductions, tile
 from tilelang_core import dialect
@@ -13,6 +13,16 @@ dialect.hide_frames(os.path.dirname(__file__))
 
 _LAYOUTS = ("zn", "nz", "col_major")
 _REDUCTIONS = {f"reduce_{op}": functools.partial(reductions.reduce, op) for op in ("sum", "max", "min")}
+_REFUSED = {
+    "shmem_put_nbi shmem_get_nbi shmem_ub_put_nbi shmem_ub_get_nbi": "Use torch.distributed between NPUs.",
+    "init_flag clear_flag": "Use T.set_flag and T.wait_flag.",
+    "annotate_padding": "Give T.copy a pad_value.",
+}
+
+
+def _refuse(name: str, fix: str, *args: Any, **options: Any) -> NoReturn:
+    raise dialect.unsupported(f"T.{name} is not supported yet.", fix)
+
 
 NAMES: dict[str, Any] = {
     "Kernel.is_npu": kernel.Kernel,
@@ -32,6 +42,7 @@ NAMES: dict[str, Any] = {
     "gemm_v0": moves.gemm_v0,
     "mma": moves.mma,
     "tile": tile,
+    **{name: functools.partial(_refuse, name, fix) for names, fix in _REFUSED.items() for name in names.split()},
     "set_deq_scale": conversions.set_deq_scale,
     "printf": debugging.printf,
     "dump_tensor": debugging.dump_tensor,

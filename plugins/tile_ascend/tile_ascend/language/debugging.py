@@ -9,18 +9,19 @@ from tile_ascend.language import operands
 from tilelang_core import dialect, ir
 from tilelang_core.dialect import Scalar, Tile
 
-_FIELD = re.compile(r"(%[-+ #0-9.]*l*[a-zA-Z])")
+_FIELD = re.compile(r"(%[-+ #0-9.]*l*[a-zA-Z%])")
 
 
 def printf(format_str: str, *args: Any) -> None:
     """Prints a line. Values that are known only at run time are printed in decimal."""
     pieces: list[Any] = _FIELD.split(format_str.removesuffix("\n"))
-    if len(pieces) // 2 != len(args):
-        raise dialect.invalid(f"The format has {len(pieces) // 2} fields for {len(args)} values.", "Give one for each.")
-    for position, (field, value) in enumerate(zip(pieces[1::2], args, strict=True)):
-        known = field.replace("p", "x") % value if isinstance(value, int | float) else str(value)
-        pieces[2 * position + 1] = value.expr if isinstance(value, dialect.Value) else known
-    dialect.emit(ir.Call(ir.operations.PRINT, tuple(pieces)))
+    fields = [position for position in range(1, len(pieces), 2) if pieces[position] != "%%"]
+    if len(fields) != len(args):
+        raise dialect.invalid(f"The format has {len(fields)} fields for {len(args)} values.", "Give one for each.")
+    for position, value in zip(fields, args, strict=True):
+        known = pieces[position].replace("p", "x") % value if isinstance(value, int | float) else str(value)
+        pieces[position] = value.expr if isinstance(value, dialect.Value) else known
+    dialect.emit(ir.Call(ir.operations.PRINT, tuple("%" if piece == "%%" else piece for piece in pieces)))
 
 
 def dump_tensor(tensor: Tile, desc: int, dump_size: Scalar, shape_info: object = ()) -> None:

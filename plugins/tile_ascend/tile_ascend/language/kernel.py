@@ -138,8 +138,10 @@ def annotate_address(address_map: Mapping[dialect.Buffer, int]) -> None:
     """Gives tiles their first bytes. Where two overlap, what is written to one changes the other."""
     for tile, given in address_map.items():
         address, buffer = ir.as_int(dialect.index(given)), dialect.region_of(tile).buffer
-        if buffer.memory in (ir.GLOBAL, ir.LOCAL) or address is None or address < 0:
-            raise dialect.invalid(f"{tile} cannot be at {given}.", "Give an on-chip tile a constant number of bytes.")
+        if buffer.memory in (ir.GLOBAL, ir.LOCAL) or address is None or address < 0 or not ir.is_constant(buffer.shape):
+            raise dialect.invalid(
+                f"{tile} cannot be at {given}.", "Place an on-chip tile of constant size at a constant byte."
+            )
         if buffer.base is None:
             dialect.emit(pipes.Place(buffer, address, launcher().halves_tiles))
 

@@ -22,6 +22,16 @@ def _resized(region: ir.Region, sizes: dict[int, ir.Expr]) -> ir.Region:
     return dataclasses.replace(region, extents=tuple(sizes.get(axis, ir.ONE) for axis in range(len(region.origin))))
 
 
+def _axes(region: ir.Region, other: ir.Region) -> tuple[int, ...]:
+    """Those that pair up with `other`'s. At a tensor's edge, a slice may have just one row or one column."""
+    if len(region.axes) >= len(other.axes):
+        return region.axes
+    is_edge = region.buffer.memory == ir.GLOBAL and other.buffer.memory != ir.GLOBAL
+    if not is_edge and ir.is_constant(other.shape[: len(other.axes) - len(region.axes)]):
+        raise dialect.invalid(f"{ir.show(other)} has more dimensions than {ir.show(region)}.", "Give both one shape.")
+    return tuple(dict.fromkeys((*region.axes, len(region.extents) - 1))) if is_edge else region.axes
+
+
 def _regions(src: Tile, dst: Tile) -> tuple[ir.Region, ir.Region]:
     """The parts that a copy pairs up. An element is an origin, and of two slices the shorter decides."""
     source, destination = dialect.region_of(src), dialect.region_of(dst)
@@ -33,7 +43,7 @@ def _regions(src: Tile, dst: Tile) -> tuple[ir.Region, ir.Region]:
     if isinstance(src, dialect.Buffer) and isinstance(dst, dialect.Buffer):
         return dialect.matched_regions(src, dst)
     sizes: tuple[dict[int, ir.Expr], ...] = {}, {}
-    for one, other in zip(source.axes[::-1], destination.axes[::-1], strict=False):
+    for one, other in zip(_axes(source, destination)[::-1], _axes(destination, source)[::-1], strict=False):
         given, room = source.extents[one], destination.extents[other]
         shorter = (
             given if given is room else dialect.current().let(ir.cast(ir.minimum(given, room), ir.INT32), "extent")

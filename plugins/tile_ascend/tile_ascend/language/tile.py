@@ -62,8 +62,11 @@ _PORTABLE_WAYS = {
     "brcb": "Use T.tile.broadcast.",
     "gatherb gathermask_experiment bilinear_interpolation": "Use T.tile.gather, or index the tile in T.Parallel.",
     "fill_experiment init_sort_buf": "Use T.tile.fill on a slice, or write the elements in T.Parallel.",
-    "datacachecleanandinvalid_experiment": "Leave it out: scalar code never caches what the kernel writes.",
 }
+
+
+def datacachecleanandinvalid_experiment(dst: _dialect.Tile, CacheLine: str, DcciDst: str) -> None:
+    """There is nothing to do: scalar code never caches a tensor that the kernel writes."""
 
 
 def __getattr__(name: str) -> _Any:
