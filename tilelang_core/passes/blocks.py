@@ -32,15 +32,19 @@ def map_blocks(ctx: Context, body: ir.Block) -> ir.Block:
     by_block = dataflow.tainted(body, launch.blocks)
     control = (s for s in ir.walk(body) if isinstance(s, ir.For | ir.If) and dataflow.depends_on(s, by_block))
     uneven = [stmt for stmt in control if dataflow.contains([stmt], ir.Gemm)]
-    order: ir.BlockOrder | _LongestFirst | None = _longest_first(ctx, uneven)
-    persistent = _can_persist(ctx, body) and (order is not None or not uneven)
+    # A block may wait for those before it, and they must then have started.
+    is_free = not _may_wait(body)
+    order: ir.BlockOrder | _LongestFirst | None = _longest_first(ctx, uneven) if is_free else None
+    persistent = is_free and _has_producer(ctx, body) and (order is not None or not uneven)
     if order:
         ctx.remark("schedule", "the blocks with the longest loops start first", launch.span)
-    elif ir.ONE not in launch.grid[:2] and (order := launch.order or _order_for_reuse(ctx, body)):
+    elif ir.ONE not in launch.grid[:2] and (
+        order := launch.order or (_order_for_reuse(ctx, body) if is_free else None)
+    ):
         ctx.remark("schedule", f"blocks run in panels of {order.panel} {order.along}s", launch.span)
     limits = zip(launch.grid[1:], ctx.lanes.max_grid[1:], strict=True)
     # Each chiplet gets one stretch of the order, so the blocks must take equally long.
-    by_chiplet = ctx.chip.chiplets > 1 and dataflow.contains(body, ir.Gemm) and not (uneven or _may_wait(body))
+    by_chiplet = ctx.chip.chiplets > 1 and dataflow.contains(body, ir.Gemm) and is_free and not uneven
     if not (order or persistent or by_chiplet or any(prover.bounds(extent)[1] > limit for extent, limit in limits)):
         return body
 
@@ -72,10 +76,10 @@ def map_blocks(ctx: Context, body: ir.Block) -> ir.Block:
     return (ir.For(turn, rounds, (*opening, *body), span=launch.span),)
 
 
-def _can_persist(ctx: Context, body: ir.Block) -> bool:
-    """It pays when a producer can run on into the next block. Blocks that may wait for one another cannot."""
+def _has_producer(ctx: Context, body: ir.Block) -> bool:
+    """A persistent grid pays when one can run on into the next block."""
     main = ctx.chip.engine("").role
-    return any(ctx.chip.engine(stmt.engine).role != main for stmt in ir.walk(body)) and not _may_wait(body)
+    return any(ctx.chip.engine(stmt.engine).role != main for stmt in ir.walk(body))
 
 
 def _may_wait(body: ir.Block) -> bool:

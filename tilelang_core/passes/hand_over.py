@@ -100,8 +100,12 @@ class _Passing:
         if not turns:
             return block
         statements = list(block)
-        for position, agent in turns:
+        for turn, (position, agent) in enumerate(turns):
             if len(set(self.agents(block[position]))) > 1:
+                # A copy that reports its bytes needs its signal beside it, and not in a loop or branch that follows.
+                if self.ctx.chip.signals.counts_bytes and turn and isinstance(block[turns[turn - 1][0]], ir.Copy):
+                    agent = agent if agent != turns[turn - 1][1] else agent_of(self.ctx, "")
+                    turns[turn] = position, agent
                 inside = functools.partial(self.chain, home=agent, loop=None)
                 statements[position] = ir.map_blocks(block[position], inside)
         if home:
