@@ -117,3 +117,20 @@ def test_the_cores_overlap_iterations_only_where_results_allow(feeds_back):
             total = signs @ b - total
         assert torch.equal(kernel(a.half(), b.half()), total)
         assert not kernel.simulation.early_sets
+
+
+def test_tiles_may_take_the_bytes_that_a_broadcast_would_reserve():
+    @T.prim_func
+    def main(X: T.Tensor((16, 5952), "float")):
+        with T.Kernel(1, is_npu=True) as (_, vid):
+            x, peaks = T.alloc_ub((8, 5952), "float"), T.alloc_ub(8, "float")
+            T.copy(X[vid * 8, 0], x)
+            T.reduce_max(x[:, :64], peaks)
+            for i, j in T.Parallel(8, 5952):
+                x[i, j] -= peaks[i]
+            T.copy(x, X[vid * 8, 0])
+
+    x, kernel = torch.randn(16, 5952), tilelang.compile(main, target="sim:ascend")
+    expected = x - x[:, :64].amax(1, keepdim=True)
+    kernel(x)
+    assert torch.equal(x, expected) and "TROWEXPAND" not in kernel.get_kernel_source()

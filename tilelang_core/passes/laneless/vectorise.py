@@ -112,6 +112,9 @@ class Vectoriser:
             self.block(plane, body, ir.TRUE)
         except NoInstruction as refusal:
             plane.statements, plane.reasons = list(serially(self.ctx, axes, body)), [str(refusal)]
+        spreads = any(isinstance(stmt, pipes.Apply) and stmt.form == "rows" for stmt in ir.walk(plane.statements))
+        if spreads and self.ctx.fit.spill_scratch:  # the last resort, since such instructions may reserve memory
+            return self.by_rows(axes, body)
         if plane.largest > self.strip:
             return self.in_strips(axes, body)
         if plane.reasons and len(axes) == 2 and not (by_rows := self.by_rows(axes, body))[1]:

@@ -105,13 +105,10 @@ def give_cores(body: ir.Block) -> ir.Block:
         return next((CUBE if ir.touches([other]) & on_cube else VECTOR for other in work), VECTOR)
 
     def owner(stmt: ir.Stmt) -> str:
-        posts = (
-            post
-            for post in statements
-            if isinstance(post, pipes.Post) and isinstance(stmt, pipes.Take) and post.id is stmt.id
-        )
-        ends = {(post.to == "other") != (cores_of(post) == [CUBE]) for post in posts}
-        return nearest(stmt) if len(ends) != 1 else CUBE if ends.pop() else VECTOR
+        awaited = stmt.id if isinstance(stmt, pipes.Take) else None
+        posts = (post for post in statements if isinstance(post, pipes.Post) and post.id is awaited)
+        reached = {CUBE if (post.to == "other") == (cores_of(post) == [VECTOR]) else VECTOR for post in posts}
+        return reached.pop() if len(reached) == 1 else nearest(stmt)
 
     def cores_of(stmt: ir.Stmt) -> list[str]:
         if not is_loose(stmt):

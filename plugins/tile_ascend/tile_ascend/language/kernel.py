@@ -41,7 +41,9 @@ class NpuLauncher(dialect.Launcher):
         """The tiles of L1 of which some piece but the first has been loaded."""
         self.scopes: list[tuple[str, ir.Block]] = []
         self.turned: set[ir.Buffer] = set()
+        """The tiles that were given to `make_nz_layout`."""
         self.scale: ir.Buffer | None = None
+        """The variable that `T.set_deq_scale` sets."""
         self.flags: dict[ir.Buffer, ir.Buffer] = {}
         """For each bit mask, a tile of ones and zeros that says the same."""
         self.twins: list[Twins] = []
@@ -61,7 +63,8 @@ class NpuLauncher(dialect.Launcher):
             body = (*places, *ir.replace_statements(body, dict.fromkeys(places, ())))
             # A mask's bits are kept only if something else may see them.
             seen = ir.touches(ir.replace_statements(body, {bits: () for _, bits, _ in self.twins}))
-            seen |= {one.tile for one in places for other in places if one.overlaps(other) and one is not other}
+            in_ub = [place for place in places if not place.tile.memory.startswith("L")]
+            seen |= {one.tile for one, other in itertools.permutations(in_ub, 2) if one.overlaps(other)}
             body = ir.replace_statements(body, {bits: own for mask, bits, own in self.twins if mask not in seen})
             body = ir.rewrite(body, stmt=lambda stmt: ir.map_blocks(stmt, lambda nested: ir.located(nested, stmt)))
             self.trace.open()
@@ -139,9 +142,8 @@ def annotate_address(address_map: Mapping[dialect.Buffer, int]) -> None:
     for tile, given in address_map.items():
         address, buffer = ir.as_int(dialect.index(given)), dialect.region_of(tile).buffer
         if buffer.memory in (ir.GLOBAL, ir.LOCAL) or address is None or address < 0 or not ir.is_constant(buffer.shape):
-            raise dialect.invalid(
-                f"{tile} cannot be at {given}.", "Place an on-chip tile of constant size at a constant byte."
-            )
+            fix = "Place an on-chip tile of constant size at a constant byte."
+            raise dialect.invalid(f"{tile} cannot be at {given}.", fix)
         if buffer.base is None:
             dialect.emit(pipes.Place(buffer, address, launcher().halves_tiles))
 

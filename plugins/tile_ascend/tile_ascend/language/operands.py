@@ -79,8 +79,7 @@ def compute(
 
     def store(at: At) -> ir.Stmt:
         old, new = paired(region, shape, at), ir.cast(function(*(read(at) for read in readers)), region.buffer.dtype)
-        return ir.Store(
-            old.buffer, old.indices, new if all_of_it else ir.select(ir.flatten(at, shape) < limit, new, old)
-        )
+        counted = ir.TRUE if all_of_it else ir.flatten(at, shape) < limit
+        return ir.Store(old.buffer, old.indices, ir.select(counted, new, old))
 
     dialect.emit(loop(shape, store))

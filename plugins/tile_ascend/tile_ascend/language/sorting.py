@@ -44,14 +44,10 @@ def _flat(tile: Tile) -> ir.Region:
 
 def _instruction(op: str, dst: ir.Region, args: Sequence[ir.Region]) -> pipes.Apply:
     dialect.current().require_collective("A sort")
-    dtype = dst.buffer.dtype
-    if dtype not in (ir.FLOAT16, ir.FLOAT32) or any(
-        arg.buffer.dtype != dtype for arg in args[: 1 if op != "merge" else None]
-    ):
+    dtype, lists = dst.buffer.dtype, args if op == "merge" else args[:1]
+    if dtype not in (ir.FLOAT16, ir.FLOAT32) or any(each.buffer.dtype != dtype for each in lists):
         raise dialect.invalid("Sorting needs tiles that are all float32, or all float16.", "Cast them first.")
-    if op == "merge" and any(
-        ir.as_ints([size(arg)])[0] * dtype.bytes // _RECORD_BYTES > _LONGEST_MERGED for arg in args
-    ):
+    if op == "merge" and max(_length(Slice(each)) for each in lists) * dtype.bytes > _LONGEST_MERGED * _RECORD_BYTES:
         cause = f"A merge takes lists of at most {_LONGEST_MERGED} elements, so a sort takes at most 8192."
         raise dialect.unsupported(cause, "Keep the largest of each part, and merge those.")
     return pipes.Apply(op, dst, tuple(args), engine="vector.V")
@@ -96,25 +92,27 @@ def _ordered(src: Tile, actual_num: Scalar) -> ir.Region:
     dialect.emit(_instruction("sort_32", pairs, (values, labels)))
     run = 2 * _RUN
     while run < 2 * length:
-        merged = _row(2 * length)
-        groups, rest = divmod(2 * length, _WAYS * run)
-
-        def merge(
-            first: ir.Expr, total: int, run: int = run, src: ir.Region = pairs, dst: ir.Region = merged
-        ) -> ir.Stmt:
-            lists = [_part(src, first + start, min(run, total - start)) for start in range(0, total, run)]
-            joined = _part(dst, first, total)
-            return _instruction("merge", joined, lists) if len(lists) > 1 else ir.Copy(lists[0], joined)
-
-        dialect.emit(pipes.Discard(merged))
-        steps = [merge(ir.as_expr(groups * _WAYS * run), rest)] if rest else []
-        if groups:
-            group = dialect.new_variable(ir.INT32, groups)
-            steps.append(ir.For(group, ir.as_expr(groups), (merge(group * (_WAYS * run), _WAYS * run),)))
-        for step in steps:
-            dialect.emit(step)
-        pairs, run = merged, _WAYS * run
+        pairs, run = _merged(pairs, run), _WAYS * run
     return pairs
+
+
+def _merged(pairs: ir.Region, run: int) -> ir.Region:
+    """Joins each four of the ordered runs, which have `run` elements apart from the last."""
+    result = _row(length := _length(Slice(pairs)))
+    groups, rest = divmod(length, _WAYS * run)
+
+    def merge(first: ir.Expr, total: int) -> ir.Stmt:
+        lists = [_part(pairs, first + start, min(run, total - start)) for start in range(0, total, run)]
+        joined = _part(result, first, total)
+        return _instruction("merge", joined, lists) if len(lists) > 1 else ir.Copy(lists[0], joined)
+
+    dialect.emit(pipes.Discard(result))
+    if groups:
+        group = dialect.new_variable(ir.INT32, groups)
+        dialect.emit(ir.For(group, ir.as_expr(groups), (merge(group * (_WAYS * run), _WAYS * run),)))
+    if rest:
+        dialect.emit(merge(ir.as_expr(length - rest), rest))
+    return result
 
 
 def sort(dst: Tile, src: Tile, actual_num: Scalar) -> None:
