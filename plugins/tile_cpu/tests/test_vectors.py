@@ -119,3 +119,19 @@ def test_threads_in_two_dimensions_and_their_own_rows_are_vectorised():
     np.testing.assert_array_equal(np.vstack([y[:4], z]), np.vstack([x[:4], x]) * np.float32(0.3))
     _, *kernels = re.split(r"^main_kernel_\d:", assembly(main, "avx2"), flags=re.MULTILINE)
     assert [bool(count(code, "avx2", "mulps", "")) and "insertps" not in code for code in kernels] == [True, True]
+
+
+@pytest.mark.parametrize("target", toolchain.host_architectures())
+def test_indices_that_wrap_round(target):
+    @T.prim_func
+    def main(X: T.Tensor((64, 16), "float32"), Y: T.Tensor((64, 64), "float32"), shift: T.int32):
+        with T.Kernel(1):
+            x, y = T.alloc_fragment((64, 16), "float32"), T.alloc_fragment((64, 64), "float32")
+            T.copy(X, x)
+            for i, j in T.Parallel(64, 64):
+                y[i, j] = x[i, j % 16] + x[j // 2, (j + shift) % 16] + T.truncmod(j - shift, 4)
+            T.copy(y, Y)
+
+    x, (i, j) = np.arange(1024, dtype=np.float32).reshape(64, 16), np.indices((64, 64))
+    expected = x[i, j % 16] + x[j // 2, (j + 7) % 16] + np.fmod(j - 7, 4)
+    np.testing.assert_array_equal(tilelang.compile(main, out_idx=1, target=target)(x, 7), expected)

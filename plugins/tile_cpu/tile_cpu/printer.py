@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -102,6 +103,23 @@ class _Statements(Expressions):
                 self.operation(stmt)
             case _:
                 raise CompilerBug(f"{type(stmt).__name__} has no spelling in LLVM", stmt.span)
+
+    def on_integers(self, op: str, *args: ir.Expr) -> str:
+        """Hides masks from LLVM 22, whose vectoriser can take `i & 7` for `i`, and forget to check that it is."""
+        args = args[::-1] if op == "bitand" and isinstance(args[0], ir.Const) else args
+        a, known = args[0], ir.as_int(args[-1]) or 0
+        if op == "bitand" and a.dtype != ir.BOOL and known > 0:
+            return self.instruction("and", a, args[1] ^ ir.cast(self.hidden_zero, a.dtype))
+        if op == "truncmod" and known > 0 and known.bit_count() == 1:
+            rest = ir.binary("bitand", a, known - 1)
+            return self.value(ir.select(ir.all_of([a < 0, rest > 0]), rest - known, rest))
+        return super().on_integers(op, *args)
+
+    @functools.cached_property
+    def hidden_zero(self) -> ir.Var:
+        self.slots += ["  %zero.slot = alloca i64", "  store i64 0, ptr %zero.slot"]
+        self.slots.append("  %zero.hidden = load volatile i64, ptr %zero.slot")
+        return self.variable("%zero.hidden", ir.INT64)
 
     def store(self, pointer: str, value: ir.Expr, suffix: str = "") -> None:
         stored = ir.cast(value, ir.UINT8) if value.dtype == ir.BOOL else value
