@@ -78,6 +78,8 @@ def _excuses(chip: Chip, program: ir.Program, marks: Collection[str]) -> Iterato
                 yield from ["wide atomics beyond a plain addition"] * (stmt.op != "add" or stmt.result is not None)
             if isinstance(stmt, ir.Barrier) and stmt.count is not None and chip.lanes and chip.lanes.barriers == 1:
                 yield "a barrier for part of a block"
+        if any(each.storage.pointer is not None for each in ir.buffers_in(launch.body)):
+            yield "tensors at addresses from a table"
         on_chip = (each for each in ir.buffers_in(launch.body) if each.memory != ir.GLOBAL)
         if not chip.lanes and not all(ir.is_constant(each.shape) for each in on_chip):
             yield "tiles of run-time shape"

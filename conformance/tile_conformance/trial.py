@@ -72,6 +72,12 @@ class Trial:
     def run(self, source: Any, **given: Any) -> dict[str, Array]:
         return self.compile(source)(**given)
 
+    def place(self, values: Array | View, dtype: str) -> Guarded:
+        """A tensor that is no argument, for a kernel to reach by its address."""
+        if self.subject.settings.build_only:
+            raise Built
+        return Guarded(values, ir.as_dtype(dtype), self.subject.device)
+
     @contextlib.contextmanager
     def _declining(self, program: ir.Program) -> Iterator[None]:
         lacking = self.subject.lacks(program)

@@ -8,7 +8,7 @@ import torch
 
 import tilelang
 import tilelang.language as T
-from tile_conformance.kit import BASE_TYPES, MEMORIES, allocate, cases, same, small
+from tile_conformance.kit import BASE_TYPES, MEMORIES, allocate, cases, padded, same, small
 from tile_conformance.tensors import View, blank
 
 
@@ -144,6 +144,39 @@ def test_two_launches_share_a_workspace(trial, rng):
 
     x = small(rng, (37, 48))
     same(trial.run(main, X=x, Y=blank(37, "float32"), scale=0.5)["Y"], x.sum(1)[::-1] / 2)
+
+
+def test_pointers_get_their_types_in_the_body(trial, rng):
+    @T.prim_func
+    def main(x: T.ptr, y: T.ptr, rows: T.int32):
+        X, Y = T.make_tensor(x, (rows, 24), "float16"), T.make_tensor(y, (rows, 24), "float32")
+        with T.Kernel(T.ceildiv(rows, 16)) as b:
+            tile = T.alloc_shared((16, 24), "float16")
+            T.copy(X[b * 16 + 1, 0], tile)
+            T.copy(tile, Y[b * 16, 0])
+
+    x = small(rng, (21, 24))
+    same(trial.run(main, x=x, y=np.full((21, 24), 9), rows=21)["y"], padded(x, (1, 0), x.shape))
+
+
+@cases("offset", [1, 0], quick=0)
+def test_a_table_of_addresses(trial, rng, offset):
+    """Nothing is known of an address from a table, and each tensor has bounds of its own."""
+
+    @T.prim_func
+    def main(Table: T.Tensor((2, 2), T.ptr), Rows: T.Tensor((2,), "int32")):
+        with T.Kernel(2) as b:
+            X, Y = (T.make_tensor(Table[b, side], (Rows[b], 32), "float16") for side in (0, 1))
+            tile = T.alloc_shared((16, 32), "float16")
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(X[k * 16 + 1, 0], tile)
+                T.copy(tile, Y[k * 16, 0])
+
+    kernel, inputs = trial.compile(main), [small(rng, (rows, 32)) for rows in (5, 27)]
+    pairs = [[trial.place(View(each, offset), "float16") for each in (x, blank(x.shape, "float16"))] for x in inputs]
+    kernel(Table=[[each.tensor.data_ptr() for each in pair] for pair in pairs], Rows=[5, 27])
+    for x, (_, y) in zip(inputs, pairs, strict=True):
+        same(y.collect("Y", is_written=True), padded(x, (1, 0), x.shape))
 
 
 def test_shared_memory_of_dynamic_size(trial, rng):

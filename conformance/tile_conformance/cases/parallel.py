@@ -203,3 +203,29 @@ def test_a_global_layout_permutes_the_data(trial, rng):
 
     x = small(rng, (16, 32), limit=999)
     same(trial.run(main, X=x)["Y"], x.reshape(16, 4, 8).swapaxes(0, 1).reshape(16, 32))
+
+
+def test_every_iteration_of_a_row_stores_the_same_value(trial, rng):
+    @T.prim_func
+    def main(X: T.Tensor((16, 128), "float32"), Y: T.Tensor((16, 128), "float32")):
+        with T.Kernel(1):
+            first, tile = T.alloc_fragment((16,), "float32"), T.alloc_fragment((16, 128), "float32")
+            for i, j in T.Parallel(16, 128):
+                first[i] = X[i, 0] * 2
+                tile[i, j] = X[i, j] - first[i]
+            T.copy(tile, Y)
+
+    x = small(rng, (16, 128))
+    same(trial.run(main, X=x)["Y"], x - 2 * x[:, :1])
+
+
+def test_an_index_that_wraps_under_a_condition(trial, rng):
+    @T.prim_func
+    def main(X: T.Tensor((2, 17, 16), "float32"), Y: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1):
+            for i, j in T.Parallel(32, 32):
+                if i // 16 == j // 16:
+                    Y[i, j] = X[i // 16, i % 16, j % 16]
+
+    x, zeros = small(rng, (2, 17, 16), limit=99), np.zeros((16, 16))
+    same(trial.run(main, X=x, Y=np.zeros((32, 32)))["Y"], np.block([[x[0, :16], zeros], [zeros, x[1, :16]]]))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilelang.language as T
-from tile_conformance.kit import cases, same, small
+from tile_conformance.kit import cases, padded, same, small
 
 pytestmark = pytest.mark.base
 TRIPS = [1, 0, 5, 2, 0, 3]
@@ -139,3 +139,51 @@ def test_shared_memory_is_exchanged_and_reused(trial, rng, threads):
 
     x = small(rng, (3, 48, 48), limit=999)
     same(trial.run(main, X=x)["Y"], x.cumsum(0).swapaxes(1, 2)[:, ::-1, ::-1])
+
+
+@cases("way", ["variable", "fused", "fragment", "reshaped", "tail", "pages"], quick=2)
+def test_ways_to_fill_a_tile(trial, rng, way):
+    """Each way loads the same rows. There are more blocks than the simulator keeps resident."""
+    rows = T.Tensor((256, 32), "float16")
+
+    @T.prim_func
+    def main(A: rows, B: rows, Steps: T.Tensor((4,), "int32"), C: T.Tensor((3, 64, 64), "float32")):
+        with T.Kernel(3, threads=128) as block:
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((64, 32), "float16")
+            c, picked = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64,), "int32")
+            position = T.alloc_var("int32")
+            for k in T.Pipelined(3, num_stages=2):
+                start = Steps[k + 1] + block
+                if way != "fused":
+                    T.copy(B[start, 0], b)
+                if way == "variable":
+                    position += Steps[k + 1] - Steps[k]
+                    T.copy(A[position + block, 0], a)
+                elif way == "fused":
+                    for i, j in T.Parallel(64, 32):
+                        a[i, j] = A[start + i, j]
+                        b[i, j] = B[start + i, j]
+                elif way == "fragment":
+                    for i in T.Parallel(64):
+                        picked[i] = start + 63 - i
+                    for i, j in T.Parallel(64, 32):
+                        a[i, j] = A[picked[63 - i], j]
+                elif way == "reshaped":
+                    for page, i, j in T.Parallel(4, 16, 32):
+                        T.reshape(a, (4, 16, 32))[page, i, j] = A[start + page * 16 + i, j]
+                elif way == "pages":
+                    for page in T.serial(4):
+                        T.copy(A[start + page * 16, 0], a[page * 16 : page * 16 + 16, :])
+                elif start + 64 <= 256:
+                    T.copy(A[start, 0], a)
+                else:
+                    for i, j in T.Parallel(64, 32):
+                        a[i, j] = T.if_then_else(start + i < 256, A[start + i, j], 0)
+                T.gemm(a, b, c, transpose_B=True)
+            T.copy(c, C[block, :, :])
+
+    a, b, steps = small(rng, (256, 32)), small(rng, (256, 32)), np.array([0, 70, 200, 9])
+    products = [
+        [padded(a, (at, 0), (64, 32)) @ padded(b, (at, 0), (64, 32)).T for at in steps[1:] + n] for n in range(3)
+    ]
+    same(trial.run(main, A=a, B=b, Steps=steps)["C"], np.sum(products, axis=1))

@@ -176,3 +176,28 @@ def test_reducers(trial, rng, shape, threads):
     got = trial.run(main, X=x)
     same(got["Sums"], x.sum((0, 2)))
     same(got["Top"], x.max((0, 1), initial=-50))
+
+
+@cases("update", ["scaled", "squared", "restarted"], quick=1)
+def test_a_running_sum_of_sums(trial, rng, update):
+    """Only where the update is linear may the threads keep their own parts until the loop ends."""
+
+    @T.prim_func
+    def main(X: T.Tensor((4, 2, 256), "int32"), Y: T.Tensor((2,), "int32")):
+        with T.Kernel(1):
+            tile = T.alloc_fragment((2, 256), "int32")
+            part, total = T.alloc_fragment((2,), "int32"), T.alloc_fragment((2,), "int32")
+            T.fill(total, 5)
+            for k in T.serial(4):
+                T.copy(X[k, :, :], tile)
+                T.reduce_sum(tile, part)
+                for i in T.Parallel(2):
+                    total[i] = total[i] * 3 + (part[i] * part[i] if update == "squared" else part[i])
+                if update == "restarted" and k == 1:
+                    T.fill(total, 7)
+            T.copy(total, Y)
+
+    x = small(rng, (4, 2, 256))
+    sums, weights = x.sum(2), np.array([27, 9, 3, 1])
+    expected = {"scaled": 405 + weights @ sums, "squared": 405 + weights @ sums**2, "restarted": 63 + [3, 1] @ sums[2:]}
+    same(trial.run(main, X=x)["Y"], expected[update])

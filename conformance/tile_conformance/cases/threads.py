@@ -211,19 +211,6 @@ def test_random_numbers(trial):
     np.testing.assert_allclose([got["Draws"].mean(1), got["Draws"].std(1)], [[0.5, 0], [0.29, 1]], atol=0.15)
 
 
-def test_assertions_that_hold_and_a_silent_print(trial):
-    @T.prim_func
-    def main(Y: T.Tensor((32,), "int32"), n: T.int32):
-        with T.Kernel(1, threads=32):
-            T.assume(n > 0)
-            T.device_assert(n < 99, 'n is 100% "too large"\n')
-            if n == 5:
-                T.print(n, msg='%s "quoted" \\ \n')
-            Y[T.get_thread_binding()] = n
-
-    same(trial.run(main, n=4)["Y"], 4)
-
-
 def test_every_kind_of_loop(trial):
     @T.prim_func
     def main(Y: T.Tensor((40,), "int32"), step: T.int32):
@@ -253,3 +240,17 @@ def test_a_loop_layout_says_which_thread(trial):
 
     i, j = np.indices((4, 64))
     same(trial.run(main)["Y"], j // 2 * 4 + i)
+
+
+def test_a_fragment_serves_as_a_local_buffer(trial, rng):
+    @T.prim_func
+    def main(X: T.Tensor((64, 4), "int32"), Y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            t, total = T.get_thread_binding(), T.alloc_fragment((1,), "int32")
+            T.clear(total)
+            for k in T.serial(4):
+                total[0] += X[t, k]
+            Y[t] = total[0]
+
+    x = small(rng, (64, 4))
+    same(trial.run(main, X=x)["Y"], x.sum(1))

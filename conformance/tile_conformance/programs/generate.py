@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 
 from hypothesis import strategies as st
 
-from tile_conformance.programs import hazards, statements
+from tile_conformance.programs import hazards, orderings, statements
 from tile_conformance.programs.draft import INPUTS, LARGEST_INDEX, Dice, Draft, Limits
 from tile_conformance.programs.operands import Operands, listed
 
 _STEPS, _DEEPEST = 14, 2
+_KINDS = (*statements.KINDS, *hazards.KINDS, *orderings.KINDS)
 _GRIDS = ((1,), (1,), (2,), (1,), (3,), (3,), (2, 2), (1, 2, 2))
 _ROUND_SIZES = ((64,) * 7 + (128,), (32, 16, 16, 64), (32, 16, 32))
 _AWKWARD_SIZES = ((8, 1, 7, 48, 100, 64), (16, 3, 24, 40, 20, 64), (4, 1, 7, 32, 48, 12))
@@ -56,7 +57,7 @@ def _store_unread(draft: Draft, dice: Dice, memories: Sequence[str] = ("shared",
 def _block(draft: Draft, steps: list[bytes], depth: int) -> None:
     while steps:
         ops = Operands(draft, Dice(steps[0]))
-        kind = ops.dice.pick([*statements.KINDS, *hazards.KINDS, *[None] * (18 if draft.is_tidy else 9)])
+        kind = ops.dice.pick([*_KINDS, *[None] * (22 if draft.is_tidy else 11)])
         if kind:
             kind(ops)
             steps = steps[1:]
@@ -64,7 +65,7 @@ def _block(draft: Draft, steps: list[bytes], depth: int) -> None:
         end = 1 + ops.dice.pick([1, 2, 3, 4]) * (depth < _DEEPEST)
         nested, steps = steps[1:end], steps[end:]
         if nested:
-            forms = [_loop, _loop, _loop, _branch, _split, _while, *[_products] * (4 if draft.is_tidy else 1)]
+            forms = [*[_loop] * 3, _branch, _split, _while, _interrupted, *[_products] * (4 if draft.is_tidy else 1)]
             ops.dice.pick(forms)(ops, nested, depth + 1)
 
 
@@ -109,6 +110,23 @@ def _products(ops: Operands, steps: list[bytes], depth: int) -> None:
         # Storing what the loop only used would keep it from being fetched ahead.
         for tile in draft.readable:
             tile.is_unread &= tile.memory != "shared" or tile in before
+
+
+def _interrupted(ops: Operands, steps: list[bytes], depth: int) -> None:
+    """A tile outlives a loop only because a jump skips the statement that would overwrite it."""
+    draft, dice = ops.draft, ops.dice
+    if draft.is_split:
+        return _block(draft, steps, depth)
+    kept = ops.source()
+    with _counting(ops, depth):
+        with _maybe(ops, f"if {dice.pick(['True', ops.condition()])}"):
+            with _counting(ops, depth + _DEEPEST) if dice.one_in(2) else contextlib.nullcontext():
+                ops.load(kept)
+                _block(draft, steps, depth)
+            statements.leave_round(ops)
+        draft.write(f"T.clear({kept})")
+    kept.is_unread = True
+    return None
 
 
 def _while(ops: Operands, steps: list[bytes], depth: int) -> None:
