@@ -122,11 +122,8 @@ class ExpressionPrinter:
         assert isinstance(value, ir.Op)
         text, level = self.operator(value)
         # C computes on narrow integers as int.
-        return (
-            self.narrowed(text, level, value.dtype)
-            if value.dtype.bits < 32 and value.op not in _LOGICAL
-            else (text, level)
-        )
+        is_narrow = value.dtype.bits < 32 and not value.dtype.is_float and value.op not in _LOGICAL
+        return self.narrowed(text, level, value.dtype) if is_narrow else (text, level)
 
     def operator(self, value: ir.Op) -> tuple[str, int]:
         op, args, dtype = value.op, value.args, value.args[0].dtype

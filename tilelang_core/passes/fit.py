@@ -37,16 +37,24 @@ def concessions(launch: ir.Launch) -> Iterator[Fit]:
         yield dataclasses.replace(fit, spill_scratch=True, operands_in_registers=True, splits=_MOST_SPLITS)
 
 
-def describe(fit: Fit) -> str:
+def describe(fit: Fit, has_lanes: bool) -> str:
     given_up = {
         f"loops have at most {fit.stages} stage{'s' * (fit.stages != 1)}": fit.stages is not None,
+        f"operands are loaded and multiplied in up to {1 << fit.splits} parts": fit.splits > 0,
+    }
+    with_lanes = {
         "results are staged in chunks": fit.chunk_output,
         "results are stored without staging": not fit.stage_output,
         "no warps load ahead": not fit.producer,
         "left operands that never change stay in registers": fit.operands_in_registers,
-        f"operands are loaded and multiplied in up to {1 << fit.splits} parts": fit.splits > 0,
         "fragments change layout, and scans run, through global memory": fit.spill_scratch,
     }
+    without_lanes = {
+        "loops and reductions go in narrow strips": fit.chunk_output or not fit.stage_output,
+        "the cores take turns": not fit.stage_output,
+        "rows are broadcast one by one, and tiles overlap as annotated": fit.spill_scratch,
+    }
+    given_up |= with_lanes if has_lanes else without_lanes
     return "; ".join(text for text, applies in given_up.items() if applies)
 
 

@@ -133,13 +133,17 @@ def free_layout(
         ), dim
 
     fastest = max([dim for dim in moving if dim not in unshared] or moving, key=votes)
-    widths = [
-        (
-            addressing.vector_width(ctx, region.buffer, region.origin, each.vars[fastest], extents[fastest]),
-            region.buffer,
-        )
-        for each, region in uses
-    ]
+
+    def width_of(each: ir.Parallel, region: ir.Region) -> int:
+        var, buffer = each.vars[fastest], region.buffer
+        width = addressing.vector_width(ctx, buffer, region.origin, var, extents[fastest])
+        # Accesses that take turns, as `X[2 * j]` and `X[2 * j + 1]` do, are moved together.
+        turns = len({other.origin for loop, other in uses if loop is each and other.buffer is buffer})
+        if width == 1 and turns in (2, 4) and ctx.prover.slope(region.origin[-1], var) == turns:
+            return ctx.lanes.vector_bytes * 8 // buffer.dtype.bits // turns
+        return width
+
+    widths = [(width_of(each, region), region.buffer) for each, region in uses]
     widths = [(width, buffer) for width, buffer in widths if width > 1]
     # A thread's run may span two accesses of the widest type; longer runs would stop neighbours coalescing.
     longest = min((2 * 8 * ctx.lanes.vector_bytes // buffer.dtype.bits for _, buffer in widths), default=1)

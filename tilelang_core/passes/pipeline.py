@@ -161,7 +161,8 @@ def _fitted(context: Callable[[Fit], Context], observe: Observer | None) -> tupl
         body = _run(ctx, ctx.launch.body, ["place", "layout", "schedule", "synchronise"], observe)
         if (error := allocate.overflow(ctx)) is None:
             if errors:
-                ctx.remark("fit", f"to fit {ctx.chip.name}'s memory, {fit.describe(choices)}", ctx.launch.span)
+                given_up = fit.describe(choices, ctx.chip.lanes is not None)
+                ctx.remark("fit", f"to fit {ctx.chip.name}'s memory, {given_up}", ctx.launch.span)
             return ctx, body
         errors.append(error)
     raise errors[0]

@@ -120,6 +120,8 @@ class Lanes(Model):
     """Numbered barriers. With more than one, part of a block can synchronise alone."""
     atomic_bits: PositiveInt = 64
     """On wider elements, the plugin may refuse every atomic but an addition that returns nothing."""
+    narrow_arithmetic: frozenset[str] = frozenset()
+    """The floats of under 32 bits on which the printer gets `add`, `sub` and `mul` as they are, not as float32."""
     wide_additions: tuple[tuple[str, PositiveInt], ...] = ()
     """Dtypes, each with the most neighbours in global memory to which one instruction adds atomically."""
     max_grid: tuple[int, int, int] = (2**31 - 1, 2**31 - 1, 2**31 - 1)

@@ -60,6 +60,7 @@ def _describe(arch: str) -> Chip:
             width=32,
             core_threads=_CORE_THREADS[capability],
             barriers=16,
+            narrow_arithmetic=frozenset((ir.FLOAT16, ir.BFLOAT16) if capability >= 90 else (ir.FLOAT16,)),
             wide_additions=_WIDE_ADDITIONS if capability >= 90 else ((ir.FLOAT16, 2),),
             max_grid=(2**31 - 1, 65535, 65535),
         ),

@@ -85,6 +85,13 @@ def half_add(dtype: ir.DType) -> str:
     return ptx.function("tl_atomic_add", f"tl_{dtype}* target, tl_{dtype} value", body, f"tl_{dtype}")
 
 
+def narrow_arithmetic(op: str, dtype: ir.DType) -> str:
+    """With a rounding mode named, ptxas fuses nothing, so the bits are those of the other targets."""
+    text = f"{op}.rn.{'f16' if dtype == ir.FLOAT16 else 'bf16'} %0, %1, %2;"
+    body = [f"tl_{dtype} result;", f'asm("{text}" : "=h"(result.bits) : "h"(a.bits), "h"(b.bits));', "return result;"]
+    return ptx.function(f"tl_{op}", f"tl_{dtype} a, tl_{dtype} b", body, f"tl_{dtype}")
+
+
 def wide_add(dtype: ir.DType, count: int) -> ir.Operation:
     """Adds `count` neighbours at once. Halves go in pairs, a word each."""
     words = count * dtype.bits // 32

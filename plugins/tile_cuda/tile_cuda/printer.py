@@ -36,6 +36,7 @@ _ATOMICS = {
     "bitor": "atomicOr",
     "bitxor": "atomicXor",
 }
+_CALL_PRECEDENCE = 16
 _WORDS = {8: ir.UINT8, 16: ir.UINT16, 32: ir.UINT32, 64: ir.UINT64}
 
 
@@ -70,6 +71,13 @@ class _CudaPrinter(Printer):
 
     def conversions(self, dtype: ir.DType) -> str:
         return library.conversions(dtype, self.capability)
+
+    def operator(self, value: ir.Op) -> tuple[str, int]:
+        if value.dtype in (ir.FLOAT16, ir.BFLOAT16):
+            self.type(value.dtype)
+            self.require(library.narrow_arithmetic(value.op, value.dtype))
+            return f"tl_{value.op}({self.arguments(value.args)})", _CALL_PRECEDENCE
+        return super().operator(value)
 
     def signature(self) -> str:
         kernel, written = self.kernel, ir.writes(self.kernel.body)

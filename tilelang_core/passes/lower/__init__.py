@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from tilelang_core.passes.lower import dead_code, flatten, instructions, loops, roles, scalars, vectorise
+from tilelang_core.passes.lower import (
+    dead_code,
+    flatten,
+    hidden_vectors,
+    instructions,
+    loops,
+    roles,
+    scalars,
+    vectorise,
+)
 
 TO_THREADS = (
     roles.split_roles,
     instructions.expand_instructions,
     loops.distribute_loops,
+    hidden_vectors.expose_vectors,
     vectorise.vectorise,
     flatten.flatten,
     scalars.legalise,

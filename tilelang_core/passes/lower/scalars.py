@@ -1,7 +1,7 @@
 """Leaves only the arithmetic that every target has.
 
 Narrow floats are computed on as float32 and rounded after each operation, which gives the same results as native
-arithmetic. So a printer needs nothing for them but conversions to and from float32.
+arithmetic. So a printer needs nothing for them but conversions to and from float32, unless its chip asks for more.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ def _operator(ctx: Context, value: ir.Op) -> ir.Expr | None:
     op, args, source = value.op, value.args, value.args[-1].dtype
     if op == "cast":
         return _cast(_unrounded(ctx, args[0]), value.dtype)
+    if op in ("add", "sub", "mul") and ctx.chip.lanes and source in ctx.chip.lanes.narrow_arithmetic:
+        return None
     if is_narrow_float(source) and op not in ("select", "reinterpret"):
         if op.startswith("ieee") and not op.endswith("rn"):
             raise UnsupportedError(f"{source} has no directed rounding", ctx.launch.span, "compute in float32")
