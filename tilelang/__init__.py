@@ -11,6 +11,8 @@ __version__ = "0.1.16"
 """The level of the language. The distribution, tilelang-core, has a version of its own."""
 
 if TYPE_CHECKING:
+    from tilelang.layout import Fragment as Fragment
+    from tilelang.layout import Layout as Layout
     from tilelang.math import cdiv as cdiv
     from tilelang.math import next_power_of_2 as next_power_of_2
     from tilelang.transform import PassConfigKey as PassConfigKey
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from tilelang_core.runtime.supply import TensorSupplyType as TensorSupplyType
 
 _EXPORTS = {
+    "tilelang.layout": ("Fragment", "Layout"),
     "tilelang.math": ("cdiv", "next_power_of_2"),
     "tilelang.transform": ("PassConfigKey",),
     "tilelang_core.errors": ("TileLangError", "TileLangWarning"),

@@ -4,6 +4,7 @@ from tilelang_core.language.layouts import Fragment, Layout, make_linear_layout,
 from tilelang_core.language.layouts import make_bank_swizzled_layout as _bank_swizzled
 
 make_full_bank_swizzled_layout = make_half_bank_swizzled_layout = make_quarter_bank_swizzled_layout = _bank_swizzled
+make_wgmma_swizzled_layout = _bank_swizzled
 
 __all__ = [
     "Fragment",
@@ -13,4 +14,5 @@ __all__ = [
     "make_linear_layout",
     "make_quarter_bank_swizzled_layout",
     "make_swizzled_layout",
+    "make_wgmma_swizzled_layout",
 ]

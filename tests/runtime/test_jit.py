@@ -252,3 +252,17 @@ def test_a_program_that_asks_for_the_compute_version_runs_without_a_card(forced,
     monkeypatch.setenv("TILE_TARGET_ARCH", "sm_86")
     nvcc, target = tilelang.contrib.nvcc, tilelang.utils.target.determine_target(return_object=True)
     assert nvcc.parse_compute_version(nvcc.get_target_compute_version(target)) == version
+
+
+def test_spellings_of_older_tutorials():
+    @T.prim_func
+    def copy(A: T.Tensor(T.dynamic("n"), "int32"), B: T.Tensor(T.dynamic("n"), "int32")):
+        with T.Kernel(A.shape[0], threads=1) as i:
+            B[i] = A[i]
+
+    configs = {tilelang.PassConfigKey.TL_FORCE_LET_INLINE: True}
+    kernel = tilelang.JITKernel(copy, out_idx=[1], target="reference", pass_configs=configs)
+    assert kernel(torch.arange(3, dtype=torch.int32)).tolist() == [0, 1, 2]
+    assert "B[i] = A[i]" in copy.script() and "B[i] = A[i]" in kernel.kernel_source
+    with pytest.raises(ImportError):
+        from tilelang.intrinsics import no_such_layout  # noqa: F401

@@ -57,6 +57,12 @@ def members():
         yield from (f"{kind.__name__}.{each.name} = {each.value!r}" for each in kind)
 
 
+def language():
+    yield from (shown(f"T.{name}", getattr(T, name)) for name in dir(T) if not name.startswith("_") and name != "fp8")
+    members = (name for name in dir(tilelang.Program) if not name.startswith("_"))
+    yield from (shown(f"Program.{name}", getattr(tilelang.Program, name)) for name in members)
+
+
 def commands():
     for name, each in typer.main.get_command(command._tilelang()).commands.items():
         own = [param for param in each.params if not param.name.startswith("plugin_")]
@@ -69,7 +75,7 @@ def variables():
 
 
 def surface():
-    return [line.strip() for line in (*modules(), *members(), *commands(), *variables())]
+    return [line.strip() for line in (*modules(), *members(), *language(), *commands(), *variables())]
 
 
 def test_the_public_names_are_those_listed():
@@ -78,7 +84,9 @@ def test_the_public_names_are_those_listed():
 
 def test_the_manual_has_every_flag_variable_keyword_and_member():
     manual = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("docs/**/*.md"))
-    ours = (line for line in LISTED if not line.startswith(("PassConfigKey.", "TensorSupplyType.", "tilelang.tvm")))
+    ours = (
+        line for line in LISTED if not line.startswith(("PassConfigKey.", "TensorSupplyType.", "tilelang.tvm", "T."))
+    )
     heads = (re.sub(r"^autotune\(|[(=].*", "", line) for line in ours)
     words = {
         word

@@ -1,18 +1,28 @@
 """The keys of `pass_configs`."""
 
 import enum
+from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from tilelang_core.language.missing import config_key
 
 __all__ = ["PassConfigKey", "simplify_prim_func"]
 _Function = TypeVar("_Function")
+_FOR_OTHER_PASSES = """
+    TL_SIMPLIFY* TL_FORCE_LET_INLINE TL_*LOOP_UNSWITCHING* TL_DISABLE_SHUFFLE_ELECT TL_DISABLE_PRELOWER_SEMANTIC_CHECK
+    TL_DEBUG_* TL_*_VERBOSE TL_*DUMP_IR* TL_PASS_PROFILE* TL_AST_PRINT_ENABLE TL_EMIT_LINE_DIRECTIVES TL_CPU_PARALLEL*
+    TL_STORAGE_REWRITE_DETECT_INPLACE TL_ENABLE_AUTO_* TL_ENABLE_FP32X2_REDUCTION TL_LAYOUT_COST_MODEL
+    TL_REDUCER_FORCE_BASELINE TIR_*CSE TIR_SIMPLIFY TIR_DISABLE_STORAGE_REWRITE TIR_USE_ASYNC_COPY TIR_MERGE_STATIC_SMEM
+"""
+"""Keys that steer passes which only the reference implementation has. They change no result, and are ignored."""
 
 
 class _OpenToPlugins(enum.EnumMeta):
     def __getattr__(cls, name: str) -> Any:
         if not name.isupper() or name.startswith("_"):
             raise AttributeError(name)
+        if any(fnmatchcase(name, pattern) for pattern in _FOR_OTHER_PASSES.split()):
+            return name.lower().replace("_", ".", 1)
         return cls.__members__.get(name) or config_key(name, cls.__members__)
 
 

@@ -1,5 +1,6 @@
 from typing import Any
 
+from tilelang_core.language.missing import offered
 from tilelang_core.plugin.targets import TargetLike, resolve
 
 __all__ = ["determine_target"]
@@ -11,3 +12,7 @@ def determine_target(target: TargetLike = "auto", return_object: bool = False) -
     if return_object:
         return resolved
     return resolved.prefix + resolved.kind if target in (None, "auto") else target
+
+
+def __getattr__(name: str) -> Any:
+    return offered("target", name)

@@ -69,6 +69,13 @@ def package_name(name: str) -> NoReturn:
     raise AttributeError(f"module 'tilelang' has no attribute {name!r}")
 
 
+def offered(module: str, name: str) -> Any:
+    """A plugin's addition to a module of `tilelang`."""
+    if not name.startswith("_") and (found := plugin_name(f"{module}.{name}")) is not None:
+        return found
+    raise AttributeError(f"no plugin adds {name!r} to tilelang's module {module!r}")
+
+
 def config_key(name: str, known: Iterable[str]) -> Any:
     """A plugin's addition to `PassConfigKey`, or else an error."""
     if (found := plugin_name(f"PassConfigKey.{name}")) is not None:

@@ -8,6 +8,7 @@ import functools
 import inspect
 import linecache
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
@@ -17,6 +18,9 @@ from tilelang_core.errors import KernelError, Span
 from tilelang_core.language.diagnostics import invalid
 from tilelang_core.language.dtypes import data_type
 from tilelang_core.language.rewriter import FRAME_FACTORY, rewritten
+
+_parsing = threading.Lock()
+"""Python 3.11 counts the depth of a tree in one place for all threads, and fails if two build one at once."""
 
 
 def _nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -31,7 +35,8 @@ def _last_line(code: CodeType) -> int:
 
 def _definition(text: str, code: CodeType) -> ast.FunctionDef | None:
     try:
-        tree = ast.parse(text, code.co_filename)
+        with _parsing:
+            tree = ast.parse(text, code.co_filename)
     except SyntaxError:
         return None
     for node in ast.walk(tree):
@@ -87,7 +92,8 @@ class _Text:
         if free not in self._compiled:
             tree = _parse(self.code, self.lines)
             assert tree is not None
-            module: Any = ast.parse(f"def enclosing({', '.join(free)}): pass")
+            with _parsing:
+                module: Any = ast.parse(f"def enclosing({', '.join(free)}): pass")
             module.body[0].body = [rewritten(tree, self.code)]
             flags = self.code.co_flags & __future__.annotations.compiler_flag
             (enclosing,) = _nested_code(compile(module, self.code.co_filename, "exec", flags, dont_inherit=True))

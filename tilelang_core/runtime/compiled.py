@@ -80,6 +80,10 @@ class CompiledKernel:
     def from_cache(self) -> bool:
         return self._variant.from_cache
 
+    @property
+    def kernel_source(self) -> str:
+        return self.get_kernel_source()
+
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         return self._variant.source() + ("" if kernel_only else "\n" + self.get_host_source())
 

@@ -186,6 +186,7 @@ def jit(
     debug_root_path: str | os.PathLike[str] | None = None,
     compile_flags: Flags = None,
     workspace_idx: OutIdx = None,
+    platform: str | None = None,
 ) -> Callable[[Callable[..., Any]], JITImpl]: ...
 def jit(
     func: Callable[..., Any] | None = None,
@@ -199,6 +200,7 @@ def jit(
     debug_root_path: str | os.PathLike[str] | None = None,
     compile_flags: Flags = None,
     workspace_idx: OutIdx = None,
+    platform: str | None = None,
 ) -> Any:
     """Decorates a kernel factory or an eager kernel. The options are those of `compile`.
 

@@ -45,12 +45,24 @@ class JITKernel(CompiledKernel):
     simulation: Findings | None = None
     """On a `"sim:"` target: what the simulator counted during the last call."""
 
-    def __init__(self, program: ir.Program, target: Target, options: Options, built: Built | None = None) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Takes the arguments of `tilelang.compile`."""
+        kernel = compile(*args, **kwargs)
+        self._start(kernel.prim_func, kernel.target, kernel._options, kernel._variant, kernel._warned)
+
+    @staticmethod
+    def _of(program: ir.Program, target: Target, options: Options, built: Built | None = None) -> JITKernel:
+        kernel = object.__new__(JITKernel)
+        kernel._start(program, target, options, built.variant(target) if built else None, set())
+        return kernel
+
+    def _start(
+        self, program: ir.Program, target: Target, options: Options, ready: variant.Variant | None, warned: set[Remark]
+    ) -> None:
         self.prim_func, self.target, self._options = program, target, options
         self._signature = signature_of(program)
-        self._warned: set[Remark] = set()
-        specialised = built.variant(target) if built else self._build(general=False)
-        super().__init__(target, specialised, functools.partial(self._build, general=True))
+        self._warned = warned
+        super().__init__(target, ready or self._build(general=False), functools.partial(self._build, general=True))
 
     @property
     def params(self) -> list[KernelParam]:
@@ -91,15 +103,16 @@ def compile(
     pass_configs: Mapping[Any, Any] | None = None,
     compile_flags: Flags = None,
     workspace_idx: OutIdx = None,
+    platform: str | None = None,
 ) -> JITKernel:
     """Compiles a `@T.prim_func` or a `tilelang.Program`.
 
     `out_idx` gives the positions of the parameters that each call allocates and returns. `verbose` prints the
-    kernel's report. `execution_backend` and `target_host` are accepted and have no effect. `workspace_idx` gives the
+    kernel's report. `execution_backend`, `target_host` and `platform` have no effect. `workspace_idx` gives the
     positions of those that it allocates for the kernel's own use.
     """
     try:
-        kernel = JITKernel(*request_of(func, out_idx, target, pass_configs, compile_flags, workspace_idx))
+        kernel = JITKernel._of(*request_of(func, out_idx, target, pass_configs, compile_flags, workspace_idx))
     except TileLangError as error:
         raise without_our_frames(error)  # noqa: B904
     if verbose:

@@ -140,12 +140,18 @@ def _solve(unknown: dict[str, ir.Var], tensors: Sequence[Tensor], program: ir.Pr
         return place.tensor in optional, place.of == "stride", not isinstance(place.formula, str)
 
     places.sort(key=doubt)
+    labels = {name: size.name for name, size in unknown.items()}
     while unknown:
         sources: dict[str, list[Source]] = {}
         for place in places:
             name, *others = names_in(place.formula).intersection(unknown) or {""}
             if name and not others and is_linear(place.formula, name):
                 sources.setdefault(name, []).append(place)
+        # A size that was made twice under one name is read from where its namesake stands alone.
+        for name, size in () if sources else unknown.items():
+            namesakes = [each for each in labels if labels[each] == size.name]
+            if alike := [place.model_copy(update={"formula": name}) for place in places if place.formula in namesakes]:
+                sources[name] = alike
         if not sources:
             raise KernelError(
                 f"no input tensor gives the dynamic size {next(iter(unknown.values())).name}",

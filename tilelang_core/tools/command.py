@@ -189,7 +189,7 @@ def _compiled(
     name, (program, target, options) = load(file, name, assignments(arguments, "--arg"))
     chosen = {_option_name(key): text for key, text in plugin_options.items() if text is not None}
     configs |= settings.pass_configs_for(target, chosen)
-    return name, JITKernel(program, target, settings.overlaid(options, target, configs, flags))
+    return name, JITKernel._of(program, target, settings.overlaid(options, target, configs, flags))
 
 
 @contextlib.contextmanager

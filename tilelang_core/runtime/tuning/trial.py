@@ -125,7 +125,7 @@ def _plugin_present(job: Job) -> Iterator[None]:
 
 
 def _prepare_build(job: Job) -> Callable[[], Built | None]:
-    return _plugin_present(job)(lambda: Built.of(JITKernel(*job.request)._variant))
+    return _plugin_present(job)(lambda: Built.of(JITKernel._of(*job.request)._variant))
 
 
 def _prepare_identify(device_type: str, index: int | None) -> Callable[[], tuple[str, str]]:
@@ -143,7 +143,7 @@ def _prepare_measure(job: Job, workload: Workload) -> Callable[[], Outcome]:
     if job.threads and job.threads != torch.get_num_threads():
         torch.set_num_threads(job.threads)
     with _plugin_present(job):
-        kernel = JITKernel(*job.request, job.built)
+        kernel = JITKernel._of(*job.request, job.built)
         device = devices.require(device_type_of(kernel.target), job.device_index)
     return functools.partial(_plugin_present(job)(_measure), job, workload, kernel, device)
 
