@@ -1,5 +1,6 @@
 """What is public stays so for good. Add a line to released/names.txt only on purpose, and never take one out."""
 
+import dataclasses
 import importlib
 import inspect
 import pkgutil
@@ -11,6 +12,7 @@ import typer
 
 import tilelang
 import tilelang.language as T
+from tilelang_core.plugin import hooks
 from tilelang_core.runtime.tuning.search import AutotuneResult
 from tilelang_core.runtime.tuning.settings import TrialSettings
 from tilelang_core.runtime.tuning.store import Trial
@@ -18,6 +20,17 @@ from tilelang_core.tools import command
 
 ROOT = Path(__file__).parents[2]
 LISTED = (Path(__file__).parent / "released" / "names.txt").read_text().splitlines()
+PLUGIN_MODULES = [
+    "plugin",
+    "ir",
+    "layout",
+    "dialect",
+    "emit",
+    "emit.library",
+    "lowering",
+    "simulate.semantics",
+    "simulate.host",
+]
 
 
 def shown(name, value):
@@ -80,6 +93,23 @@ def surface():
 
 def test_the_public_names_are_those_listed():
     assert surface() == LISTED
+
+
+def plugin_surface():
+    for name in PLUGIN_MODULES:
+        module = importlib.import_module(f"tilelang_core.{name}")
+        for member in sorted(module.__all__):
+            value = getattr(module, member)
+            yield shown(f"{name}.{member}", value)
+            if hasattr(value, "model_fields"):
+                yield from (f"{name}.{member}.{field}" for field in value.model_fields)
+            elif dataclasses.is_dataclass(value) and member != "Context":
+                yield f"{name}.{member}({', '.join(field.name for field in dataclasses.fields(value))})"
+    yield from (shown(name, hook) for name, hook in vars(hooks).items() if name.startswith("tilelang_"))
+
+
+def test_the_plugin_api_is_that_listed():
+    assert list(plugin_surface()) == (Path(__file__).parent / "released" / "plugin_names.txt").read_text().splitlines()
 
 
 def test_the_manual_has_every_flag_variable_keyword_and_member():

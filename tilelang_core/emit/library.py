@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from tilelang_core import ir
 
+__all__ = ["BITS_AS", "MOVE", "PHILOX", "conversions", "grid_barrier"]
+"""The part that plugins may use."""
+
 BITS_AS = """
 template <class To, class From> TL_FUNCTION To tl_bits_as(From value) {
   union { From from; To to; } both = {value};

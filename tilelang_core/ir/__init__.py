@@ -31,14 +31,11 @@ from tilelang_core.ir.dtypes import (
 from tilelang_core.ir.effects import accesses, own_accesses, reads, touches, writes
 from tilelang_core.ir.expr import (
     ARITY,
-    COMPARISONS,
     FALSE,
     FRAGMENT,
     GLOBAL,
-    INTEGER_OPS,
     LOCAL,
     ONE,
-    PREDICATES,
     SHARED,
     TRUE,
     ZERO,
@@ -72,16 +69,13 @@ from tilelang_core.ir.expr import (
 )
 from tilelang_core.ir.lowered import (
     RESIDENT_BLOCKS,
-    Advance,
     Await,
     Channel,
     Commit,
     Descriptor,
-    Drained,
     Fence,
     Kernel,
     Move,
-    Need,
     Open,
     Ring,
     Signal,
@@ -91,7 +85,7 @@ from tilelang_core.ir.lowered import (
     Wait,
 )
 from tilelang_core.ir.printer import show
-from tilelang_core.ir.program import BlockOrder, Launch, Program
+from tilelang_core.ir.program import Launch, Program
 from tilelang_core.ir.rewrite import (
     blocks_of,
     bound_by,
@@ -131,18 +125,28 @@ from tilelang_core.ir.stmt import (
     Scan,
     Stmt,
     Store,
-    ThreadMap,
     TileOp,
     While,
     when,
 )
-from tilelang_core.ir.verify import verify, verify_block
+
+# isort: split
+# The core's own, and no part of the plugin API.
+from tilelang_core.ir.expr import COMPARISONS as COMPARISONS
+from tilelang_core.ir.expr import INTEGER_OPS as INTEGER_OPS
+from tilelang_core.ir.expr import PREDICATES as PREDICATES
+from tilelang_core.ir.lowered import Advance as Advance
+from tilelang_core.ir.lowered import Drained as Drained
+from tilelang_core.ir.lowered import Need as Need
+from tilelang_core.ir.program import BlockOrder as BlockOrder
+from tilelang_core.ir.stmt import ThreadMap as ThreadMap
+from tilelang_core.ir.verify import verify as verify
+from tilelang_core.ir.verify import verify_block as verify_block
 
 __all__ = [
     "ARITY",
     "BFLOAT16",
     "BOOL",
-    "COMPARISONS",
     "DTYPES",
     "FALSE",
     "FLOAT4_E2M1",
@@ -162,10 +166,8 @@ __all__ = [
     "INT16",
     "INT32",
     "INT64",
-    "INTEGER_OPS",
     "LOCAL",
     "ONE",
-    "PREDICATES",
     "RESIDENT_BLOCKS",
     "SHARED",
     "TRUE",
@@ -178,12 +180,10 @@ __all__ = [
     "Access",
     "Accumulate",
     "Address",
-    "Advance",
     "Atomic",
     "Await",
     "Barrier",
     "Block",
-    "BlockOrder",
     "Buffer",
     "Call",
     "Channel",
@@ -194,7 +194,6 @@ __all__ = [
     "Copy",
     "DType",
     "Descriptor",
-    "Drained",
     "Expr",
     "Fence",
     "Fill",
@@ -209,7 +208,6 @@ __all__ = [
     "Load",
     "Mode",
     "Move",
-    "Need",
     "Op",
     "Open",
     "Operand",
@@ -226,7 +224,6 @@ __all__ = [
     "Store",
     "Team",
     "TeamBarrier",
-    "ThreadMap",
     "TileOp",
     "Var",
     "Wait",
@@ -268,8 +265,6 @@ __all__ = [
     "touches",
     "unflatten",
     "vars_in",
-    "verify",
-    "verify_block",
     "walk",
     "when",
     "writes",
