@@ -111,7 +111,7 @@ def test_loads_stay_in_flight_while_the_gemm_multiplies(clang):
 
 def test_a_spill_is_reported_with_its_remedy(clang):
     with pytest.warns(match=r"spills \d+ bytes .* use smaller tiles, or more threads"):
-        tilelang.compile(gemm.get_tir(128, 128, 32, bn=128, bk=16, threads=64), target="gfx1100")
+        tilelang.compile(gemm.get_tir(128, 80, 160, bn=80, bk=16, stages=1, threads=32), target="gfx1100")
 
 
 def test_without_mfma_there_is_only_fma(clang):

@@ -104,6 +104,17 @@ def test_names_that_metal_takes_for_macros(checked):
     assert checked(tilelang.compile(main, out_idx=0, target="host:metal"))().item() == 5
 
 
+def test_random_numbers(checked):
+    @T.prim_func
+    def main(Y: T.Tensor((32,), "uint32")):
+        with T.Kernel(1, threads=32):
+            T.rng_init(7)
+            Y[T.get_thread_binding()] = T.rng_rand()
+
+    got = checked(tilelang.compile(main, out_idx=0, target="host:metal"))()
+    assert got.tolist() == tilelang.compile(main, out_idx=0, target="reference")().tolist()
+
+
 def test_directed_rounding(checked):
     functions = [(f, mode) for f in (T.ieee_add, T.ieee_sub, T.ieee_mul) for mode in ("rn", "rz", "ru", "rd")]
 

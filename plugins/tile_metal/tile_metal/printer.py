@@ -172,6 +172,12 @@ class MetalPrinter(Printer):
         value = ir.Const(0, dtype) if stmt.op == "load" else stmt.value
         return f"{name}(({space} {element}*){self.arguments([ir.Address(stmt.buffer, stmt.indices), value])})"
 
+    def call(self, call: ir.Call) -> str:
+        if call.operation == _OPERATIONS.RANDOM_SEED:
+            # Where references have address spaces, clang does not bind one to a bare list.
+            return f"tl_stream = tl_random{{{self.arguments(call.args)}}}"
+        return super().call(call)
+
     def thread_operation(self, call: ir.Call) -> str:
         operation, args = call.operation, call.args
         if operation in _OPERATIONS.SHUFFLES:
