@@ -13,6 +13,7 @@ from tilelang_core.plugin.chip import MatrixInstruction, MatrixOperand
 
 Side = Literal["a", "b", "c"]
 SIDES: tuple[Side, ...] = ("a", "b", "c")
+_WORKING_REGISTERS = 32
 
 
 @dataclass(frozen=True)
@@ -101,9 +102,20 @@ def is_in_place(row: MatrixInstruction, gemm: ir.Gemm, side: Side) -> bool:
     return wanted.layout is None or (wanted.in_place and region(gemm, side).buffer.memory != ir.FRAGMENT)
 
 
-def tile(gemm: ir.Gemm, row: MatrixInstruction, threads: int) -> Tiling:
+def _within_registers(ctx: Context, row: MatrixInstruction) -> MatrixInstruction:
+    """A fragment can spill, but the part of it that one instruction takes must fit a thread's share of the core."""
+    if row.max_n is None or row.c.layout is None:
+        return row
+    groups = -(-ctx.launch.threads // row.threads) + (ctx.chip.producer is not None)
+    share = ctx.lanes.core_registers // (groups * row.threads * ctx.launch.min_blocks_per_core) // 8 * 8
+    words = row.c.layout.slots * ir.as_dtype(row.c.dtype).bits / 32
+    most = max(1, int((share - _WORKING_REGISTERS) / words)) * row.shape[1]
+    return row if most >= row.max_n else row.model_copy(update={"max_n": most})
+
+
+def tile(ctx: Context, gemm: ir.Gemm, row: MatrixInstruction, threads: int) -> Tiling:
     """The grid of units that leaves each the least work."""
-    row = row.adapt(gemm) if row.adapt else row
+    row = _within_registers(ctx, row.adapt(gemm) if row.adapt else row)
     units = threads // row.threads
     by_rows = gemm.policy == "rows" or gemm.a.buffer.memory == ir.FRAGMENT or row.max_n is not None
 
@@ -121,7 +133,7 @@ def tile(gemm: ir.Gemm, row: MatrixInstruction, threads: int) -> Tiling:
 def tiling_of(ctx: Context, gemm: ir.Gemm, team: Threads) -> Tiling:
     """The tiling of a gemm that has been placed."""
     rows = (*ctx.chip.matrix_instructions, *scalar_rows())
-    return tile(gemm, next(row for row in rows if row.name == gemm.instruction), team.size)
+    return tile(ctx, gemm, next(row for row in rows if row.name == gemm.instruction), team.size)
 
 
 @functools.cache

@@ -83,13 +83,13 @@ def _refusal(ctx: Context, gemm: ir.Gemm, row: MatrixInstruction, team: Threads)
         if team.first % row.threads or team.size % row.threads:
             return f"it needs whole, aligned groups of {row.threads} threads"
         in_place = [side for side in matrix.SIDES if matrix.is_in_place(row, gemm, side)]
-        if in_place and not matrix.tile(gemm, row, team.size).is_exact:
+        if in_place and not matrix.tile(ctx, gemm, row, team.size).is_exact:
             sizes, shape = ("×".join(map(str, extents)) for extents in (gemm.sizes, row.shape))
             return f"{sizes} does not divide evenly into its {shape} among {team.size} threads"
         for side in in_place:
             if matrix.region(gemm, side).buffer.dtype != matrix.operand(row, side).dtype:
                 return f"it would read {side.upper()} from memory as {matrix.operand(row, side).dtype}"
-    return row.refuses(ctx, matrix.tile(gemm, row, max(team.size, row.threads))) if row.refuses else None
+    return row.refuses(ctx, matrix.tile(ctx, gemm, row, max(team.size, row.threads))) if row.refuses else None
 
 
 def _place(ctx: Context, gemm: ir.Gemm, team: Threads) -> list[ir.Stmt]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import nvidia
 import pytest
+import torch
 
 import tilelang
 import tilelang.language as T
@@ -140,3 +141,12 @@ def product(dtype, result, k_major):
                 C[y * 64 + i, x * 64 + j] = T.max(c[i, j], 0)
 
     return main
+
+
+@pytest.mark.parametrize(("bm", "bn", "threads"), [(192, 256, 384), (256, 160, 512), (320, 128, 640)])
+def test_wide_products_build_where_threads_have_few_registers(bm, bn, threads):
+    program = plain_kernels.gemm.get_tir(bm, bn, 128, bm=bm, bn=bn, stages=2, threads=threads)
+    built = tilelang.compile(program, target="sm_90a")
+    assert "wgmma" in built.get_kernel_source()
+    a, b = torch.randint(-2, 3, (bm, 128)).half(), torch.randint(-2, 3, (128, bn)).half()
+    assert torch.equal(tilelang.compile(program, -1, target="sim:sm_90a")(a, b), a @ b)
