@@ -134,3 +134,32 @@ def test_tiles_may_take_the_bytes_that_a_broadcast_would_reserve():
     expected = x - x[:, :64].amax(1, keepdim=True)
     kernel(x)
     assert torch.equal(x, expected) and "TROWEXPAND" not in kernel.get_kernel_source()
+
+
+def test_any_part_of_an_accumulator_can_be_copied():
+    @T.prim_func
+    def main(A: T.Tensor((32, 32), "float16"), top: T.int32, C: T.Tensor((2, 5), "float")):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((32, 32), "float16"), T.alloc_fragment((32, 32), "float")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            T.copy(c[top, 3:8], C[0, :])
+            T.copy(c[top : top + 5, 17], C[1, :])
+
+    a = torch.randint(-3, 4, (32, 32)).float()
+    result = tilelang.compile(main, out_idx=-1, target="sim:ascend")(a.half(), 9)
+    assert torch.equal(result, torch.stack([(a @ a)[9, 3:8], (a @ a)[9:14, 17]]))
+
+
+def test_an_operand_that_is_never_loaded_is_zero():
+    @T.prim_func
+    def main(A: T.Tensor((16, 16), "float16"), loads: T.int32, C: T.Tensor((16, 16), "float")):
+        with T.Kernel(1):
+            a, c = T.alloc_fragment((16, 16), "float16"), T.alloc_fragment((16, 16), "float")
+            if loads > 0:
+                T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            T.copy(c, C)
+
+    kernel = tilelang.compile(main, out_idx=-1, target="sim:ascend")
+    assert [kernel(torch.ones(16, 16).half(), loads).unique().item() for loads in (0, 1)] == [0, 16]

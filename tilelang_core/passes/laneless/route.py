@@ -13,7 +13,7 @@ from collections import defaultdict
 from tilelang_core import ir
 from tilelang_core.errors import UnsupportedError
 from tilelang_core.ir import pipes
-from tilelang_core.passes import matrix, normalise
+from tilelang_core.passes import dataflow, matrix, normalise
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.laneless import tiles
 from tilelang_core.plugin.chip import MatrixInstruction
@@ -84,7 +84,10 @@ class _Router:
             if buffer.dtype == c.dtype or all(stmt in gemms or isinstance(stmt, ir.Copy) for stmt, _ in users):
                 return dataclasses.replace(buffer, memory=c.memories[0], dtype=ir.as_dtype(c.dtype))
         wanted = {self.wanted(stmt, access.region) for stmt, access in users if not access.writes}
-        if len(wanted) == 1 and (memory := wanted.pop()) != self.bench:
+        needs_zeros = (
+            buffer.memory == ir.FRAGMENT and not self.ctx.launch.dialect and dataflow.needs_old_value(body, buffer)
+        )
+        if len(wanted) == 1 and not needs_zeros and (memory := wanted.pop()) != self.bench:
             home = dataclasses.replace(buffer, memory=memory)
             loads = ir.substitute(tuple(writers), {buffer: home})
             if all(isinstance(load, ir.Copy) and self.can_load(load) for load in loads):
@@ -120,6 +123,12 @@ class _Router:
             ir.GLOBAL,
             *(r.source for r in self.chip.copy_instructions if r.destination == ir.GLOBAL),
         )
+        if leaves and src.memory not in self.reachable and self.is_awkward_part(copy.src):
+            corner, lead = (*copy.src.origin[:-2], ir.ZERO, ir.ZERO), copy.src.extents[:-2]
+            whole = ir.Region(src, corner, (*lead, *src.shape[-2:]))
+            held = ir.Buffer(src.name, src.shape[-2:], src.dtype, self.bench)
+            part = dataclasses.replace(copy, src=ir.Region(held, copy.src.origin[-2:], copy.src.extents[-2:]))
+            return [*self.ship(ir.Copy(whole, ir.Region.whole(held), span=copy.span)), *self.ship(part)]
         shipped = any(buffer in self.ctx.workspaces for buffer in (src, dst)) or isinstance(copy, pipes.PaddedCopy)
         if shipped or not (plain and leaves and ir.is_constant(copy.src.shape)):
             ends = (f"{ir.show(side)} in {side.buffer.memory}" for side in (copy.src, copy.dst))
@@ -144,6 +153,13 @@ class _Router:
             for core in range(cores if far in (half.src, half.dst) else 1)
         )
         return [stmt for half in halves for stmt in self.ship(half)]
+
+    def is_awkward_part(self, region: ir.Region) -> bool:
+        """Whether it is part of a matrix that could leave its memory only whole."""
+        if not tiles.is_matrix(region) or tiles.is_whole_matrix(region):
+            return False
+        dense = ir.Region.whole(ir.Buffer("workspace", region.shape, region.buffer.dtype, ir.GLOBAL))
+        return not (ir.is_constant(region.shape) and tiles.direct(self.ctx, ir.Copy(region, dense)))
 
     def workspace(self, name: str, shape: tuple[ir.Expr, ...], dtype: ir.DType, cores: int) -> ir.Region:
         """This block's part of a new global buffer, or with several `cores` this core's."""
