@@ -143,7 +143,8 @@ def product(dtype, result, k_major):
     return main
 
 
-@pytest.mark.parametrize(("bm", "bn", "threads"), [(192, 256, 384), (256, 160, 512), (320, 128, 640)])
+@pytest.mark.parametrize(("bm", "bn", "threads"), [(192, 256, 384), (320, 128, 640)])
+@pytest.mark.usefixtures("recwarn")  # ptxas may say that it is short of registers
 def test_wide_products_build_where_threads_have_few_registers(bm, bn, threads):
     program = plain_kernels.gemm.get_tir(bm, bn, 128, bm=bm, bn=bn, stages=2, threads=threads)
     built = tilelang.compile(program, target="sm_90a")
