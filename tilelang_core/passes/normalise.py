@@ -52,6 +52,11 @@ def _decide(ctx: Context, stmt: ir.Stmt) -> ir.Block | None:
             return ()
     if isinstance(stmt, ir.TileOp) and any(ir.ZERO in region.extents for region, writes in stmt.operands() if writes):
         return ()
+    if isinstance(stmt, ir.While) and any(load.buffer.memory != ir.LOCAL for load in ir.loads_in(stmt.condition)):
+        # What orders the condition's loads goes at the end of the body, which a `continue` would skip.
+        continues = any(isinstance(inner, ir.Jump) and inner.kind == "continue" for inner in ir.walk(stmt.body))
+        test = ir.If(ir.negate(stmt.condition), (ir.Jump("break"),))
+        return (ir.While(ir.TRUE, (test, *stmt.body)),) if continues else None
     if isinstance(stmt, ir.If):
         if ctx.prover.proves(stmt.condition):
             return stmt.then

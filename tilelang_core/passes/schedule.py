@@ -190,7 +190,8 @@ def _prefetch(ctx: Context, loop: ir.For, tiles: list[ir.Buffer]) -> ir.Block:
     steady = (ir.Need(tuple(storage.values()), engine=reader), *ordered, ir.Advance(ring))
     prologue = [stmt for first in range(distance) for stmt in load(ir.Const(first, loop.var.dtype), first)]
     pipelined = dataclasses.replace(loop, extent=count, body=ir.located(steady, loop))
-    result = (*opening, *prologue, pipelined, ir.Drained(ring))
+    is_reloaded = any(isinstance(stmt, ir.Copy) and stmt.dst.buffer in storage.values() for stmt in ir.walk(work))
+    result = (*opening, *prologue, pipelined, *(() if is_reloaded else (ir.Drained(ring),)))
     ctx.prover.learn(result)
     return result
 

@@ -213,6 +213,7 @@ class _Synchroniser:
         if state and _sync_count(body) > _sync_count(self.iterate(loop, {}, team)[0]):
             settled = [key for key in self.inside(loop.body, team) if key.buffer.storage not in self.ctx.versions]
             steps, state = self.order(settled, state, team)
+            state = self.record(self.footprints.of(loop, team), state)
             body, left = self.iterate(loop, state, team)
         result: ir.Block = (dataclasses.replace(loop, body=body),)
         if isinstance(loop, ir.For) and self.ctx.prover.bounds(loop.extent)[0] > 0:

@@ -37,7 +37,9 @@ def _forward(block: ir.Block, followed: set[ir.Buffer], known: _Known) -> ir.Blo
             result += ir.Let(name, stmt.value, span=stmt.span), dataclasses.replace(stmt, value=name)
             known = {**known, stmt.buffer[stmt.indices]: name}
             continue
-        if isinstance(stmt, ir.For) and stmt.stages and ir.loads_in(stmt.extent):
+        if isinstance(stmt, ir.For) and any(
+            stmt.stages or load.buffer.memory == ir.FRAGMENT for load in ir.loads_in(stmt.extent)
+        ):
             trips = ir.Var("trips", stmt.extent.dtype)
             result.append(ir.Let(trips, stmt.extent, span=stmt.span))
             stmt = dataclasses.replace(stmt, extent=trips)

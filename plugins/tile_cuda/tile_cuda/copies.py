@@ -45,7 +45,8 @@ def predicate_loads(ctx: Context, body: ir.Block) -> ir.Block:
         if not isinstance(branch, ir.If) or branch.otherwise or not all(map(is_load, ir.walk(branch.then))):
             return None
         # The operands are now computed either way, so they may read nothing but variables.
-        if any(load.buffer.memory != ir.LOCAL for load in ir.loads_in(*ir.walk([branch]))):
+        loads = ir.loads_in(*ir.walk([branch]))
+        if any(load.buffer.memory != ir.LOCAL or not ir.is_constant(load.indices) for load in loads):
             return None
         calls = (call for call in ir.walk(branch.then) if isinstance(call, ir.Call))
         changed: dict[ir.Stmt, ir.Stmt] = {

@@ -13,6 +13,7 @@ from tilelang_core.ir.facts import Facts
 from tilelang_core.layout import tables
 from tilelang_core.passes import addressing, dataflow
 from tilelang_core.passes.context import Context
+from tilelang_core.passes.lower import vectorise
 
 _LONGEST = 64
 _MEMORIES = (ir.GLOBAL, ir.SHARED)
@@ -81,12 +82,11 @@ def _around_inner_loops(ctx: Context, loop: ir.For) -> list[ir.Stmt]:
 
 def _variables_of_each_lane(loop: ir.For) -> list[ir.Buffer] | None:
     """The variables that the loop writes, if none carries anything from one lane to the next."""
-    buffers = ir.buffers_in(loop.body)
-    written = (region for region, writes in ir.accesses(loop.body) if writes and loop.var not in ir.vars_in(region))
-    variables = list(dict.fromkeys(region.buffer for region in written if region.buffer.storage.memory == ir.LOCAL))
+    buffers, variables = ir.buffers_in(loop.body), vectorise.common_to_lanes(loop.body, loop.var)
     for variable in variables:
         is_viewed = any(other is not variable and other.storage is variable.storage for other in buffers)
-        if is_viewed or variable.size is not ir.ONE or dataflow.needs_old_value(loop.body, variable) is not False:
+        is_scalar = variable.storage.memory == ir.LOCAL and variable.size is ir.ONE and not is_viewed
+        if not is_scalar or dataflow.needs_old_value(loop.body, variable) is not False:
             return None
     shapes_a_tensor = any(isinstance(stmt, ir.Let) and stmt.var in ir.vars_in(buffers) for stmt in loop.body)
     return None if shapes_a_tensor else variables
@@ -104,6 +104,8 @@ def _in_runs(ctx: Context, loop: ir.Stmt) -> ir.Block:
         is_known = region.buffer.memory in _MEMORIES and not dataflow.depends_on(
             (region.origin, region.buffer.pointer), inner
         )
+        # The run is loaded whatever conditions the element is under, and only tensors can be read anywhere.
+        is_known &= all(load.buffer.memory == ir.GLOBAL for load in ir.loads_in(region.origin))
         if is_known and (found := _start_and_offset(ctx, element, lane)):
             groups[found[0], writes][element] = found[1]
     before: list[ir.Stmt] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 from tilelang_core import ir
@@ -37,6 +38,17 @@ def _orders_memory(stmt: ir.Stmt) -> bool:
     return is_warp_barrier or isinstance(stmt, ir.Barrier) or (isinstance(stmt, ir.Atomic) and stmt.order != "relaxed")
 
 
+def common_to_lanes(body: ir.Block, lane: ir.Var) -> list[ir.Buffer]:
+    """The buffers in which one lane may see what another has left. A sum that one statement adds to does not count."""
+    users = Counter(
+        buffer for stmt in ir.walk(body) for buffer in {a.region.buffer.storage for a in ir.own_accesses(stmt)}
+    )
+    written = (
+        region.buffer for region, writes in ir.accesses(body) if writes and lane not in ir.vars_in(region.origin)
+    )
+    return list(dict.fromkeys(b for b in written if b.storage.memory == ir.LOCAL or users[b.storage] > 1))
+
+
 class _Vector:
     def __init__(self, ctx: Context, lane: ir.Var, length: int) -> None:
         self.ctx, self.lane, self.length = ctx, lane, length
@@ -53,16 +65,13 @@ class _Vector:
         varying = dataflow.tainted(body, [self.lane, *ir.writes(body)], results=True)
         hoisted = tuple(stmt for stmt in body if isinstance(stmt, ir.Let) and stmt.var not in varying)
         body = tuple(stmt for stmt in body if stmt not in hoisted)
-        carries_state = any(
-            writes and region.buffer.memory == ir.LOCAL and self.lane not in ir.vars_in(region.origin)
-            and region.buffer.storage.memory != ir.FRAGMENT
-            for region, writes in ir.accesses(body)
-        )  # fmt: skip
         match body:
             case (ir.If() as branch,) if not dataflow.depends_on(branch, varying - {self.lane}):
                 return (*hoisted, *self.branch(branch))
             case (ir.For() as loop,) if not (
-                dataflow.depends_on(loop, varying) or carries_state or dataflow.leaves_early(loop.body)
+                dataflow.depends_on(loop, varying)
+                or common_to_lanes(body, self.lane)
+                or dataflow.leaves_early(loop.body)
             ):
                 return (*hoisted, dataclasses.replace(loop, body=self.block(loop.body)))
         return (*hoisted, *self.straight(body))
