@@ -163,3 +163,20 @@ def test_an_operand_that_is_never_loaded_is_zero():
 
     kernel = tilelang.compile(main, out_idx=-1, target="sim:ascend")
     assert [kernel(torch.ones(16, 16).half(), loads).unique().item() for loads in (0, 1)] == [0, 16]
+
+
+def test_the_cube_need_not_follow_a_variable_that_it_has_done_with():
+    @T.prim_func
+    def main(A: T.Tensor((32, 16), "float16"), C: T.Tensor((16, 16), "float")):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((16, 16), "float16"), T.alloc_fragment((16, 16), "float")
+            first, row = T.alloc_shared(16, "float"), T.alloc_var("int32", 16)
+            T.copy(A[row, 0], a)
+            T.gemm(a, a, c, clear_accum=True)
+            T.copy(A[0, :], first)
+            row = T.cast(first[0], "int32")
+            for i, j in T.Parallel(16, 16):
+                C[i, j] = c[i, j] + row
+
+    result = tilelang.compile(main, out_idx=-1, target="sim:ascend")(torch.full((32, 16), 2).half())
+    assert result.unique().tolist() == [16 * 2 * 2 + 2]

@@ -8,7 +8,7 @@ from typing import Any
 from tilelang_core import ir
 from tilelang_core.errors import UnsupportedError
 from tilelang_core.ir import pipes
-from tilelang_core.passes import allocate
+from tilelang_core.passes import allocate, dataflow
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.laneless import prepare, tiles
 from tilelang_core.passes.lower import roles
@@ -21,13 +21,29 @@ def split_cores(ctx: Context, body: ir.Block) -> ir.Block:
     for role in dict.fromkeys(engine.role for engine in ctx.chip.engines):
         own = _program(ctx, body, role)
         if role != main:
-            own = ir.substitute(own, {ctx.thread: ir.ZERO})
+            own = ir.substitute(_program(ctx, _without_dead_stores(own), role), {ctx.thread: ir.ZERO})
             _require_no_workbench(ctx, own, role)
         elif own and alone and ctx.cores.count > 1:
             own = (ir.If(ir.equal(ctx.thread, 0), own, _program(ctx, body, role, only=pipes.Post | pipes.Take)),)
         if own:
             teams.append(ir.Team(0, ctx.cores.count if role == main else 1, own, role, span=ctx.launch.span))
     return tuple(teams)
+
+
+def _without_dead_stores(body: ir.Block) -> ir.Block:
+    """A core may need a variable's early values, and be unable to work out its later ones."""
+
+    def name_extent(stmt: ir.Stmt) -> ir.Block | None:
+        if not isinstance(stmt, ir.For) or not ir.loads_in(stmt.extent):
+            return None
+        count = ir.Var("count", stmt.extent.dtype)
+        return ir.Let(count, stmt.extent), dataclasses.replace(stmt, extent=count)
+
+    body = ir.rewrite(body, stmt=name_extent)
+    stores = ((stmt, path) for stmt, path in dataflow.paths(body) if isinstance(stmt, ir.Store))
+    live = {stmt for stmt, path in stores if dataflow.is_live_after(path, stmt.buffer.storage)}
+    rest = ir.rewrite(body, stmt=lambda stmt: () if isinstance(stmt, ir.Store) and stmt not in live else None)
+    return body if rest == body else _without_dead_stores(rest)
 
 
 def _require_no_workbench(ctx: Context, body: ir.Block, role: str) -> None:
