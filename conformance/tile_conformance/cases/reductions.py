@@ -201,3 +201,16 @@ def test_a_running_sum_of_sums(trial, rng, update):
     sums, weights = x.sum(2), np.array([27, 9, 3, 1])
     expected = {"scaled": 405 + weights @ sums, "squared": 405 + weights @ sums**2, "restarted": 63 + [3, 1] @ sums[2:]}
     same(trial.run(main, X=x)["Y"], expected[update])
+
+
+@cases("rows", [7, 9], quick=0, base=True)
+def test_a_narrowing_maximum_of_columns_reaches_the_last_rows(trial, rows):
+    @T.prim_func
+    def main(X: T.Tensor((rows, 7), "float32"), Y: T.Tensor((7,), "float16")):
+        with T.Kernel(1, threads=32):
+            tile, top = T.alloc_fragment((rows, 7), "float32"), T.alloc_fragment((7,), "float16")
+            T.copy(X, tile)
+            T.reduce_max(tile, top, dim=0)
+            T.copy(top, Y)
+
+    same(trial.run(main, X=np.eye(rows, 7, 7 - rows) * np.arange(1, 8))["Y"], np.arange(1, 8))

@@ -15,7 +15,7 @@ from tile_conformance.programs import hazards, orderings, statements
 from tile_conformance.programs.draft import INPUTS, LARGEST_INDEX, Dice, Draft, Limits
 from tile_conformance.programs.operands import Operands, listed
 
-_STEPS, _DEEPEST = 14, 2
+_STEPS, _DEEPEST = 12, 2
 _KINDS = (*statements.KINDS, *hazards.KINDS, *orderings.KINDS)
 _GRIDS = ((1,), (1,), (2,), (1,), (3,), (3,), (2, 2), (1, 2, 2))
 _ROUND_SIZES = ((64,) * 7 + (128,), (32, 16, 16, 64), (32, 16, 32))
@@ -117,13 +117,13 @@ def _interrupted(ops: Operands, steps: list[bytes], depth: int) -> None:
     draft, dice = ops.draft, ops.dice
     if draft.is_split:
         return _block(draft, steps, depth)
-    kept = ops.source()
-    with _counting(ops, depth):
-        with _maybe(ops, f"if {dice.pick(['True', ops.condition()])}"):
-            with _counting(ops, depth + _DEEPEST) if dice.one_in(2) else contextlib.nullcontext():
-                ops.load(kept)
+    kept = ops.load(ops.new(ops.shape(), memories=["shared", "shared", "fragment"]))
+    with _maybe(ops, f"for round{depth} in T.serial(3)", 3):
+        with _maybe(ops, f"if {dice.pick([f'round{depth} < 3 + b', 'True', ops.condition()])}"):
+            with _counting(ops, depth):
+                statements.store(ops, ops.load(kept))
                 _block(draft, steps, depth)
-            statements.leave_round(ops)
+            draft.write(f"if round{depth} == {dice.pick([2, 1])}: {dice.pick(['break', 'continue'])}")
         draft.write(f"T.clear({kept})")
     kept.is_unread = True
     return None

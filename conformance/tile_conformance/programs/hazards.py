@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tile_conformance.programs.draft import LARGEST_INDEX
+from tile_conformance.programs.draft import LARGEST_INDEX, LARGEST_INPUT
 from tile_conformance.programs.operands import WIDE, Operands, axes_of, element, listed, parallel
 from tile_conformance.programs.statements import Statement
 
@@ -33,6 +33,19 @@ def several_stores(ops: Operands) -> None:
         draft.write(f"{y} -= held")
     draft.grow(second, lambda: 9 * (first.bound + LARGEST_INDEX))
     draft.grow(first, lambda: second.bound)
+
+
+def in_pairs(ops: Operands) -> None:
+    """An iteration rewrites two neighbours, perhaps from one another, with a value that two iterations share."""
+    draft, dice = ops.draft, ops.dice
+    tile = ops.source(lambda tile: min(tile.shape[1:], default=0) > 1, lambda: ops.new(draft.sizes[:2]))
+    even, odd = f"{tile}[i, 2 * j]", f"{tile}[i, 2 * j + 1]"
+    shared = f"{draft.input(tile.dtype)}[i, {ops.corner(tile.shape[1])} + j // 2]"
+    with draft.under(parallel(axes_of((tile.shape[0], tile.shape[1] // 2)))):
+        draft.write(f"held = {even}")
+        draft.write(f"{even} = {odd}")
+        draft.write(f"{odd} = {dice.pick(['held', 'held', even])} - {shared}")
+    draft.grow(tile, lambda: tile.bound + LARGEST_INPUT)
 
 
 def by_each_thread(ops: Operands) -> None:
@@ -123,5 +136,5 @@ def name_a_scalar(ops: Operands) -> None:
 
 KINDS: list[Statement] = [
     *(several_stores, by_each_thread) * 2,
-    *(through_a_view, through_global_memory, with_a_reducer, name_a_scalar),
+    *(in_pairs, through_a_view, through_global_memory, with_a_reducer, name_a_scalar),
 ]

@@ -21,29 +21,36 @@ def guarded_loads(ops: Operands) -> None:
         arms = [f"if {guard}"]
         source.is_unread = False
     else:
-        x = f"{draft.input(result.dtype)}[{first}, {ops.corner(across)} + {last}]"
-        guard = dice.pick([ops.condition(), ops.condition(), f"{first} < {ops.scalar()} * 4"])
-        arms = [f"if {guard}", dice.pick(["else", f"if {ops.condition()}"])]
+        x = f"{draft.input(result.dtype)}[{first}, {dice.pick(['0', ops.corner(across)])} + {last}]"
+        guard = dice.pick([ops.condition(), ops.condition(), "n == 0", f"{first} < {ops.scalar()} * 4"])
+        arms = [f"if {guard}", dice.pick(["else", "else", f"if {ops.condition()}"])]
+    uses = [f"{y} += {x}", f"for r in T.serial(2): {y} -= {x}"]
     with draft.under(parallel(axes)):
-        for arm in arms:
+        if not dice.one_in(3):
+            draft.write(f"{y} += 1")
+        for arm, use in zip(arms, dice.pick([uses, uses, uses[::-1], [f"{y} = {x}", uses[0]]]), strict=False):
             with draft.under(arm):
-                draft.write(dice.pick([f"{y} += {x}", f"for r in T.serial(2): {y} -= {x}", f"{y} = {x}"]))
-    draft.grow(result, lambda: result.bound + 4 * LARGEST_INPUT)
+                draft.write(use)
+    draft.grow(result, lambda: result.bound + 1 + 4 * LARGEST_INPUT)
 
 
 def across_a_barrier(ops: Operands) -> None:
-    """Threads swap rows through shared memory, in a loop that a compiler would like to widen."""
+    """Threads swap rows through a tensor, in a loop that a compiler would like to widen."""
     draft, dice = ops.draft, ops.dice
     if draft.is_split or not draft.limits.has_lanes:
         return
-    rows = min(dice.pick(draft.sizes), draft.threads)
-    board, result = (ops.new((rows, 4), ["float32"], ["shared"]) for _ in range(2))
-    if board.memory == result.memory == "shared":
-        with draft.under(f"for r in T.{dice.pick(['vectorized', 'unroll'])}(4)"):
-            draft.write(f"if tx < {rows}: {board}[tx, r] = {draft.input('float32')}[tx, {ops.corner(4)} + r]")
-            draft.write("T.sync_threads()")
-            draft.write(f"if tx < {rows}: {result}[tx, r] = {board}[{rows - 1} - tx, r]")
-        draft.grow(result, lambda: LARGEST_INPUT)
+    board, out = (draft.output((draft.blocks, draft.threads, 4), "float32") for _ in range(2))
+    steps = [
+        f"{board}[b, tx, r] = {draft.input('float32')}[tx, {ops.corner(4)} + r]",
+        "T.sync_threads()",
+        f"{out}[b, tx, r] = {board}[b, {draft.threads - 1} - tx, r]",
+    ]
+    cut = dice.pick([1, 2, 3])
+    for part in filter(None, (steps[:cut], steps[cut:])):
+        with draft.under("for r in T.vectorized(4)"):
+            for line in part:
+                draft.write(line)
+    draft.write("T.sync_threads()")
 
 
 def mixed_atomics(ops: Operands) -> None:
