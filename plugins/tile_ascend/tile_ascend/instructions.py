@@ -154,7 +154,7 @@ class Writer:
         element = "int32_t" if tensor.buffer.dtype == ir.UINT32 else _type(tensor.buffer.dtype)
         name = self.vector(tile, element) if tile.buffer.memory == "UB" else self.matrix(tile, (rows, columns))
         offset = self.printer.offset(tensor.buffer, tensor.origin) * tensor.buffer.dtype.bytes
-        start = f"{self.printer.name(tensor.buffer.storage)} + {self.expr(offset, 12)}"
+        start = f"{self.printer.start(tensor.buffer)} + {self.expr(offset, 12)}"
         self.call("TL_TENSOR", "tl_tensor", start, *map(self.expr, (rows, columns, pitch)), element)
         options = ""
         if isinstance(copy, pipes.Transfer):

@@ -88,8 +88,13 @@ class PtoPrinter(Printer):
         ]
         return ir.total(ir.cast(index, wide) * ir.cast(step, wide) for index, step in zip(indices, steps, strict=True))
 
+    def start(self, buffer: ir.Buffer) -> str:
+        """The first byte of its storage."""
+        pointer = buffer.storage.pointer
+        return self.name(buffer.storage) if pointer is None else f"(__gm__ uint8_t*)({self.expr(pointer)})"
+
     def element(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> str:
-        name, position = self.name(buffer.storage), self.expr(self.offset(buffer, indices))
+        name, position = self.start(buffer), self.expr(self.offset(buffer, indices))
         if buffer.memory == ir.LOCAL:
             return (
                 f"(({self.type(buffer.dtype)}*)&{name})[{position}]"

@@ -72,9 +72,24 @@ def _program(ctx: Context, body: ir.Block, role: str, only: Any = ir.Stmt) -> ir
     while True:
         program = project(body)
         used = {part.storage if isinstance(part, ir.Buffer) else part for part in ir.parts(*ir.walk(program))}
+        used |= ir.vars_in([part for part in used if isinstance(part, ir.Buffer)])
         if used <= needed:
-            return ir.clone(program)
+            return _cloned(program)
         needed |= used
+
+
+def _cloned(program: ir.Block) -> ir.Block:
+    """With variables of its own, also those that give a tensor its address and shape."""
+    copy = ir.clone(program)
+    pairs = zip(ir.walk(program), ir.walk(copy), strict=True)
+    fresh = {old: new for both in pairs for old, new in zip(*map(ir.bound_by, both), strict=True)}
+    tensors: dict[ir.Buffer, ir.Buffer] = {}
+    for tensor in dict.fromkeys(each for buffer in ir.buffers_in(copy) for each in (buffer.storage, buffer)):
+        if tensor.base in tensors or not ir.vars_in(tensor).isdisjoint(fresh):
+            shape, strides, pointer = ir.substitute((tensor.shape, tensor.strides, tensor.pointer), fresh)
+            base = tensor.base and tensors.get(tensor.base, tensor.base)
+            tensors[tensor] = dataclasses.replace(tensor, shape=shape, strides=strides, pointer=pointer, base=base)
+    return ir.substitute(copy, tensors)
 
 
 def _concrete(ctx: Context, body: ir.Block) -> ir.Block:

@@ -97,7 +97,7 @@ class Core(Interpreter):
         return self.pipes[engine]
 
     def array(self, buffer: ir.Buffer) -> Value:
-        if buffer not in self.arrays:
+        if buffer not in self.arrays or buffer.storage.pointer is not None:
             shape, steps = ([self.number(each) for each in side] for side in (buffer.shape, buffer.steps))
             size, memory, start = buffer.dtype.bytes, self.chip.memory(buffer.memory), 0
             reach = (sum((n - 1) * step for n, step in zip(shape, steps, strict=True)) + 1) * size
@@ -110,6 +110,12 @@ class Core(Interpreter):
                 octets = self.octets[memory.name]
             elif buffer.memory == ir.LOCAL:
                 octets = self.local_bytes(buffer.storage)
+            elif buffer.storage.pointer is not None:
+                address = np.array([self.number(buffer.storage.pointer)])
+                found = host_memory.follow(address, reach) if math.prod(shape) else (np.empty(0, np.uint8),)
+                if found is None:
+                    self.fail(f"the pointer of {buffer.name} does not lead to host memory of that size")
+                octets = found[0]
             elif buffer.storage in self.launch.tensors:
                 octets = self.launch.tensors[buffer.storage]
             else:
