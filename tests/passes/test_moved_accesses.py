@@ -85,6 +85,17 @@ def a_run_is_looked_up_under_a_condition(A, Counts, Out):
         Out[i, j] = A[rows[i], j // 2] if i < 32 else 0
 
 
+@T.macro
+def all_threads_update_shared_elements_in_place(A, Counts, Out):
+    counts, tx = T.alloc_shared(128, "int32"), T.get_thread_binding()
+    T.copy(Counts, counts)
+    counts[31] += counts[0]
+    counts[tx] = counts[127 - tx] * 2
+    if tx >= 64:
+        counts[5] += 1
+    T.copy(counts, Out[0:128, 0])
+
+
 @pytest.mark.parametrize("target", ["sim:sm_80", "sim:sm_90a"])
 @pytest.mark.parametrize("name", [name for name, value in list(globals().items()) if hasattr(value, "__wrapped__")])
 def test_it_is_right_where(name, target):
@@ -99,3 +110,13 @@ def test_it_is_right_where(name, target):
     tilelang.compile(main, target=target)(*inputs, ours)
     tilelang.compile(main, target="reference")(*inputs, expected)
     assert expected.any() and torch.equal(ours, expected)
+
+
+def test_all_threads_updating_one_element_of_a_tensor_is_a_warning():
+    @T.prim_func
+    def main(Counts: COUNTS):
+        with T.Kernel(4) as block:
+            Counts[block] += 1
+
+    with pytest.warns(tilelang.TileLangWarning, match="every thread updates this element of Counts"):
+        tilelang.compile(main, target="sim:sm_80")

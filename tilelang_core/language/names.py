@@ -54,6 +54,8 @@ def _outlives(value: object, kind: ScopeKind) -> bool:
 
 
 def _not_carried(name: str, old: object, new: object) -> None:
+    if isinstance(old, Buffer) and is_scalar(new):
+        return  # The name is only reused.
     cause = f"`{name}` is read and then assigned in a run-time loop, but every iteration sees its first value."
     if is_scalar(new) and not is_run_time(new) and not is_run_time(old):
         raise invalid(cause, _USE_A_VARIABLE.format(name, "loop"))

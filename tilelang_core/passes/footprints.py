@@ -121,7 +121,8 @@ class Footprints:
             return None
         if isinstance(stmt, ir.Parallel):
             # A loop with one store may become an instruction in which lanes move one another's elements.
-            if len(stmt.body) == 1 and ctx.chip.row_moves and buffer.storage in ctx.layouts:
+            is_move = len(stmt.body) == 1 and _may_move_rows(stmt.body[0], buffer.storage)
+            if is_move and ctx.chip.row_moves and buffer.storage in ctx.layouts:
                 return None
             loop_vars, layout = stmt.vars, ctx.loop_layouts[stmt.vars]
         else:
@@ -170,6 +171,10 @@ class Footprints:
             meet = (first != _NOBODY) & (second != _NOBODY)
             self._shared_elements[key] = bool((meet & ((first != second) | (first == _SEVERAL))).any())
         return self._shared_elements[key]
+
+
+def _may_move_rows(stmt: ir.Stmt, tile: ir.Buffer) -> bool:
+    return isinstance(stmt, ir.Store) and (stmt.buffer.memory == ir.FRAGMENT or tile not in ir.reads([stmt]))
 
 
 _POSITION = ir.Buffer("position", (ir.ONE,), ir.INT32, ir.LOCAL)
