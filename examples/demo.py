@@ -53,11 +53,11 @@ def build_for_every_architecture():
             try:
                 kernel = tilelang.compile(gemm_relu(4096, 4096, 4096), out_idx=-1, target=arch)
             except TargetError as error:
-                print(f"  {arch:12}not built: {error.cause}")
+                print(f"  {arch:14}not built: {error.cause}")
                 continue
             rows = dict.fromkeys(remark.instruction for remark in kernel.report if remark.instruction)
             how = "cached" if kernel.from_cache else f"{time.perf_counter() - started:.1f} s"
-            print(f"  {arch:12}{how:>7}  {len(kernel.binary) / 1024:4.0f} KiB  {', '.join(rows)}")
+            print(f"  {arch:14}{how:>7}  {len(kernel.binary) / 1024:4.0f} KiB  {', '.join(rows)}")
 
 
 if __name__ == "__main__":

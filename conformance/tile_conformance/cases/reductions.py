@@ -203,7 +203,7 @@ def test_a_running_sum_of_sums(trial, rng, update):
     same(trial.run(main, X=x)["Y"], expected[update])
 
 
-@cases("rows", [7, 9], quick=0, base=True)
+@cases("rows", [7, 9], quick=1, base=True)
 def test_a_narrowing_maximum_of_columns_reaches_the_last_rows(trial, rows):
     @T.prim_func
     def main(X: T.Tensor((rows, 7), "float32"), Y: T.Tensor((7,), "float16")):

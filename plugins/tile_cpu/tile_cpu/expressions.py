@@ -20,7 +20,8 @@ _FLOAT_INSTRUCTIONS = {
 }
 _FLOAT_INTRINSICS = {
     **{op: op for op in "exp exp2 log log2 log10 sqrt tanh sin cos floor ceil trunc pow copysign".split()},  # noqa: SIM905
-    **{"abs": "fabs", "min": "minnum", "max": "maxnum", "round_even": "roundeven", "round_away": "round"},
+    # LLVM 22 drops rows when it vectorises some reductions by `maxnum`.
+    **{"abs": "fabs", "min": "minimumnum", "max": "maximumnum", "round_even": "roundeven", "round_away": "round"},
 }
 _INTEGER_INSTRUCTIONS = {
     # signed and unsigned

@@ -20,7 +20,8 @@ WAITS = "blocks_wait"
 
 _llvm_in_use = threading.Lock()
 
-# TVM finds only functions of its own calling convention, so one of those hands out the entry's address.
+# TVM finds only functions of its own calling convention, so one of those hands out the entry's address. It is
+# added at load, since that convention may change while exported kernels last.
 _ADDRESS = """
 define i32 @__tvm_ffi_{name}(ptr %self, ptr %arguments, i32 %count, ptr %result) {{
   store {{i32, i32, ptr}} {{i32 1, i32 0, ptr @{name}}}, ptr %result  ; type 1 is an integer
@@ -83,7 +84,7 @@ def build(source: str, arch: str) -> Binary:
     names, lines = _entries(source), source.splitlines()
     code = optimised(source, arch).inspect_source("ll") if names else ""
     return Binary(
-        code="".join([code, *(_ADDRESS.format(name=name) for name in names)]).encode(),
+        code=code.encode(),
         toolchain=f"LLVM {_ask('target.llvm_version_major')}",
         resources={name: {WAITS: int(runtime.WAITS + name in lines)} for name in names},
     )
@@ -95,7 +96,7 @@ def link(binary: Binary, arch: str) -> Any:
         raise TargetError(f"this processor cannot run {arch} code", fix='compile for target="cpu"')
     with tempfile.TemporaryDirectory() as folder, _llvm_in_use:
         path = Path(folder, "kernels.ll")
-        path.write_bytes(binary.code)
+        path.write_bytes(binary.code + "".join(_ADDRESS.format(name=name) for name in binary.resources).encode())
         try:
             return _ask("ffi.Module.load_from_file.ll", str(path), "ll")
         except RuntimeError as error:
