@@ -96,6 +96,17 @@ def all_threads_update_shared_elements_in_place(A, Counts, Out):
     T.copy(counts, Out[0:128, 0])
 
 
+@T.macro
+def a_branch_follows_each_threads_copy_of_a_fragment(A, Counts, Out):
+    own, seen, tx = T.alloc_fragment(1, "int32"), T.alloc_shared(128, "int32"), T.get_thread_binding()
+    T.annotate_layout({T.alloc_fragment(128, "int32"): T.Fragment((128,), forward_thread_fn=lambda i: i)})
+    own[0] = tx
+    if own[0] < 40:
+        seen[own[0]] = 5
+        Out[tx, 0] = seen[own[0]]
+
+
+@pytest.mark.filterwarnings("ignore:threads may conflict")
 @pytest.mark.parametrize("target", ["sim:sm_80", "sim:sm_90a"])
 @pytest.mark.parametrize("name", [name for name, value in list(globals().items()) if hasattr(value, "__wrapped__")])
 def test_it_is_right_where(name, target):

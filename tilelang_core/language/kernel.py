@@ -79,7 +79,7 @@ class Launcher:
             return
         trace, launch = self.trace, self.launch
         body, trace.launch = rearranged(trace.close(), launch.layouts), None
-        body = body if launch.thread_maps else made_local(body, launch.thread, trace.facts)
+        body = made_local(body, launch.thread, trace.facts, launch.thread_maps)
         number = f"_{len(trace.launches)}" if trace.launches else ""
         finished = ir.Launch(
             launch.name or f"{trace.name}_kernel{number}",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterable
 
 from tilelang_core import ir
 from tilelang_core.ir.facts import Facts
@@ -11,7 +12,7 @@ from tilelang_core.ir.facts import Facts
 _LARGEST = 256
 
 
-def made_local(body: ir.Block, thread: ir.Var, facts: Facts) -> ir.Block:
+def made_local(body: ir.Block, thread: ir.Var, facts: Facts, annotated: Iterable[ir.Buffer]) -> ir.Block:
     """A fragment is local if no operation shares it out, and every thread picks the same elements of it."""
     statements = list(ir.walk(body))
     if thread not in ir.vars_in(*statements):
@@ -30,7 +31,7 @@ def made_local(body: ir.Block, thread: ir.Var, facts: Facts) -> ir.Block:
             return other.buffer.memory != ir.FRAGMENT and thread in variables(other.origin)
         return isinstance(stmt, ir.Fill) or not isinstance(stmt, ir.TileOp | ir.Accumulate)
 
-    verdicts: dict[ir.Buffer, bool] = {}
+    verdicts = dict.fromkeys(annotated, False)
     for stmt in statements:
         for region, _ in ir.own_accesses(stmt):
             if (fragment := region.buffer.storage).memory == ir.FRAGMENT:

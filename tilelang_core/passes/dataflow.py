@@ -107,6 +107,7 @@ def tainted(body: ir.Block, seeds: Iterable[ir.Var | ir.Buffer], results: bool =
     With `results`, so does whatever a call or an atomic gives back, and what a thread keeps from its share of a loop.
     """
     found: set[ir.Var | ir.Buffer | ir.Stmt] = set(seeds)
+    in_loops = set(ir.walk(stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Parallel)))
 
     def visit(block: ir.Block, under_tainted_control: bool, loop: ir.Stmt | None) -> None:
         for stmt in block:
@@ -115,6 +116,9 @@ def tainted(body: ir.Block, seeds: Iterable[ir.Var | ir.Buffer], results: bool =
             dirty = depends_on(stmt, found) or (results and isinstance(stmt, ir.Call | ir.Atomic))
             if dirty:
                 found.update(ir.bound_by(stmt))
+                # Outside those loops, each thread stores into its own copy of a fragment.
+                if isinstance(stmt, ir.Store) and stmt.buffer.memory == ir.FRAGMENT and stmt not in in_loops:
+                    found.add(stmt.buffer.storage)
             if dirty or under_tainted_control:
                 written = (region.buffer.storage for region, writes in ir.own_accesses(stmt) if writes)
                 found.update(buffer for buffer in written if buffer.memory == ir.LOCAL)
