@@ -106,6 +106,42 @@ def a_branch_follows_each_threads_copy_of_a_fragment(A, Counts, Out):
         Out[tx, 0] = seen[own[0]]
 
 
+@T.macro
+def scattered_threads_raise_a_flag(A, Counts, Out):
+    found = T.alloc_fragment(1, "int32")
+    T.clear(found)
+    if A[T.get_thread_binding(), 0] > 0:
+        found[0] = 1
+    for i in T.Parallel(256):
+        Out[i, 0] = found[0]
+
+
+@T.macro
+def all_leave_a_loop_that_holds_a_branch_on_the_thread(A, Counts, Out):
+    seen, tx = T.alloc_shared(128, "int32"), T.get_thread_binding()
+    for k in T.serial(8):
+        seen[tx] = tx + k
+        Out[tx, 0] += seen[127 - tx]
+        if tx == 0:
+            Out[k, 1] = 1
+        if Counts[0] == k:
+            break
+
+
+@T.macro
+def some_threads_skip_a_step_and_others_return(A, Counts, Out):
+    tx = T.get_thread_binding()
+    for k in T.serial(2):
+        if tx < 32:
+            continue
+        for i in T.Parallel(256):
+            Out[i, k] = 1
+    if tx >= 64:
+        T.thread_return()
+    for i in T.Parallel(256):
+        Out[i, 2] = 2
+
+
 @pytest.mark.filterwarnings("ignore:threads may conflict")
 @pytest.mark.parametrize("target", ["sim:sm_80", "sim:sm_90a"])
 @pytest.mark.parametrize("name", [name for name, value in list(globals().items()) if hasattr(value, "__wrapped__")])
@@ -130,4 +166,24 @@ def test_all_threads_updating_one_element_of_a_tensor_is_a_warning():
             Counts[block] += 1
 
     with pytest.warns(tilelang.TileLangWarning, match="every thread updates this element of Counts"):
+        tilelang.compile(main, target="sim:sm_80")
+
+
+@pytest.mark.parametrize("form", ["variable", "loaded", "trips", "position", "returned"])
+def test_shared_work_that_threads_may_disagree_on_is_a_warning(form):
+    @T.prim_func
+    def main(Counts: COUNTS, Out: RESULT):
+        with T.Kernel(1):
+            tx = T.get_thread_binding()
+            row, loaded = T.alloc_var("int32"), Counts[tx]
+            row += tx
+            if form == "position":
+                T.clear(Out[row, :])
+            if form == "returned" and loaded > 3:
+                T.thread_return()
+            for _ in T.serial(tx % 2 + 1 if form == "trips" else 1):
+                if {"variable": row < 32, "loaded": loaded < 3}.get(form, True):
+                    T.fill(Out, 1)
+
+    with pytest.warns(tilelang.TileLangWarning, match="threads may disagree here"):
         tilelang.compile(main, target="sim:sm_80")

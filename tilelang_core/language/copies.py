@@ -130,7 +130,9 @@ def fill(buffer: Tile, value: Scalar, *, annotations: Hints = None) -> None:
         assign(Slice(region), Value(scalar))
         return
     if reducer := trace.kernel().reducers.get(region.buffer):
-        scalar = reducer.restart(scalar)
+        if region.is_whole:
+            scalar = reducer.restart(scalar)
+        reducer.gathering = True
     emit(ir.Fill(region, scalar))
 
 

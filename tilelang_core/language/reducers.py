@@ -27,11 +27,12 @@ class _Reducer:
 
     def restart(self, value: ir.Expr) -> ir.Expr:
         """What to fill the reducer with, for it to start from `value`."""
-        self.gathering, self.start = True, None
+        self.gathering = True
         neutral = identity(self.op, self.buffer.dtype)
-        if self.op not in ("add", "bitxor") or value is neutral:
+        if self.op in ("add", "bitxor") and value is not neutral and self.start is None:
+            self.start = ir.Buffer(f"{self.buffer.name}_start", (), self.buffer.dtype, ir.LOCAL)[()]
+        if self.start is None:
             return value
-        self.start = ir.Load(ir.Buffer(f"{self.buffer.name}_start", (), self.buffer.dtype, ir.LOCAL), ())
         emit(ir.Store(self.start.buffer, (), value))
         return neutral
 
@@ -109,5 +110,6 @@ def finalize_reducer(reducer: Buffer, dst: Tile | None = None, batch: int = 1, a
         for offsets in each_point(region.shape):
             total = ir.Load(state.buffer, region.at(offsets))
             store(state.buffer, total.indices, Value(ir.apply(state.op, total, state.start)))
+        emit(ir.Store(state.start.buffer, (), identity(state.op, state.buffer.dtype)))
     if dst is not None:
         copy(reducer, dst)

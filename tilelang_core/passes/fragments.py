@@ -6,14 +6,14 @@ import dataclasses
 from collections import defaultdict
 
 from tilelang_core import ir
-from tilelang_core.passes import dataflow, normalise, ownership
+from tilelang_core.passes import dataflow, normalise, ownership, partial_sums
 from tilelang_core.passes.context import Context, Threads
 
 
 def settle_homes(ctx: Context, body: ir.Block) -> ir.Block:
     irregular: dict[ir.Buffer, str] = {}
     body = ctx.rewrite(body, lambda stmt, team: _search_for_own_points(ctx, stmt, team, irregular))
-    reasons = _homeless(ctx, body) | irregular
+    reasons = partial_sums.misused_reducers(body) | _homeless(ctx, body) | irregular
     if not reasons:
         return body
     shared = {fragment: dataclasses.replace(fragment, memory=ir.SHARED) for fragment in reasons}
@@ -78,6 +78,9 @@ def _homeless(ctx: Context, body: ir.Block) -> dict[ir.Buffer, str]:
     readers: dict[ir.Buffer, set[Threads]] = defaultdict(set)
     varying = dataflow.tainted(body, [ctx.launch.thread], results=True)
     in_loops = {inner for stmt in ir.walk(body) if isinstance(stmt, ir.Parallel) for inner in ir.walk(stmt.body)}
+    read_together = ir.reads(stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Collective))
+    forks = (stmt for stmt in ir.walk(body) if ir.blocks_of(stmt) and dataflow.depends_on(stmt, varying))
+    scattered = set(ir.walk(fork for fork in forks if not dataflow.contains([fork], ir.Collective)))
     for stmt, team in ctx.walk(body):
         collective = stmt in in_loops or isinstance(stmt, ir.Collective)
         for region, writes in ir.own_accesses(stmt):
@@ -89,6 +92,8 @@ def _homeless(ctx: Context, body: ir.Block) -> dict[ir.Buffer, str]:
                 reasons[buffer.storage] = "it is viewed with elements of another width"
             elif writes and not collective and dataflow.depends_on(region.origin, varying):
                 reasons[buffer.storage] = "threads write different elements of it by hand"
+            elif writes and not collective and stmt in scattered and buffer.storage in read_together:
+                reasons[buffer.storage] = "only some threads write it"
         for part in ir.parts(stmt):
             if isinstance(part, ir.Address) and part.buffer.memory == ir.FRAGMENT:
                 reasons[part.buffer.storage] = "its address is taken"

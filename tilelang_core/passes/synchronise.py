@@ -185,12 +185,9 @@ class _Synchroniser:
         splits = any(isinstance(inner, ir.Team) for arm in arms for inner in arm)
         # Collective work and the author's own barriers show that all threads come this way, whatever it depends on.
         diverges = not splits and not dataflow.contains([stmt], ir.Collective | ir.Step | ir.Barrier)
-        diverges = diverges and any(
-            isinstance(inner, ir.If | ir.For | ir.While) and dataflow.depends_on(inner, self.varying)
-            for inner in (
-                ir.walk([stmt]) if not isinstance(stmt, ir.If) and dataflow.leaves_early(stmt.body) else [stmt]
-            )
-        )
+        inside = () if isinstance(stmt, ir.If) else ir.walk(stmt.body)
+        exits = (inner for inner in inside if ir.blocks_of(inner) and dataflow.leaves_early((inner,)))
+        diverges = diverges and any(dataflow.depends_on(each, self.varying) for each in (stmt, *exits))
         own = self.footprints.of(stmt, team)
         first = [*own, *self.in_registers([stmt], team)] if isinstance(stmt, ir.If) else own
         steps, state = self.order(self.inside([stmt], team) if splits or diverges else first, state, team)
