@@ -228,6 +228,19 @@ def test_shadowing_in_a_loop_warns(run):
     assert run(main, ints(10)).tolist() == [10, 11, 12]
 
 
+def test_swapping_a_list_of_buffers_in_a_run_time_loop_warns():
+    with pytest.warns(TileLangWarning, match="`tiles` was changed in a run-time loop"):
+
+        @T.prim_func
+        def main(Y: T.Tensor(4, "int32")):
+            with T.Kernel(1):
+                tiles = [T.alloc_shared(4, "int32"), T.alloc_shared(4, "int32")]
+                for _ in range(4):
+                    T.copy(tiles[0], tiles[1])
+                    tiles.reverse()
+
+
+@pytest.mark.filterwarnings("ignore:`kept` was changed")
 def test_a_value_cannot_leave_its_scope_in_a_list():
     with pytest.raises(KernelError, match="`i` has no value here"):
 

@@ -8,14 +8,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilelang_core import ir
+from tilelang_core.language.buffers import Buffer
 from tilelang_core.language.values import Value, Variable
 
 _MOST_ITEMS = 256
 
 
 def scalars_in(value: object) -> tuple[Any, ...]:
-    """The numbers that a container holds, and the expressions of its run-time values. Anything else holds none."""
-    return tuple(item.expr if isinstance(item, Value) else item for item in _items(value))
+    """The numbers that a container holds, and the IR of its values and buffers. Anything else holds none."""
+    return tuple(
+        item.expr if isinstance(item, Value) else item.node if isinstance(item, Buffer) else item
+        for item in _items(value)
+    )
 
 
 def elements_in(value: object) -> set[ir.Buffer]:
@@ -34,4 +38,4 @@ def _scalars(container: Any, depth: int) -> Iterator[Any]:
         container = vars(container)
     if depth and isinstance(container, tuple | list | set | dict):
         for item in container.values() if isinstance(container, dict) else container:
-            yield from (item,) if isinstance(item, Value | int | float) else _scalars(item, depth - 1)
+            yield from (item,) if isinstance(item, Value | Buffer | int | float) else _scalars(item, depth - 1)

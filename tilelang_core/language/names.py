@@ -135,7 +135,8 @@ class Names:
             if (now := scalars_in(binding.value)) != before:
                 binding.doubt = f"`{name}` was changed in a run-time {scope.kind}, which Python does exactly once."
                 pairs = zip(before, now, strict=False)
-                if scope.kind == "loop" and any(type(old) is type(new) is int and old != new for old, new in pairs):
+                stepped = (type(old) is type(new) in (int, ir.Buffer) and old != new for old, new in pairs)
+                if scope.kind == "loop" and any(stepped):
                     self._watch(name, binding)
         for name, old in scope.hidden.items():
             made[name] = self.bindings.pop(name)
