@@ -172,8 +172,9 @@ def test_a_kernel_that_faults_or_hangs_the_card_costs_only_its_trial():
                 if mishap == "crashed":
                     T.device_assert(X[0] > 100)
                 if mishap == "hung":
-                    while T.atomic_add(Y[0], 0, return_prev=True) != 123456789:
-                        pass
+                    for _ in T.serial(2 * 10**8):  # A minute or so: a tuner that fails leaves the card usable.
+                        if T.atomic_add(Y[0], 0, return_prev=True) == 123456789:
+                            T.loop_break()
                 for i in T.Parallel(size):
                     Y[i] = staged[size - 1 - i] + (5 if mishap == "wrong" else 0)
 
