@@ -9,10 +9,11 @@ import torch
 import tilelang
 import tilelang.language as T
 from tilelang_core.errors import ArgumentError, KernelError
+from tilelang_core.runtime.tensors import matcher
 
 
-def scaled_copy(**settings):
-    rows = T.dynamic("rows")
+def scaled_copy(rows=None, **settings):
+    rows = rows or T.dynamic("rows")
 
     @T.prim_func
     def scale(X: T.Tensor((rows, 4), "float32"), Y: T.Tensor((rows, 4), "float32"), factor: T.float32, shift: T.int8):
@@ -52,6 +53,31 @@ X = torch.ones(3, 4)
 def test_a_bad_call_names_the_argument(arguments, message):
     with pytest.raises(ArgumentError, match=message):
         scaled_copy()(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda y: setattr(y, "data", y.int()), "Y must be torch.float32"),
+        (lambda y: y.resize_(2, 4), "Y must have shape"),
+        (lambda y: y.unsqueeze_(2), "Y must have 2 dimensions"),
+        (lambda y: y.as_strided_((3, 4), (1, 3)), "Y must be contiguous"),
+        (lambda y: y.untyped_storage().resize_(0), "Y has no memory"),
+    ],
+)
+def test_a_tensor_that_changes_after_a_good_call_is_checked_again(change, message):
+    kernel, y = scaled_copy(rows=3), torch.ones(3, 4)
+    kernel(X, y, 1.0, 0)
+    change(y)
+    with pytest.raises(ArgumentError, match=message):
+        kernel(X, y, 1.0, 0)
+
+
+def test_only_tensors_like_the_first_skip_the_checks():
+    matches = matcher([X])
+    assert matches(torch.zeros(3, 4))
+    others = [None, X.numpy(), X.to("meta"), X.to_sparse(), X._neg_view(), X.half(), X[:2], torch.ones(4, 3).T]
+    assert not any(map(matches, others))
 
 
 def test_a_bad_call_shows_no_frames_from_inside():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -26,6 +26,8 @@ class Checker:
     def __init__(self, signature: Signature, target: Target) -> None:
         self.signature, self.target = signature, target
         self.device_type = device_type_of(target)
+        self.are_familiar: Callable[..., bool] = lambda *given: False
+        """Whether tensors are like those of a call that passed every check."""
         self._has_warned = False
 
     def error(self, cause: str, fix: str | None = None) -> ArgumentError:

@@ -19,7 +19,7 @@ from tilelang_core.runtime import arrays, tensors
 from tilelang_core.runtime.arguments import Checker
 from tilelang_core.runtime.formula import FUNCTIONS, Formula, names_in, python
 from tilelang_core.runtime.plan import RESIDENT_BLOCKS, Descriptor, Launch, Plan
-from tilelang_core.runtime.signature import Scalar, Size, Source, Tensor
+from tilelang_core.runtime.signature import Scalar, Signature, Size, Source, Tensor
 from tilelang_core.runtime.variant import Variant
 
 Launcher = Callable[[Sequence[Any]], Any]
@@ -38,6 +38,9 @@ def make_launcher(variant: Variant, target: Target, general: Launcher) -> Launch
 
     def load(arguments: Sequence[Any], device: torch.device) -> list[Any]:
         checker.kinds(arguments)
+        if fixed := _fixed_tensors(plan.signature):
+            pairs = zip(plan.signature.inputs, arguments, strict=True)
+            checker.are_familiar = tensors.matcher([given for param, given in pairs if param in fixed])
         functions = zip(plan.launches, variant.load(device.index or 0), strict=True) if variant.load else ()
         return loaded.setdefault(device, [call for pair in functions for call in _calls(*pair)] or [variant.interpret])
 
@@ -86,6 +89,13 @@ def _calls(launch: Launch, function: Function) -> Iterator[Callable[..., Any]]:
             raise UnsupportedError(f"the plugin cannot encode the descriptors of {launch.entry_point.name}")
         describe = functools.partial(function.describe, descriptor.recipe, ir.as_dtype(descriptor.tensor.dtype))
         yield functools.lru_cache(_REMEMBERED_DESCRIPTORS)(describe)
+
+
+def _fixed_tensors(signature: Signature) -> list[Tensor]:
+    """The required inputs, if none has a run-time size. Tensors like those of one good call then need no checks."""
+    required = [param for param in signature.inputs if isinstance(param, Tensor) and not param.optional]
+    sizes = [size for tensor in required for size in (*tensor.shape, *(tensor.strides or ()))]
+    return required if all(isinstance(size, int) for size in sizes) else []
 
 
 def _has_several(tensor: Tensor) -> bool:
@@ -139,7 +149,7 @@ class _Writer:
 
     def dry_run(self) -> Iterator[str]:
         yield "def launcher(arguments):"
-        yield from _indent(["check.kinds(arguments)", *self.checks(scalars=False), *self.allocations(self.outputs)])
+        yield from _indent(["check.kinds(arguments)", *self.checks(dry=True), *self.allocations(self.outputs)])
         yield f"    return [{', '.join(self.outputs)}]"
 
     def call_names(self) -> list[str]:
@@ -149,17 +159,21 @@ class _Writer:
             names += [f"describe{number}_map{position}" for position in range(len(_descriptors(launch)))]
         return names or ["interpret"]
 
-    def checks(self, scalars: bool = True) -> Iterator[str]:
+    def checks(self, dry: bool = False) -> Iterator[str]:
         yield f"{_tuple([param.name for param in self.signature.inputs])} = arguments"
         first = next((tensor for tensor in self.inputs if not tensor.optional), None)
         yield f"device = {first.name}.device" if first else "device = check.device(arguments)"
         for param in self.signature.inputs:
-            if scalars and isinstance(param, Scalar):
+            if not dry and isinstance(param, Scalar):
                 yield from self.scalar(param)
         for size in self.signature.sizes:
             yield from self.size(size)
-        for tensor in self.inputs:
-            yield from self.tensor(tensor, gave_device=tensor is first)
+        fixed = [] if dry else _fixed_tensors(self.signature)
+        if fixed:
+            yield f"if not check.are_familiar({', '.join(tensor.name for tensor in fixed)}):"
+        for tensor in [*fixed, *(tensor for tensor in self.inputs if tensor not in fixed)]:
+            lines = self.tensor(tensor, gave_device=tensor is first)
+            yield from _indent(lines) if tensor in fixed else lines
 
     def scalar(self, param: Scalar) -> Iterator[str]:
         name, dtype = param.name, ir.as_dtype(param.dtype)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils.dlpack import from_dlpack
 
 from tilelang_core import ir
 
@@ -19,6 +20,20 @@ mark_written: Callable[[Sequence[torch.Tensor]], None] = getattr(
     torch._C, "_increment_version", torch.autograd.graph.increment_version
 )
 """Raises version counters, by which autograd notices that a saved tensor has changed. The public way is slower."""
+
+
+def matcher(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A test for tensors of these ones' class, type, device, shape, strides and flags. It may say no wrongly.
+
+    It is the guard of `torch.compile`, which takes a quarter of the time that Python would, and keeps no tensor alive.
+    """
+    try:
+        guards: Any = torch._C._dynamo.guards
+        guard = guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        matches: Callable[..., bool] = guard.check
+    except (AttributeError, TypeError, RuntimeError):  # It is private, so another torch may lack it.
+        return lambda *given: False
+    return matches
 
 
 def is_packed(dtype: str) -> bool:
@@ -58,7 +73,8 @@ def allocate(shape: Sequence[int], strides: Sequence[int] | None, dtype: str, de
 
 def as_numpy(tensor: torch.Tensor, dtype: str) -> Any:
     """An array on the tensor's own memory. A packed type comes as its bytes."""
-    array = tensor.detach().view(_INTEGERS[tensor.element_size()]).numpy()
+    # On the tensor itself, `numpy` would forbid resizing it ever after.
+    array = from_dlpack(tensor.detach().view(_INTEGERS[tensor.element_size()])).numpy()
     return array.view("uint8" if is_packed(dtype) else ir.as_dtype(dtype).numpy)
 
 
