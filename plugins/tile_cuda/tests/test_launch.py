@@ -129,7 +129,8 @@ def test_tensor_maps(seen, dtype, shape, strides, box, want):
     address, *fields, element, swizzle, promotion = struct.unpack("10Q8I16x", encoded)
     rank = len(shape)
     assert (fields[:rank], fields[5 : 4 + rank], fields[9 : 9 + rank], element) == want
-    assert (address, swizzle, promotion) == (4096, 3, 3)
+    assert (address, swizzle) == (4096, 3)
+    assert promotion == (2 if 16 in want[1] else 3)  # 128 or 256 bytes
 
 
 def test_a_tensor_map_that_the_driver_refuses_is_explained(seen):

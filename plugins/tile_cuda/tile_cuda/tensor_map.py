@@ -16,6 +16,7 @@ BYTES = 128
 _ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 _STRIDE_UNIT = 16
+_SECTOR = 32
 
 
 def encode(
@@ -38,6 +39,8 @@ def encode(
         # The stride of an extent of 1 is never used, but must still be one that the driver accepts.
         pitches.append(stride * dtype.bits // 8 if extent > 1 else reach + -reach % _STRIDE_UNIT)
         reach = pitches[-1] * extent
+    # Rows that straddle sectors make the L2 cache the limit, and fetching wider then costs a GEMM a sixth of its speed.
+    promotion = "128B" if any(place % _SECTOR for place in (address, *pitches)) else "256B"
     with device.current():
         status, encoded = driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[dtype.bytes]}"),
@@ -49,7 +52,7 @@ def encode(
             [driver.cuuint32_t(1) for _ in box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[recipe['swizzle']]}"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}"),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     if status:
