@@ -11,7 +11,7 @@ from tilelang_core.errors import TargetError
 from tilelang_core.plugin import Chip, targets
 from tilelang_core.runtime.configs import options_of
 
-_OPTIONAL = {each for each in vars(ir.operations).values() if isinstance(each, ir.Operation)} - {ir.operations.ASSUME}
+_OPTIONAL = {each for each in vars(ir.operations).values() if isinstance(each, ir.Operation)} - {*ir.operations.HINTS}
 
 
 class Subject:

@@ -106,16 +106,23 @@ def async_copy(
     loop_layout: Fragment | None = None,
     annotations: Hints = None,
 ) -> None:
-    """The same as `T.copy`: the compiler overlaps a copy with later work, and waits where its data is needed."""
+    """The same as `T.copy`: the compiler overlaps a copy with later work, and waits where its data is needed.
+
+    With `TL_DISABLE_THREAD_STORAGE_SYNC`, each call is a group of its own, and the kernel must wait for it.
+    """
+    emit(ir.Call(ir.operations.COPY_GROUP, ("open",)))
     copy(src, dst, loop_layout=loop_layout)
+    ptx_commit_group()
 
 
 def ptx_commit_group() -> None:
-    """Does nothing: the compiler waits for each `T.async_copy` itself."""
+    """Closes a group of `T.async_copy` calls. It matters only with `TL_DISABLE_THREAD_STORAGE_SYNC`."""
+    emit(ir.Call(ir.operations.COPY_GROUP, ("close",)))
 
 
 def ptx_wait_group(num: Scalar) -> None:
-    """Does nothing: the compiler waits for each `T.async_copy` itself."""
+    """Waits for all but this thread's newest `num` groups. It matters only with `TL_DISABLE_THREAD_STORAGE_SYNC`."""
+    emit(ir.Call(ir.operations.COPY_GROUP, ("wait", index(num))))
 
 
 def fill(buffer: Tile, value: Scalar, *, annotations: Hints = None) -> None:

@@ -22,7 +22,7 @@ class _LongestFirst:
 
     axis: int
     rising: bool
-    lines: int
+    lines: ir.Expr
 
 
 def map_blocks(ctx: Context, body: ir.Block) -> ir.Block:
@@ -101,7 +101,10 @@ def _longest_first(ctx: Context, uneven: list[ir.For | ir.If]) -> _LongestFirst 
     loaded = max(first_trips, last_trips) * sum(size for _, size in _loads(loop.body))
     # A panel must also outlast several rounds of blocks, or dealing would fall in step with its rise and fall.
     lines = max(_CACHE_BYTES // max(1, 2 * loaded), 4 * _BLOCKS_IN_FLIGHT / ((ir.as_int(last) or 0) + 1), 1)
-    return _LongestFirst(axes[0], last_trips > first_trips, 1 << math.ceil(math.log2(lines)))
+    panel, length = ir.as_expr(1 << math.ceil(math.log2(lines))), ir.cast(ctx.launch.grid[axes[0]], ir.INT32)
+    if not isinstance(length, ir.Const):
+        panel = ir.binary("max", panel, ir.ceildiv(ir.as_expr(4 * _BLOCKS_IN_FLIGHT), ir.binary("max", length, 1)))
+    return _LongestFirst(axes[0], last_trips > first_trips, panel)
 
 
 def _loads(block: ir.Block) -> Iterator[tuple[ir.Region, int]]:
@@ -130,7 +133,7 @@ def _locate(ctx: Context, number: ir.Expr, order: ir.BlockOrder | _LongestFirst 
     grid = [ir.cast(extent, ir.INT32) for extent in ctx.launch.grid]
     lets: list[ir.Stmt] = []
 
-    def in_panels(position: ir.Expr, length: ir.Expr, lines: ir.Expr, panel: int) -> tuple[ir.Expr, ir.Expr]:
+    def in_panels(position: ir.Expr, length: ir.Expr, lines: ir.Expr, panel: ir.Expr | int) -> tuple[ir.Expr, ir.Expr]:
         """A step along the lines, and a line. A panel's lines take each step together."""
         first, thickness, at = ir.Var("panel_start"), ir.Var("panel_size"), position % (length * panel)
         lets.append(ir.Let(first, position // (length * panel) * panel))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 MOST_ELEMENTS_PER_THREAD = 16384
 _OPTIONAL_OPERATIONS = {each for each in vars(operations).values() if isinstance(each, ir.Operation)} - {
-    operations.ASSUME
+    *operations.HINTS
 }
 
 

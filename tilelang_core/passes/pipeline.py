@@ -15,6 +15,7 @@ from tilelang_core.passes import (
     check,
     convert,
     copies,
+    copy_groups,
     defer_sums,
     elementwise,
     finalize,
@@ -120,6 +121,7 @@ def _blaming_the_compiler(span: Span | None) -> Iterator[None]:
 
 def _lower(program: ir.Program, chip: Chip, options: Options, general: bool, observe: Observer | None) -> Lowered:
     ir.verify(program)
+    program = copy_groups.drop_needless_marks(program, chip, options)
     remarks = check.check(program, chip, options)
     prover, assumed, compact = guards.assume(program, chip, general)
     kernels, workspaces = [], list(program.workspaces)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tilelang_core.passes import copy_groups
 from tilelang_core.passes.lower import (
     dead_code,
     flatten,
@@ -20,6 +21,7 @@ TO_THREADS = (
     hidden_vectors.expose_vectors,
     vectorise.vectorise,
     flatten.flatten,
+    copy_groups.follow_marks,
     scalars.legalise,
     dead_code.remove_dead_code,
 )
