@@ -16,6 +16,7 @@ from tilelang_core.passes import (
     convert,
     copies,
     copy_groups,
+    deepen,
     defer_sums,
     elementwise,
     finalize,
@@ -80,7 +81,7 @@ _WITH_LANES: dict[str, Sequence[Pass]] = {
         finalize.combine_copies,
         masks.skip_masks,
     ],
-    "schedule": [schedule.schedule, prefetch.prefetch, blocks.map_blocks, teams.split_teams],
+    "schedule": [deepen.deepen_loops, schedule.schedule, prefetch.prefetch, blocks.map_blocks, teams.split_teams],
     # Reused bytes are hazards, so addresses come first.
     "synchronise": [allocate.allocate, hand_over.hand_over, overlap.overlap_products, synchronise.synchronise],
     "lower": TO_THREADS,

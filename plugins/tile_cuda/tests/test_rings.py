@@ -5,6 +5,7 @@ import torch
 
 import tilelang
 import tilelang.language as T
+from examples.plain_kernels import attention, gemm
 
 SQUARE = T.Tensor((256, 256), "float16")
 
@@ -60,3 +61,30 @@ def test_a_tile_that_is_loaded_again_within_a_step(again):
     parts[2] *= again == "in a loop"
     parts[1] *= (torch.arange(256) // 32 % 3 == 0) | (again != "in some steps")
     assert torch.equal(tilelang.compile(main, out_idx=-1, target="sim:sm_90a")(a, b), parts.sum(0) @ b[:, :64].float())
+
+
+def slots_of(kernel):
+    return {int(remark.text.split()[-2]) for remark in kernel.report if "loaded ahead into" in remark.text}
+
+
+@pytest.mark.parametrize(
+    ("depth", "tile", "asked", "given"),
+    [
+        (1024, (128, 128, 32), 3, 8),
+        (1024, (128, 128, 64), 1, 4),
+        (1024, (128, 128, 64), 5, 5),
+        (1024, (128, 256, 64), 2, 3),  # a fourth would not fit beside the result
+        (128, (128, 128, 32), 3, 3),
+    ],
+)
+def test_a_shallow_ring_is_deepened_where_that_costs_nothing_else(depth, tile, asked, given):
+    program = gemm.get_tir(128, 256, depth, bm=tile[0], bn=tile[1], bk=tile[2], stages=asked)
+    kernel = tilelang.compile(program, -1, target="sim:sm_90a")
+    assert slots_of(kernel) == {given} and not [remark for remark in kernel.report if remark.topic == "fit"]
+    a, b = torch.randint(-1, 2, (128, depth)).half(), torch.randint(-1, 2, (depth, 256)).half()
+    assert torch.equal(kernel(a, b), a @ b)
+
+
+def test_other_loops_keep_the_stages_that_they_ask_for():
+    assert slots_of(tilelang.compile(attention.get_tir(1, 1, 4096, 64, False), target="sim:sm_90a")) == {2}
+    assert slots_of(tilelang.compile(gemm.get_tir(128, 256, 1024, bk=32), target="sim:sm_80")) == {3}
