@@ -63,6 +63,8 @@ def map_blocks(ctx: Context, body: ir.Block) -> ir.Block:
     ctx.remark("schedule", "each resident block runs many of the grid's, loading for the next early", launch.span)
     ctx.grid, size = (ir.minimum(count, ir.RESIDENT_BLOCKS), ir.ONE, ir.ONE), ctx.grid_size
     prover.learn_value(size, 1)
+    if isinstance(order, ir.BlockOrder):
+        ctx.twin_tiles = _twin_tiles(ctx, body, order)
 
     def place(turn: ir.Expr) -> ir.Expr:
         """Sorted work is dealt back and forth, so that no block always gets the longest."""
@@ -80,6 +82,20 @@ def _has_producer(ctx: Context, body: ir.Block) -> bool:
     """A persistent grid pays when one can run on into the next block."""
     main = ctx.chip.engine("").role
     return any(ctx.chip.engine(stmt.engine).role != main for stmt in ir.walk(body))
+
+
+def _twin_tiles(ctx: Context, body: ir.Block, order: ir.BlockOrder) -> set[ir.Buffer]:
+    """Consecutive blocks are neighbours across a panel, if every panel has an even number of lines."""
+    across, main = int(order.along == "row"), ctx.chip.engine("").role
+    if order.panel % 2 or not ctx.prover.divides(2, ctx.launch.grid[across]):
+        return set()
+    loads = {stmt: path for stmt, path in dataflow.paths(body) if ctx.chip.engine(stmt.engine).role != main}
+    versions = {ctx.versions.get(tile) for tile in ir.writes(loads)}
+    own = dataflow.tainted(body, [ctx.launch.blocks[across]], results=True)
+    around = [outer for path in loads.values() for outer in dataflow.enclosing(path)]
+    if len(versions) > 1 or None in versions or len(set(around)) > 1 or dataflow.depends_on(around[0], own):
+        return set()
+    return ir.writes(loads) - ir.writes(load for load in loads if dataflow.depends_on(load, own))
 
 
 def _may_wait(body: ir.Block) -> bool:
@@ -125,7 +141,7 @@ def _order_for_reuse(ctx: Context, body: ir.Block) -> ir.BlockOrder | None:
             loaded[follows[0]] += size
     if not all(loaded):
         return None
-    return ir.BlockOrder(max(1, round(math.sqrt(_BLOCKS_IN_FLIGHT * loaded[0] / loaded[1]))))
+    return ir.BlockOrder(2 * max(1, round(math.sqrt(_BLOCKS_IN_FLIGHT * loaded[0] / loaded[1]) / 2)))
 
 
 def _locate(ctx: Context, number: ir.Expr, order: ir.BlockOrder | _LongestFirst | None) -> ir.Block:

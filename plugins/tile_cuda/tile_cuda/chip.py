@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from tile_cuda import copies, mma, producer, streaming, tiles, turns, wgmma
+from tile_cuda import copies, mma, pairs, producer, streaming, tiles, turns, wgmma
 from tilelang_core import ir
 from tilelang_core.plugin import Banks, Chip, Engine, Lanes, Memory, Options, Pass, Producer, Signals, SyncRule
 
@@ -33,9 +33,11 @@ _SYNC_RULES = (
 
 _HOPPER_PASSES: tuple[Pass, ...] = (
     ("layout", streaming.fetch_ahead),
+    ("schedule", pairs.choose_tiles),
     ("synchronise", turns.take_turns),
     ("lower", wgmma.share_fences),
     ("lower", producer.prefetch_descriptors),
+    ("lower", pairs.meet_twin),
 )
 
 

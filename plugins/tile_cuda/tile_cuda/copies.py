@@ -61,7 +61,7 @@ def predicate_loads(ctx: Context, body: ir.Block) -> ir.Block:
 
 
 @functools.cache
-def _tma(loads: bool, rank: int) -> ir.Operation:
+def _tma(loads: bool, rank: int, for_both: bool) -> ir.Operation:
     coordinates = [f"c{axis}" for axis in range(rank)]
     inputs = ['"r"(tl_shared(tile))', '"l"(&map)', *['"r"(tl_shared(barrier))'] * loads]
     box = f"[%1, {ptx.operands(len(inputs), rank)}]"
@@ -76,8 +76,14 @@ def _tma(loads: bool, rank: int) -> ir.Operation:
         *["void* barrier"] * loads,
         *(f"int {c}" for c in coordinates),
     ]
-    body = ptx.asm(f"cp.async.bulk.tensor.{rank}d.{form};", (), [*inputs, *(f'"r"({c})' for c in coordinates)])
-    return ptx.operation(f"tma_{'load' if loads else 'store'}_{rank}d", ", ".join(parameters), body)
+    name, inputs = f"tma_{'load' if loads else 'store'}_{rank}d", [*inputs, *(f'"r"({c})' for c in coordinates)]
+    if not for_both:
+        return ptx.operation(name, ", ".join(parameters), ptx.asm(f"cp.async.bulk.tensor.{rank}d.{form};", (), inputs))
+    form = form.replace("::bytes", "::bytes.multicast::cluster")
+    body = ptx.asm(f"cp.async.bulk.tensor.{rank}d.{form}, %{len(inputs)};", (), [*inputs, '"h"((unsigned short)3)'])
+    return ptx.operation(
+        f"{name}_for_both", ", ".join([*parameters, "int turn"]), "if ((turn + blockIdx.x) % 2) return;", body
+    )
 
 
 def _sides(copy: ir.Copy) -> tuple[ir.Region, ir.Region]:
@@ -152,14 +158,15 @@ def _expand_tma(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterat
     if loads:
         assert signal is not None and signal.channel.state is not None
         fixed.append(ir.Address(signal.channel.state, (signal.slot,), "rw", 1))
-    for corner in itertools.product(
-        *(range(0, extent, side) for extent, side in zip(ir.as_ints(tile.shape), box, strict=True))
-    ):
+    starts = (range(0, extent, side) for extent, side in zip(ir.as_ints(tile.shape), box, strict=True))
+    for number, corner in enumerate(itertools.product(*starts)):
+        turn = [signal.slot + number] if signal and loads and tile.buffer.storage in ctx.twin_tiles else []
         start = ir.Address(tile.buffer, tile.at(ir.as_exprs(corner)), "w" if loads else "r", math.prod(box))
         coordinates = (
             ir.cast(ctx.prover.simplify(index), ir.INT32) for index in reversed(region.at(ir.as_exprs(corner)))
         )
-        yield ir.Call(_tma(loads, len(region.extents)), (start, *fixed, *coordinates), engine=copy.engine)
+        operation = _tma(loads, len(region.extents), bool(turn))
+        yield ir.Call(operation, (start, *fixed, *coordinates, *turn), engine=copy.engine)
 
 
 def instructions(capability: int, has_tma: bool) -> Iterator[CopyInstruction]:

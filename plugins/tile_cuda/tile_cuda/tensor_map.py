@@ -9,6 +9,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from tile_cuda.driver import Device, failure
+from tile_cuda.pairs import SECTOR_BYTES
 from tilelang_core import ir
 
 BYTES = 128
@@ -16,7 +17,6 @@ BYTES = 128
 _ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 _STRIDE_UNIT = 16
-_SECTOR = 32
 
 
 def encode(
@@ -40,7 +40,7 @@ def encode(
         pitches.append(stride * dtype.bits // 8 if extent > 1 else reach + -reach % _STRIDE_UNIT)
         reach = pitches[-1] * extent
     # Rows that straddle sectors make the L2 cache the limit, and fetching wider then costs a GEMM a sixth of its speed.
-    promotion = "128B" if any(place % _SECTOR for place in (address, *pitches)) else "256B"
+    promotion = "128B" if any(place % SECTOR_BYTES for place in (address, *pitches)) else "256B"
     with device.current():
         status, encoded = driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[dtype.bytes]}"),

@@ -100,6 +100,8 @@ def _fetch(instruction: Instruction, start: Pointer, size: Any) -> None:
 MEANINGS: dict[str, Any] = {
     "cp_async_(4|8|16)(?:_if)?": _cp_async,
     r"tma_load_(\d)d": _tma_load,
+    r"tma_load_(\d)d_for_both": lambda instruction, *operands: _tma_load(instruction, *operands[:-1]),
+    "meet_twin": lambda instruction: None,
     r"tma_store_(\d)d": _tma_store,
     "fetch_to_l2": _fetch,
     "prefetch_descriptor": _check_map,
