@@ -10,7 +10,7 @@ import torch
 
 from benchmarks import contest, kernels, plain
 
-GROUPS = {"table": plain.WORKS, "examples": kernels.WORKS}
+GROUPS = {"table": plain.WORKS, "others": plain.OTHERS, "examples": kernels.WORKS}
 WORKS = {work.name: work for works in GROUPS.values() for work in works}
 GOALS = plain.GOALS | kernels.GOALS
 

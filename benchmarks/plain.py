@@ -116,6 +116,23 @@ WORKS = [
     add_layer_norm(32768, 4096),
     softmax(32768, 4096),
 ]
+UNEVEN_TILES = tiles(
+    GEMM_KEYWORDS, (128, 192, 64, 4, 256), (192, 192, 64, 4, 384), (128, 256, 64, 4, 256), (128, 128, 64, 4, 256)
+)
+OTHERS = [
+    dataclasses.replace(
+        gemm(4096, 4096, 4096, False), family="gemm_small_tile", tiles=tiles(GEMM_KEYWORDS, (128, 128, 32, 3, 128))
+    ),
+    *(
+        dataclasses.replace(gemm(size, size, size, False), family="gemm_uneven", tiles=UNEVEN_TILES)
+        for size in (1536, 3000, 3072, 5000)
+    ),
+    *(
+        dataclasses.replace(attention(16384 // seq, 16, seq, 128, True), family="attention_length")
+        for seq in (1024, 16384)
+    ),
+]
+"""Cases with no goal, which show where speed holds and where it falls."""
 GOALS = {
     "gemm": Goal(each=0.95, mean=1.0),
     "gemm_sm80": Goal(each=0.5),

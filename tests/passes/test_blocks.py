@@ -26,7 +26,7 @@ def tickets(width, height, panel, order):
 
 
 @pytest.mark.parametrize("order", ["row", "column"])
-@pytest.mark.parametrize(("width", "height", "panel"), [(4, 6, 3), (5, 7, 3), (3, 2, 10)])
+@pytest.mark.parametrize(("width", "height", "panel"), [(4, 6, 3), (5, 7, 3), (3, 2, 10), (4, 3, 2**30)])
 def test_panels_run_one_after_another(width, height, panel, order):
     turn = tickets(width, height, panel, order)
     assert sorted(turn.flatten().tolist()) == list(range(turn.numel()))
@@ -57,6 +57,23 @@ def test_uneven_blocks_are_sorted_and_each_starts_from_zero(rows, heads, rising)
     kernel(a.view(-1, 64).half(), c)
     before = (a @ a).cumsum(0) - a @ a
     assert torch.equal(c, (before if rising else before.flip(0)).expand_as(c) + 1)
+
+
+@pytest.mark.parametrize("rows", [128, T.dynamic("rows")], ids=["static", "dynamic"])
+def test_many_sorted_blocks_that_load_nothing_each_run_once(rows):
+    @T.prim_func
+    def main(Visits: T.Tensor((rows,), "int32")):
+        with T.Kernel(rows, threads=32) as row:
+            a, c = T.alloc_shared((16, 16), "float16"), T.alloc_fragment((16, 16), "float32")
+            T.clear(a)
+            for _ in T.serial(row // 127):
+                T.gemm(a, a, c)
+            for i in T.Parallel(1):
+                Visits[row + i] += 1
+
+    kernel, visits = tilelang.compile(main, target="sim:sm_80"), torch.zeros(128, dtype=torch.int32)
+    kernel(visits)
+    assert "start first" in remarks(kernel) and visits.eq(1).all()
 
 
 def test_a_grid_taller_than_the_hardwares_is_folded():

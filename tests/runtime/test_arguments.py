@@ -73,6 +73,14 @@ def test_a_tensor_that_changes_after_a_good_call_is_checked_again(change, messag
         kernel(X, y, 1.0, 0)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_is_refused_also_after_a_good_call():
+    kernel = scaled_copy(rows=3)
+    kernel(X, X.clone(), 1.0, 0)
+    with pytest.raises(ArgumentError, match="Y is a nested tensor"):
+        kernel(X, torch.nested.nested_tensor(list(X)), 1.0, 0)
+
+
 def test_only_tensors_like_the_first_skip_the_checks():
     matches = matcher([X])
     assert matches(torch.zeros(3, 4))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from tilelang_core import ir
 from tilelang_core.language.buffers import Buffer, Slice, Tile, assign, move, region_of, shown, store, whole_buffer
@@ -111,7 +112,9 @@ def async_copy(
     With `TL_DISABLE_THREAD_STORAGE_SYNC`, each call is a group of its own, and the kernel must wait for it.
     """
     emit(ir.Call(ir.operations.COPY_GROUP, ("open",)))
-    copy(src, dst, loop_layout=loop_layout)
+    # A dialect's own copy may lack the keyword.
+    hints: dict[str, Any] = {} if loop_layout is None else {"loop_layout": loop_layout}
+    copy(src, dst, **hints)
     ptx_commit_group()
 
 

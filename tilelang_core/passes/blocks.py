@@ -33,7 +33,7 @@ def map_blocks(ctx: Context, body: ir.Block) -> ir.Block:
     control = (s for s in ir.walk(body) if isinstance(s, ir.For | ir.If) and dataflow.depends_on(s, by_block))
     uneven = [stmt for stmt in control if dataflow.contains([stmt], ir.Gemm)]
     # A block may wait for those before it, and they must then have started.
-    is_free = not _may_wait(body)
+    is_free = not dataflow.may_wait(body)
     order: ir.BlockOrder | _LongestFirst | None = _longest_first(ctx, uneven) if is_free else None
     persistent = is_free and _has_producer(ctx, body) and (order is not None or not uneven)
     if order:
@@ -98,10 +98,6 @@ def _twin_tiles(ctx: Context, body: ir.Block, order: ir.BlockOrder) -> set[ir.Bu
     return ir.writes(loads) - ir.writes(load for load in loads if dataflow.depends_on(load, own))
 
 
-def _may_wait(body: ir.Block) -> bool:
-    return any(isinstance(s, ir.While) or (isinstance(s, ir.Atomic) and s.order != "relaxed") for s in ir.walk(body))
-
-
 def _longest_first(ctx: Context, uneven: list[ir.For | ir.If]) -> _LongestFirst | None:
     if len(uneven) != 1 or not isinstance(loop := uneven[0], ir.For) or ir.loads_in(loop.extent):
         return None
@@ -114,7 +110,8 @@ def _longest_first(ctx: Context, uneven: list[ir.For | ir.If]) -> _LongestFirst 
     first_trips, last_trips = (ir.as_int(ir.substitute(loop.extent, {**sizes, block: at})) for at in (last * 0, last))
     if first_trips is None or last_trips is None or first_trips == last_trips:
         return None
-    loaded = max(first_trips, last_trips) * sum(size for _, size in _loads(loop.body))
+    tiles = (tile for tile in ir.writes(loop.body) if tile.memory == ir.SHARED and ir.is_constant(tile.shape))
+    loaded = max(first_trips, last_trips) * sum(math.prod(tile.dims) * tile.dtype.bits // 8 for tile in tiles)
     # A panel must also outlast several rounds of blocks, or dealing would fall in step with its rise and fall.
     lines = max(_CACHE_BYTES // max(1, 2 * loaded), 4 * _BLOCKS_IN_FLIGHT / ((ir.as_int(last) or 0) + 1), 1)
     panel, length = ir.as_expr(1 << math.ceil(math.log2(lines))), ir.cast(ctx.launch.grid[axes[0]], ir.INT32)
@@ -151,6 +148,7 @@ def _locate(ctx: Context, number: ir.Expr, order: ir.BlockOrder | _LongestFirst 
 
     def in_panels(position: ir.Expr, length: ir.Expr, lines: ir.Expr, panel: ir.Expr | int) -> tuple[ir.Expr, ir.Expr]:
         """A step along the lines, and a line. A panel's lines take each step together."""
+        panel = ir.minimum(ir.binary("max", lines, 1), panel)  # or a panel's blocks could be too many for 32 bits
         first, thickness, at = ir.Var("panel_start"), ir.Var("panel_size"), position % (length * panel)
         lets.append(ir.Let(first, position // (length * panel) * panel))
         lets.append(ir.Let(thickness, ir.minimum(ir.binary("max", lines - first, 1), panel)))

@@ -156,6 +156,11 @@ def depends_on(node: object, sources: Container[object]) -> bool:
     return any((part.storage if isinstance(part, ir.Buffer) else part) in sources for part in ir.parts(node))
 
 
+def may_wait(body: ir.Block) -> bool:
+    """Whether a block may wait for others."""
+    return any(isinstance(s, ir.While) or (isinstance(s, ir.Atomic) and s.order != "relaxed") for s in ir.walk(body))
+
+
 def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
     if isinstance(condition, ir.Op) and condition.op == "and":
         return [term for arg in condition.args for term in conjuncts(arg)]

@@ -23,6 +23,8 @@ def deepen_loops(ctx: Context, body: ir.Block) -> ir.Block:
     loops = [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.For) and stmt.stages]
     if ctx.fit != Fit() or len(loops) != 1 or not _only_multiplies(ctx, loop := loops[0]):
         return body
+    if dataflow.may_wait(body):
+        return body  # with more memory each, the blocks that it waits for might not be resident
     products = [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Gemm)]
     if not products or not set(products) <= set(ir.walk(loop.body)):
         return body

@@ -56,6 +56,8 @@ class Checker:
             raise self.error(f"{param.label} is None, but the kernel uses it") from None
         if not isinstance(given, torch.Tensor):
             raise self.error(f"{param.label} must be a torch tensor, but is of type {type(given).__name__}") from None
+        if given.is_nested:
+            raise self.error(f"{param.label} is a nested tensor", "pass its values, or pad it") from None
         if given.layout != torch.strided:
             raise self.error(f"{param.label} is a {given.layout} tensor", f"pass {param.label}.to_dense()") from None
         if given.is_neg():

@@ -170,7 +170,9 @@ class _Writer:
             yield from self.size(size)
         fixed = [] if dry else _fixed_tensors(self.signature)
         if fixed:
-            yield f"if not check.are_familiar({', '.join(tensor.name for tensor in fixed)}):"
+            # Torch's guard ends the process at a nested tensor.
+            nested = "".join(f"{tensor.name}.is_nested or " for tensor in fixed)
+            yield f"if {nested}not check.are_familiar({', '.join(tensor.name for tensor in fixed)}):"
         for tensor in [*fixed, *(tensor for tensor in self.inputs if tensor not in fixed)]:
             lines = self.tensor(tensor, gave_device=tensor is first)
             yield from _indent(lines) if tensor in fixed else lines

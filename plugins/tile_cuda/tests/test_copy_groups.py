@@ -39,7 +39,9 @@ def test_a_pipeline_by_hand_is_right(target, width):
 
 
 def test_the_copies_run_ahead_until_the_authors_wait():
-    source = tilelang.compile(column_sums(5, 256), target="sm_80", pass_configs=BY_HAND).get_kernel_source()
+    kernel = tilelang.compile(column_sums(5, 256), target="sm_80", pass_configs=BY_HAND)
+    assert {remark.instruction for remark in kernel.report if remark.topic == "instruction"} == {"cp.async"}
+    source = kernel.get_kernel_source()
     assert source.count("cp.async.commit_group") == 2 and source.count("cp.async.wait_group") == 1
     assert "cp.async.cg" in source and "cp.async.wait_group 1" in source
 

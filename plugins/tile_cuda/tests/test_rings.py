@@ -88,3 +88,20 @@ def test_a_shallow_ring_is_deepened_where_that_costs_nothing_else(depth, tile, a
 def test_other_loops_keep_the_stages_that_they_ask_for():
     assert slots_of(tilelang.compile(attention.get_tir(1, 1, 4096, 64, False), target="sim:sm_90a")) == {2}
     assert slots_of(tilelang.compile(gemm.get_tir(128, 256, 1024, bk=32), target="sim:sm_80")) == {3}
+
+
+@pytest.mark.parametrize(("waits", "slots"), [(False, 4), (True, 2)])
+def test_blocks_that_wait_for_one_another_keep_their_small_rings(waits, slots):
+    @T.prim_func
+    def main(A: SQUARE, Done: T.Tensor((1,), "int32"), C: T.Tensor((256, 64), "float32")):
+        with T.Kernel(4, threads=128) as row:
+            a, total = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
+            for k in T.Pipelined(8, num_stages=2):
+                T.copy(A[row * 64, k * 32], a)
+                T.gemm(a, a, total, transpose_B=True, clear_accum=k == 0)
+            T.copy(total, C[row * 64, 0])
+            if waits:
+                while T.atomic_load(Done[0], memory_order="acquire") < row:
+                    pass
+
+    assert slots_of(tilelang.compile(main, target="sim:sm_90a")) == {slots}
