@@ -84,18 +84,20 @@ def _has_producer(ctx: Context, body: ir.Block) -> bool:
     return any(ctx.chip.engine(stmt.engine).role != main for stmt in ir.walk(body))
 
 
-def _twin_tiles(ctx: Context, body: ir.Block, order: ir.BlockOrder) -> set[ir.Buffer]:
+def _twin_tiles(ctx: Context, body: ir.Block, order: ir.BlockOrder) -> dict[ir.Buffer, ir.Buffer]:
     """Consecutive blocks are neighbours across a panel, if every panel has an even number of lines."""
     across, main = int(order.along == "row"), ctx.chip.engine("").role
     if order.panel % 2 or not ctx.prover.divides(2, ctx.launch.grid[across]):
-        return set()
+        return {}
     loads = {stmt: path for stmt, path in dataflow.paths(body) if ctx.chip.engine(stmt.engine).role != main}
     versions = {ctx.versions.get(tile) for tile in ir.writes(loads)}
     own = dataflow.tainted(body, [ctx.launch.blocks[across]], results=True)
     around = [outer for path in loads.values() for outer in dataflow.enclosing(path)]
     if len(versions) > 1 or None in versions or len(set(around)) > 1 or dataflow.depends_on(around[0], own):
-        return set()
-    return ir.writes(loads) - ir.writes(load for load in loads if dataflow.depends_on(load, own))
+        return {}
+    differ = ir.writes(load for load in loads if dataflow.depends_on(load, own))
+    filled = {load.dst.buffer.storage: load.src.buffer for load in loads if isinstance(load, ir.Copy)}
+    return {tile: tensor for tile, tensor in filled.items() if tile not in differ}
 
 
 def _longest_first(ctx: Context, uneven: list[ir.For | ir.If]) -> _LongestFirst | None:
@@ -149,6 +151,9 @@ def _locate(ctx: Context, number: ir.Expr, order: ir.BlockOrder | _LongestFirst 
     def in_panels(position: ir.Expr, length: ir.Expr, lines: ir.Expr, panel: ir.Expr | int) -> tuple[ir.Expr, ir.Expr]:
         """A step along the lines, and a line. A panel's lines take each step together."""
         panel = ir.minimum(ir.binary("max", lines, 1), panel)  # or a panel's blocks could be too many for 32 bits
+        if not isinstance(panel, ir.Const):
+            lets.append(ir.Let(named := ir.Var("panel"), panel))
+            panel = named
         first, thickness, at = ir.Var("panel_start"), ir.Var("panel_size"), position % (length * panel)
         lets.append(ir.Let(first, position // (length * panel) * panel))
         lets.append(ir.Let(thickness, ir.minimum(ir.binary("max", lines - first, 1), panel)))

@@ -66,8 +66,8 @@ class Context:
     """Buffers of which each warp touches only the rows that it holds in this layout."""
     replayed: set[ir.Buffer] = field(default_factory=set)
     """The author's variables that a producer needs, and keeps up to date for itself."""
-    twin_tiles: set[ir.Buffer] = field(default_factory=set)
-    """Tiles that the hardware's blocks 2n and 2n + 1 fill alike, where the two take the same steps round one ring."""
+    twin_tiles: Mapping[ir.Buffer, ir.Buffer] = field(default_factory=dict)
+    """Tiles that the hardware's blocks 2n and 2n + 1 fill alike, in the same steps round one ring; and from where."""
     pinned: set[ir.Buffer] = field(default_factory=set)
     """Buffers that share their bytes with no other."""
     addresses: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)

@@ -33,7 +33,6 @@ _SYNC_RULES = (
 
 _HOPPER_PASSES: tuple[Pass, ...] = (
     ("layout", streaming.fetch_ahead),
-    ("schedule", pairs.choose_tiles),
     ("synchronise", turns.take_turns),
     ("lower", wgmma.share_fences),
     ("lower", producer.prefetch_descriptors),

@@ -25,25 +25,20 @@ ARRIVE_AT_BLOCK = ptx.function(
 )
 
 
-def choose_tiles(ctx: Context, body: ir.Block) -> ir.Block:
+def shared_tiles(ctx: Context) -> list[ir.Buffer]:
     """Pairs pay only where rows straddle sectors, which overloads the L2 cache. Elsewhere they cost a few percent."""
-    sources = (stmt.src.buffer for stmt in ir.walk(body) if isinstance(stmt, ir.Copy) and stmt.engine == "tma_load")
-    pitches = (ir.as_int(step * tensor.dtype.bytes) or 0 for tensor in sources for step in tensor.steps[:-1])
-    if not any(pitch % SECTOR_BYTES for pitch in pitches):
-        ctx.twin_tiles.clear()
-    if ctx.twin_tiles:
-        names = ", ".join(sorted(tile.name for tile in ctx.twin_tiles))
-        ctx.remark("schedule", f"blocks run in pairs, which share the loads of {names}", ctx.launch.span)
-    return body
+    pitches = (step * tensor.dtype.bytes for tensor in ctx.twin_tiles.values() for step in tensor.steps[:-1])
+    return list(ctx.twin_tiles) if any((ir.as_int(pitch) or 0) % SECTOR_BYTES for pitch in pitches) else []
 
 
 def meet_twin(ctx: Context, body: ir.Block) -> ir.Block:
     """A block may signal its twin only once that has opened its channels, and only until it has left."""
-    if not ctx.twin_tiles:
+    if not (names := ", ".join(tile.name for tile in shared_tiles(ctx))):
         return body
-    meeting = ir.Call(_MEET, span=ctx.launch.span)
+    ctx.remark("schedule", f"blocks run in pairs, which share the loads of {names}", ctx.launch.span)
+    first, last = (ir.Call(_MEET, span=ctx.launch.span) for _ in range(2))
     opened = next(position for position, stmt in enumerate(body) if isinstance(stmt, ir.Barrier)) + 1
-    return (*body[:opened], meeting, *body[opened:], ir.Call(_MEET, span=ctx.launch.span))
+    return (*body[:opened], first, *body[opened:], last)
 
 
 def is_paired(kernel: ir.Kernel) -> bool:
