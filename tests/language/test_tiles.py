@@ -228,3 +228,28 @@ def test_iterations_on_one_thread_share_its_element():
 
     kernel = tilelang.compile(main, out_idx=1, pass_configs={"tl.disable_data_race_check": True})
     assert torch.equal(kernel(counting(256)), counting(8, 32).sum(0))
+
+
+def padded(choose):
+    @T.prim_func
+    def main(X: T.Tensor((2,), "int32"), given: T.int32, Y: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=32):
+            T.annotate_safe_value({X: choose(X, given)})
+            for i in T.Parallel(4):
+                Y[i] = X[i]
+
+    return main
+
+
+@pytest.mark.parametrize("target", ["reference", "sim:sm_80", "sim:ascend", "cpu"])
+def test_a_safe_value_may_follow_an_argument(target):
+    kernel = tilelang.compile(padded(lambda X, given: given + 1), -1, target=target)
+    assert kernel(torch.tensor([1, 2], dtype=torch.int32), 6).tolist() == [1, 2, 7, 7]
+
+
+@pytest.mark.parametrize(
+    "choose", [lambda X, _: X[0], lambda *_: T.alloc_var("int32", init=7), lambda *_: T.get_thread_binding()]
+)
+def test_a_safe_value_that_the_kernel_computes_is_refused(choose):
+    with pytest.raises(tilelang.TileLangError, match="safe value of X"):
+        padded(choose)

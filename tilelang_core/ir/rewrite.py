@@ -78,7 +78,7 @@ def parts(*nodes: object) -> Iterator[Expr | Buffer]:
             elif isinstance(node, Load | Address):
                 stack += (node.indices, node.buffer)
             elif isinstance(node, Buffer):
-                stack += (node.pointer, node.strides, node.shape)
+                stack += (node.storage.pointer, node.strides, node.shape)
 
 
 def vars_in(*nodes: object) -> set[Var]:

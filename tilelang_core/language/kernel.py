@@ -142,10 +142,16 @@ def annotate_layout(layout_map: Mapping[Buffer, Any]) -> None:
 
 
 def annotate_safe_value(safe_value_map: Mapping[Buffer, Scalar]) -> None:
-    """Sets what reading outside each tensor gives, in place of 0."""
+    """Sets what reading outside each tensor gives, in place of 0: a constant, or a function of scalar arguments."""
+    trace = current()
     for tile, value in safe_value_map.items():
         buffer = whole_buffer(tile)
-        current().kernel().safe_values[buffer] = converted(value, buffer.dtype)
+        safe = trace.kernel().safe_values[buffer] = converted(value, buffer.dtype)
+        if ir.loads_in(safe) or not ir.vars_in(safe) <= {*trace.params.values()}:
+            raise invalid(
+                f"The safe value of {buffer.name} is `{value}`, which the kernel computes.",
+                "Give a constant or a scalar argument, or test the index with T.if_then_else.",
+            )
 
 
 def annotate_min_blocks_per_sm(n: int) -> None:

@@ -118,7 +118,9 @@ class _Chooser:
         self.written = ir.writes(body)
         self.uses = Counter(access.region.buffer.storage for access in ir.accesses(body))
         common = (buffer for buffer in self.written if buffer.memory != ir.LOCAL)
-        self.private = dataflow.tainted(body, [ctx.launch.thread, *common], results=True)
+        # A tensor at a computed address is bound to the main threads' own variables.
+        at_addresses = (buffer for buffer in ir.touches(body) if buffer.pointer is not None)
+        self.private = dataflow.tainted(body, [ctx.launch.thread, *common, *at_addresses], results=True)
 
     def is_detached(self, row: CopyInstruction) -> bool:
         return self.ctx.chip.engine(row.engine).role != self.ctx.chip.engine("").role

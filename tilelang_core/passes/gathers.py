@@ -26,7 +26,7 @@ def as_gather(ctx: Context, loop: ir.Parallel) -> ir.Copy | None:
     if (
         dst is None
         or ir.loads_in(dst.origin)
-        or value.buffer.pointer is not None
+        or value.buffer.storage.pointer is not None
         or value.indices[0].dtype.kind != "int"
     ):
         return None

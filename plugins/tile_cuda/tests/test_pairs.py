@@ -62,3 +62,23 @@ def test_pairs_multiply_rightly(target, b_is_nk):
     a, b = torch.randint(-1, 2, (m, k), device=device).half(), torch.randint(-1, 2, (k, n), device=device).half()
     assert shared_loads(kernel) or kernel.target.arch != "sm_90a"
     assert torch.equal(kernel(a, b.T.contiguous() if b_is_nk else b).float(), a.float() @ b.float())
+
+
+@pytest.mark.parametrize("viewed", [False, True])
+def test_a_table_at_an_address_steers_each_blocks_own_loads(viewed):
+    @T.prim_func
+    def main(B: T.Tensor((256, 136), "float16"), Tables: T.Tensor((2,), T.ptr), C: T.Tensor((2, 64, 128), "float32")):
+        with T.Kernel(2, 2, threads=128) as (col, row):
+            b, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.use_swizzle(2)
+            table = T.make_tensor(Tables[row], (4,), "int32")
+            start = T.view(table, (2, 2))[0, 1] if viewed else table[1]
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(B[start + k * 64, col * 64], b)
+                T.gemm(b, b, total, clear_accum=k == 0)
+            T.copy(total, C[row, 0, col * 64])
+
+    b, tables = torch.randint(-2, 3, (256, 136)).half(), torch.tensor([[0, 3, 0, 0], [0, 70, 0, 0]]).int()
+    addresses = torch.tensor([table.data_ptr() for table in tables])
+    simulated, reference = (tilelang.compile(main, -1, target=target) for target in ("sim:sm_90a", "reference"))
+    assert torch.equal(simulated(b, addresses), reference(b, addresses)) and not shared_loads(simulated)

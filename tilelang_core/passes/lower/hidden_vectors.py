@@ -102,7 +102,7 @@ def _in_runs(ctx: Context, loop: ir.Stmt) -> ir.Block:
     for region, writes in ir.accesses(loop.body):
         element = region.buffer[region.origin]
         is_known = region.buffer.memory in _MEMORIES and not dataflow.depends_on(
-            (region.origin, region.buffer.pointer), inner
+            (region.origin, region.buffer.storage.pointer), inner
         )
         # The run is loaded whatever conditions the element is under, and only tensors can be read anywhere.
         is_known &= all(load.buffer.memory == ir.GLOBAL for load in ir.loads_in(region.origin))

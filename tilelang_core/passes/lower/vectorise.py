@@ -123,7 +123,9 @@ class _Vector:
         }
 
         def is_known_outside(element: ir.Load) -> bool:
-            return not dataflow.depends_on((element.indices, element.buffer.pointer, element.buffer.shape), inner)
+            return not dataflow.depends_on(
+                (element.indices, element.buffer.storage.pointer, element.buffer.shape), inner
+            )
 
         match body:
             case (ir.Store(buffer, indices, ir.Load() as src),) if buffer.storage is not src.buffer.storage:
