@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+import tilelang
+import tilelang.language as T
 from benchmarks import timing
 from benchmarks.work import randn
 from examples.plain_kernels import add_into, gemm
@@ -25,16 +27,30 @@ class Cost:
     note: str = ""
 
 
+@tilelang.jit
+def eager_add(A, B, C, block=1024):
+    n = T.const("n")
+    A: T.Tensor((n,), "float32")
+    B: T.Tensor((n,), "float32")
+    C: T.Tensor((n,), "float32")
+    with T.Kernel(T.ceildiv(n, block), threads=256) as tile:
+        for i in T.Parallel(block):
+            C[tile * block + i] = A[tile * block + i] + B[tile * block + i]
+
+
 def launch(device: str) -> list[Cost]:
     a, b, c = torch.randn(3, 1024, device=device).unbind()
     x, y = randn(device, (128, 64), (64, 128))
     add, product = add_into(1024), gemm(128, 128, 64, bm=64, bn=128, threads=128)
     add(a, b, c)
     timing.require_close("add_into", c, a + b)
+    eager_add(a, b, c.zero_())
+    timing.require_close("eager_add", c, a + b)
     timing.require_close("gemm", product(x, y), x.float() @ y.float())
     runners: dict[str, timing.Runner] = {
         "torch.add": lambda: torch.add(a, b, out=c),
         "add_into": lambda: add(a, b, c),
+        "eager_add": lambda: eager_add(a, b, c),
         "torch.mm": lambda: torch.mm(x, y),
         "gemm": lambda: product(x, y),
     }
@@ -45,6 +61,7 @@ def launch(device: str) -> list[Cost]:
 
     return [
         cost("launch with three tensors", "add_into", "torch.add"),
+        cost("the same as an eager `jit` call", "eager_add", "add_into"),
         cost("launch of a GEMM that allocates its result", "gemm", "torch.mm"),
     ]
 

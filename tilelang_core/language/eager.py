@@ -26,7 +26,10 @@ from tilelang_core.language.values import Value
 
 _PYTHON_TYPES = ("int", "float", "bool", "str", "tuple", "list", "dict")
 _SEQUENCES = (tuple, list)
-_PLAIN = frozenset({int, bool, str, type(None), DataType})
+PLAIN = frozenset({int, bool, str, type(None), DataType})
+"""The types whose values are their own keys."""
+Reads = Mapping[str, Iterable[str]]
+"""For some parameters, whether they are `None`, and otherwise these parts of them, such as `.shape[0]`."""
 
 
 def is_lazy(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -72,7 +75,7 @@ def _strides_of(tensor: Any) -> tuple[int, ...]:
 def call_key(value: Any) -> tuple[Any, ...]:
     """A key that tells 1 from 1.0 and True, and 0.0 from -0.0."""
     kind: Any = type(value)
-    if kind in _PLAIN or (kind.__eq__ is object.__eq__ and kind.__hash__ is not None):
+    if kind in PLAIN or (kind.__eq__ is object.__eq__ and kind.__hash__ is not None):
         return kind, value
     if kind is float:
         return float, repr(value)
@@ -96,6 +99,22 @@ def call_key(value: Any) -> tuple[Any, ...]:
     return kind, value, *map(_attribute_key, _attributes_of(value))
 
 
+def arguments_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+    """The key of a factory's call."""
+    values = (*args, *kwargs.values())
+    kinds = tuple(map(type, values))
+    if not PLAIN.issuperset(kinds):
+        values = tuple([value if type(value) in PLAIN else call_key(value) for value in values])
+    return values, kinds, *kwargs
+
+
+def argument_key(value: Any) -> Hashable:
+    """It tells apart any two arguments that give different programs, for a parameter with no declaration."""
+    if hasattr(value, "data_ptr"):
+        return value.shape, value.dtype, value.stride(), value.device
+    return _shape_of(value) if _is_array(value) else call_key(value)
+
+
 def _is_frozen(value: Any) -> bool:
     parameters = getattr(type(value), "__dataclass_params__", None)
     return parameters is not None and parameters.frozen
@@ -111,7 +130,7 @@ def _attributes_of(value: Any) -> Iterable[Any]:
 def _attribute_key(value: Any) -> Hashable:
     """It enters only what cannot lead back to the owner."""
     kind: Any = type(value)
-    if kind in _PLAIN or (kind.__eq__ is object.__eq__ and kind.__hash__ is not None):
+    if kind in PLAIN or (kind.__eq__ is object.__eq__ and kind.__hash__ is not None):
         return kind, value
     if isinstance(value, tuple):
         return kind, *map(_attribute_key, value)
@@ -190,6 +209,11 @@ class _Place:
             raise ArgumentError(f"`{self.parameter}` must be a tensor with {self.rank} dimensions, but is {found}.")
         size = int((_strides_of(tensor) if self.is_stride else shape)[self.axis])
         return size * int(tensor.itemsize) * 8 // self.bits if self.bits else size
+
+    def parts(self) -> list[str]:
+        """What `read` depends on."""
+        size = f".stride()[{self.axis}]" if self.is_stride else f".shape[{self.axis}]"
+        return [size, ".itemsize"] if self.bits else [size]
 
 
 class EagerFunction:
@@ -305,9 +329,8 @@ class EagerFunction:
                         places[size.name].append(_Place(parameter, axis, rank, is_stride, buffer.dtype.bits * packed))
         return places
 
-    def _analyse(
-        self, values: dict[str, Any], extra: dict[str, Any], afresh: bool = False
-    ) -> tuple[Hashable, dict[str, int], list[str]]:
+    def _classify(self, values: Mapping[str, Any]) -> tuple[Hashable, list[str]]:
+        """The key of what is compiled in, and the names of what is passed at run time."""
         run_time, key, passed = self._run_time, [], []
         for name, value in values.items():
             if name in run_time:
@@ -317,10 +340,19 @@ class EagerFunction:
                 key.append(call_key(_shape_of(value)))
             else:
                 key.append(call_key(value))
-        static = tuple(key)
+        return tuple(key), passed
+
+    def _places_for(self, static: Hashable, values: Mapping[str, Any], afresh: bool = False) -> dict[str, list[_Place]]:
         found = self._places.get(static)
         if found is None or afresh:
             found = self._places[static] = self._find_places(values)
+        return found
+
+    def _analyse(
+        self, values: dict[str, Any], extra: dict[str, Any], afresh: bool = False
+    ) -> tuple[Hashable, dict[str, int], list[str]]:
+        static, passed = self._classify(values)
+        found = self._places_for(static, values, afresh)
         sizes = {}
         for name, places in found.items():
             for place in places:
@@ -338,6 +370,21 @@ class EagerFunction:
         values, extra = self._bind(args, kwargs, partial)
         key, _, passed = self._analyse(values, extra)
         return key, [values[name] for name in passed]
+
+    def reads(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Reads:
+        """What `split` reads of this call's run-time arguments."""
+        values, extra = self._bind(args, kwargs, partial=False)
+        reads: dict[str, set[str]] = {}
+        for name, places in self._places_for(self._classify(values)[0], values).items():
+            for place in () if name in extra else places:
+                parts = reads.setdefault(place.parameter, set())
+                if values[place.parameter] is not None:
+                    parts.update(place.parts())
+                    # Each `.shape` makes a new object.
+                    if parts >= (whole := {f".shape[{axis}]" for axis in range(place.rank)}):
+                        reads[place.parameter] = parts - whole | {".shape"}
+                    break
+        return reads
 
     @user_facing
     def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ir.Program:

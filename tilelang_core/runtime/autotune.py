@@ -8,13 +8,14 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilelang_core import forks
 from tilelang_core.errors import ArgumentError
 from tilelang_core.language.diagnostics import closest
 from tilelang_core.language.eager import call_key
 from tilelang_core.plugin.targets import resolve
+from tilelang_core.runtime.captures.guards import Guards
 from tilelang_core.runtime.jit import Decorated, JITImpl, jit
 from tilelang_core.runtime.kernel import JITKernel, Request
 from tilelang_core.runtime.tracing import size_of
@@ -27,6 +28,13 @@ if TYPE_CHECKING:
 Configs = Iterable[Mapping[str, Any]] | Callable[..., Iterable[Mapping[str, Any]]]
 _PASS_CONFIGS = "pass_configs"
 _OPTIONS = ("out_idx", _PASS_CONFIGS, "compile_flags")
+
+
+class _Choice(NamedTuple):
+    kernel: JITKernel
+    arguments: list[Any] | None
+    config: Config
+    guards: Guards | None
 
 
 class Tuned(Decorated):
@@ -45,7 +53,7 @@ class Tuned(Decorated):
 
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The best kernel for these arguments."""
-        return self._find(args, kwargs, partial=True)[0]
+        return self._find(args, kwargs, partial=True).kernel
 
     def get_tir(self, /, *args: Any, **kwargs: Any) -> Any:
         choices = self._choices_for(args, kwargs)
@@ -61,27 +69,37 @@ class Tuned(Decorated):
         return {"impl": self._impl, "configs": self._configs, "settings": settings, "unspecialised": self._not_in_key}
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, list[Any] | None]:
-        return self._find(args, kwargs, partial=False)
+        kernel, arguments, config, guards = self._find(args, kwargs, partial=False)
+        if arguments is not None and guards and self._run_time_names.isdisjoint(config):
+            impl, keywords = self._applied(config, kwargs)
+            reads = dict(impl._eager.reads(args, keywords))
+            given = self._given(args, kwargs)
+            for name in self._run_time_names - self._not_in_key:
+                searched_by = (".shape", ".dtype", ".device") if _is_tensor(given.get(name)) else ()
+                reads[name] = {*reads.get(name, ()), *searched_by}
+            self._shortcuts.learn(args, kwargs, (kernel, arguments), guards, self._run_time_names, reads)
+        return kernel, arguments
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], partial: bool) -> tuple[JITKernel, list[Any] | None]:
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], partial: bool) -> _Choice:
         results = self._choices_for(args, kwargs)
         if not results:
             traced, arguments = self._impl._find(args, kwargs, partial)
-            return traced.kernel, arguments
+            return _Choice(traced.kernel, arguments, {}, traced.guards)
         for result in results:
             impl, keywords = self._applied(result.config, kwargs)
             traced, arguments = impl._find(args, keywords, partial)
             # The winner was checked as one program. Once its arguments give another, that check proves nothing.
             is_changed = traced.kernel is not result.kernel and result.kernel in traced.kernels.values()
             if not (is_changed and self._settings.checks):
-                return result._mark(traced.kernel), arguments
+                return _Choice(result._mark(traced.kernel), arguments, result.config, traced.guards)
         with self._searching():
             found = self._search(args, kwargs, self._given(args, kwargs))
         if found:
             results.insert(0, found)
-        impl, keywords = self._applied(found.config if found else {}, kwargs)
+        config = found.config if found else {}
+        impl, keywords = self._applied(config, kwargs)
         traced, arguments = impl._find(args, keywords, partial)
-        return found._mark(traced.kernel) if found else traced.kernel, arguments
+        return _Choice(found._mark(traced.kernel) if found else traced.kernel, arguments, config, traced.guards)
 
     def _checked(self, configs: Iterable[Mapping[str, Any]]) -> list[Config]:
         try:

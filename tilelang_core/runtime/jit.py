@@ -16,7 +16,7 @@ from typing import Any, overload
 
 from tilelang_core import ir
 from tilelang_core.errors import ArgumentError, TileLangError
-from tilelang_core.language.eager import EagerFunction, call_key, is_lazy
+from tilelang_core.language.eager import EagerFunction, arguments_key, is_lazy
 from tilelang_core.language.source import Source
 from tilelang_core.plugin import targets
 from tilelang_core.plugin.targets import TargetLike
@@ -28,6 +28,7 @@ from tilelang_core.runtime.compiled import without_our_frames
 from tilelang_core.runtime.configs import Flags, entries_of
 from tilelang_core.runtime.kernel import JITKernel, OutIdx, Request, as_program, compile, compile_each, request_of
 from tilelang_core.runtime.log import logger
+from tilelang_core.runtime.shortcuts import Shortcuts
 from tilelang_core.runtime.variant import identity_of
 
 _TARGET_VARIABLES = (targets.FORCE_VARIABLE, targets.DEFAULT_VARIABLE, targets.ARCH_VARIABLE)
@@ -54,6 +55,7 @@ class Decorated(abc.ABC):
         functools.update_wrapper(self, func)
         self.func, self.signature, self.out_idx, self.target = func, inspect.signature(func), out_idx, target or "auto"
         self._token = tracing.enrol(self)
+        self._shortcuts = Shortcuts(self.signature)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if "torch._dynamo" in sys.modules and tracing.is_tracing():
@@ -61,7 +63,11 @@ class Decorated(abc.ABC):
 
             return call_function(self._token, args, kwargs)
         try:
-            kernel, arguments = self._bind(args, kwargs)
+            found = self._shortcuts.find(*args, **kwargs)
+        except Exception:  # The long way says what is wrong with the call, if anything is.
+            found = None
+        try:
+            kernel, arguments = found or self._bind(args, kwargs)
             return kernel if arguments is None else kernel._launch(arguments)
         except TileLangError as error:
             raise without_our_frames(error)  # noqa: B904
@@ -150,6 +156,9 @@ class JITImpl(Decorated):
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, list[Any] | None]:
         traced, arguments = self._find(args, kwargs, partial=False)
+        if arguments is not None and traced.guards:
+            reads = self._eager.reads(args, kwargs)
+            self._shortcuts.learn(args, kwargs, (traced.kernel, arguments), traced.guards, self._run_time_names, reads)
         return traced.kernel, arguments
 
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: TargetLike) -> Request:
@@ -186,7 +195,7 @@ class JITImpl(Decorated):
 
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any], partial: bool) -> tuple[Hashable, list[Any] | None]:
         if self._is_lazy(args, kwargs):
-            return call_key((args, kwargs)), None
+            return arguments_key(args, kwargs), None
         return self._eager.split(args, kwargs, partial)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], partial: bool) -> tuple[_Traced, list[Any] | None]:

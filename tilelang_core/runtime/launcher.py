@@ -22,7 +22,7 @@ from tilelang_core.runtime.arguments import Checker
 from tilelang_core.runtime.formula import FUNCTIONS, Formula, names_in, python
 from tilelang_core.runtime.plan import RESIDENT_BLOCKS, Descriptor, Launch, Plan
 from tilelang_core.runtime.signature import Scalar, Size, Source, Tensor
-from tilelang_core.runtime.torch_internals import dispatch_modes, mark_written, matcher
+from tilelang_core.runtime.torch_internals import allocator, dispatch_modes, mark_written, matcher
 from tilelang_core.runtime.variant import Variant
 
 if TYPE_CHECKING:
@@ -52,7 +52,8 @@ def make_launcher(kernel: CompiledKernel, variant: Variant, general: Launcher, l
         if device not in loaded:
             checker.kinds(arguments)
             functions = zip(plan.launches, variant.load(device.index or 0), strict=True) if variant.load else ()
-            loaded.setdefault(device, [call for pair in functions for call in _calls(*pair)] or [variant.interpret])
+            calls: list[Any] = [call for pair in functions for call in _calls(*pair)]
+            loaded.setdefault(device, [allocator(device), *(calls or [variant.interpret])])
         if required and next(strangers) % _STRANGERS_PER_LESSON == 0 and not any(map(transforms.intercepts, required)):
             tracked = any(tensor.requires_grad for tensor in required)
             each = [matcher([tensor], [is_fixed]) for tensor, is_fixed in zip(required, fixed, strict=True)]
@@ -64,7 +65,7 @@ def make_launcher(kernel: CompiledKernel, variant: Variant, general: Launcher, l
         **FUNCTIONS,
         **{f"{value.name}_declared": value for value in declared},
         **{str(value.dtype): tensors.torch_dtype(value.dtype) for value in declared if value.dtype != ir.BOOL},
-        **{"bool8": torch.bool, "empty": torch.empty, "geometry": tensors.geometry, "launches": plan.launches},
+        **{"bool8": torch.bool, "geometry": tensors.geometry, "launches": plan.launches},
         **{"grad_enabled": torch.is_grad_enabled, "dispatch_modes": dispatch_modes},
         **{"forward_ad": forward_ad, "route": functools.partial(transforms.route, kernel)},
         **{"arrays": arrays, "mark_written": mark_written, "check": checker, "load": load, "general": general},
@@ -151,7 +152,7 @@ class _Writer:
         yield "if strange:"
         yield from _indent(["if device is None:", "    return arrays.call_on_arrays(check, launcher, arguments)"])
         yield f"    calls = load({', '.join(['arguments', 'device', *(tensor.name for tensor in self.required)])})"
-        yield f"{_tuple(self.call_names())} = calls"
+        yield f"{_tuple(['allocate', *self.call_names()])} = calls"
         if self.inputs:
             yield from ["try:", *_indent(self.addresses(self.inputs))]
             yield from ["except RuntimeError:", *_indent(["check.memory(arguments)", "raise"])]
@@ -280,7 +281,9 @@ class _Writer:
             shape = self.formulas(tensor.shape)
             never_negative = all(isinstance(n, int) or (isinstance(n, str) and n in sizes) for n in tensor.shape)
             if never_negative and tensor.strides is None and not tensors.is_packed(tensor.dtype):
-                yield f"{tensor.name} = empty({shape}, dtype={self.dtype(tensor)}, device=device)"
+                extents = [str(max(n, 1)) if isinstance(n, int) else f"({n} or 1)" for n in tensor.shape]
+                strides = _tuple([" * ".join(extents[axis + 1 :]) or "1" for axis in range(len(extents))])
+                yield f"{tensor.name} = allocate({shape}, {strides}, {self.dtype(tensor)})"
             else:
                 strides = self.formulas(tensor.strides)
                 yield f"{tensor.name} = check.allocate({tensor.name}_declared, device, {shape}, {strides})"

@@ -84,6 +84,24 @@ def matcher(examples: Sequence[torch.Tensor], fixed: Sequence[bool]) -> Callable
     return matches
 
 
+def allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
+    """`(shape, strides, dtype)` gives an empty contiguous tensor as Inductor does, in a third of `torch.empty`'s time.
+
+    That way knows only the current device, and leaves out the filling that deterministic algorithms ask for.
+    """
+    quick = getattr(_torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    is_deterministic, current = _torch._C._get_deterministic_algorithms, _torch._C._accelerator_getDeviceIndex
+    is_alone = quick is None or device.index is None or torch.get_device_module(device).device_count() == 1
+    index = device.index
+
+    def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        if quick and (is_alone or current() == index) and not is_deterministic():
+            return quick(shape, strides, dtype)  # type: ignore[no-any-return]
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    return allocate
+
+
 def is_exporting() -> bool:
     """Whether `torch.export` is tracing. torch 2.6 does not tell."""
     return bool(getattr(torch.compiler, "is_exporting", bool)())

@@ -8,7 +8,7 @@ struct {
     /* set by tests */
     int64_t major, minor, next_status, argument_bytes[MOST_ARGUMENTS];
     /* set by calls */
-    int64_t launches, encodes, cooperative, context, stream, grid[3], block[3], shared, shared_limit;
+    int64_t launches, encodes, attribute, context, stream, grid[3], block[3], shared, shared_limit;
     unsigned char arguments[MOST_ARGUMENTS][128];
     char image[4], name[64];
 } seen;
@@ -57,22 +57,21 @@ static int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, intptr_t fun
     return function == contexts[depth] ? 0 : INVALID_CONTEXT;
 }
 
-static int cuLaunchKernel(intptr_t function, unsigned x, unsigned y, unsigned z, unsigned width, unsigned height,
-                          unsigned deep, unsigned shared, intptr_t stream, void **arguments, void **extra) {
+struct attribute { int id, padding, value; };
+struct configuration { unsigned grid[3], block[3], shared; intptr_t stream; struct attribute *attributes; unsigned count; };
+
+static int cuLaunchKernelEx(struct configuration *given, intptr_t function, void **arguments, void **extra) {
     if (function != contexts[depth]) return INVALID_CONTEXT;
-    if (extra || !x || !y || !z || shared > seen.shared_limit) return INVALID_VALUE;
-    seen.launches++, seen.cooperative = 0, seen.context = function, seen.stream = stream, seen.shared = shared;
-    seen.grid[0] = x, seen.grid[1] = y, seen.grid[2] = z;
-    seen.block[0] = width, seen.block[1] = height, seen.block[2] = deep;
+    if (extra || given->shared > seen.shared_limit || given->count > 1) return INVALID_VALUE;
+    for (int i = 0; i < 3; i++) {
+        if (!given->grid[i]) return INVALID_VALUE;
+        seen.grid[i] = given->grid[i], seen.block[i] = given->block[i];
+    }
+    seen.launches++, seen.context = function, seen.stream = given->stream, seen.shared = given->shared;
+    seen.attribute = given->count && given->attributes->value ? given->attributes->id : 0;
     for (int i = 0; i < MOST_ARGUMENTS && seen.argument_bytes[i]; i++)
         memcpy(seen.arguments[i], arguments[i], seen.argument_bytes[i]);
     return seen.next_status;
-}
-static int cuLaunchCooperativeKernel(intptr_t function, unsigned x, unsigned y, unsigned z, unsigned width,
-                                     unsigned height, unsigned deep, unsigned shared, intptr_t stream, void **arguments) {
-    int status = cuLaunchKernel(function, x, y, z, width, height, deep, shared, stream, arguments, 0);
-    seen.cooperative = 1;
-    return status;
 }
 
 /* Applies the limits in the driver's manual, and returns the request itself as the descriptor. */
@@ -100,7 +99,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
     OFFER(cuCtxGetCurrent) OFFER(cuCtxPushCurrent) OFFER(cuCtxPopCurrent)
     OFFER(cuModuleLoadData) OFFER(cuModuleGetFunction) OFFER(cuFuncGetAttribute) OFFER(cuFuncSetAttribute)
     OFFER(cuOccupancyMaxActiveBlocksPerMultiprocessor) OFFER(cuTensorMapEncodeTiled)
-    OFFER(cuLaunchKernel) OFFER(cuLaunchCooperativeKernel)
+    OFFER(cuLaunchKernelEx)
     *function = strcmp(name, "cuGetProcAddress") ? 0 : (void *)cuGetProcAddress_v2;
     return *function ? 0 : NOT_FOUND;
 }

@@ -23,13 +23,14 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driv
 if sys.platform != "linux":
     pytest.skip("the stand-in is a Linux library", allow_module_level=True)
 INT = ctypes.c_int64
+COOPERATIVE, DEPENDENT = 2, 6  # as cuda.h numbers these attributes
 
 
 class Seen(ctypes.Structure):
     _fields_ = (
         *((name, INT) for name in ("major", "minor", "next_status")),
         ("argument_bytes", INT * 16),
-        *((name, INT) for name in ("launches", "encodes", "cooperative", "context", "stream")),
+        *((name, INT) for name in ("launches", "encodes", "attribute", "context", "stream")),
         *((name, INT * 3) for name in ("grid", "block")),
         *((name, INT) for name in ("shared", "shared_limit")),
         ("arguments", ctypes.c_ubyte * 128 * 16),
@@ -61,11 +62,11 @@ def seen(library, monkeypatch):
     assert library.context_depth() == 0
 
 
-def function(*arguments, arch="sm_90a", device=0, cooperative=False):
+def function(*arguments, arch="sm_90a", device=0, **kinds):
     from tile_cuda.launch import load
 
     arguments = [Argument(kind=kind, dtype=dtype) for kind, dtype in arguments]
-    entry_point = EntryPoint(name="main", threads=(64, 2, 3), arguments=arguments, cooperative=cooperative)
+    entry_point = EntryPoint(name="main", threads=(64, 2, 3), arguments=arguments, **kinds)
     return load(Binary(code=b"\x7fELF", toolchain="test"), [entry_point], arch, device)[0]
 
 
@@ -77,7 +78,14 @@ def test_the_driver_gets_grid_stream_and_argument_bytes(seen):
     assert (seen.grid[:], seen.block[:], seen.shared, seen.stream) == ([5, 6, 7], [64, 2, 3], 200_000, 7000)
     received = [bytes(seen.arguments[at])[:size] for at, size in enumerate(seen.argument_bytes[:4])]
     assert received == [struct.pack("Q", 2**47), struct.pack("i", -3), bytes(range(128)), struct.pack("e", 1.5)]
-    assert not seen.cooperative
+    assert not seen.attribute
+
+
+def test_a_launch_is_dependent_unless_it_is_cooperative(seen):
+    function(dependent=True).launch(1, 1, 1, 0)
+    assert seen.attribute == DEPENDENT
+    function(dependent=True, cooperative=True).launch(1, 1, 1, 0)
+    assert seen.attribute == COOPERATIVE
 
 
 @pytest.mark.parametrize("current", [0, 1])
@@ -95,7 +103,7 @@ def test_a_thread_that_never_touched_cuda_can_launch(seen):
     seen.argument_bytes[0] = 8
     with ThreadPoolExecutor(1) as pool:
         pool.submit(loaded.launch, 1, 1, 1, 0, 42).result()
-    assert (seen.arguments[0][0], seen.cooperative) == (42, 1)
+    assert (seen.arguments[0][0], seen.attribute) == (42, COOPERATIVE)
 
 
 def test_resident_blocks_are_cores_times_occupancy(seen):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -13,9 +14,11 @@ from cuda.bindings import driver
 from tile_cuda import architectures, tensor_map
 from tile_cuda.driver import Device, call, device_at, failure
 from tilelang_core.errors import TargetError
-from tilelang_core.plugin import ArgumentBlock, Binary, EntryPoint, Function
+from tilelang_core.plugin import Argument, ArgumentBlock, Binary, EntryPoint, Function
 
 _LARGEST_PORTABLE_CLUSTER = 8
+_CONFIGURATION = [Argument(kind="scalar", dtype=dtype) for dtype in (*["uint32"] * 7, "handle", "handle", "uint32")]
+"""The fields of a `CUlaunchConfig`: grid, block, shared bytes, stream, attributes and their number."""
 
 
 def load(binary: Binary, entry_points: Sequence[EntryPoint], arch: str, index: int) -> list[Function]:
@@ -53,49 +56,52 @@ def _function(device: Device, module: Any, entry_point: EntryPoint) -> Function:
     )
 
 
+class _Request(threading.local):
+    """What the driver reads during a launch. Other threads run meanwhile, so each has its own."""
+
+    def __init__(self, entry_point: EntryPoint) -> None:
+        # The configuration lies ahead of the arguments, so that one call fills in both.
+        self._block = block = ArgumentBlock((*_CONFIGURATION, *entry_point.arguments), tensor_map.BYTES)
+        pointers = block.pointers + len(_CONFIGURATION) * ctypes.sizeof(ctypes.c_void_p)
+        self.parts = block.pack, driver.CUlaunchConfig(block.address), pointers
+
+
 def _launcher(device: Device, handle: Any, entry_point: EntryPoint) -> Callable[..., None]:
-    block = ArgumentBlock(entry_point.arguments, tensor_map.BYTES)
+    request = _Request(entry_point)
     width, height, depth = entry_point.threads
-    index = device.index
+    attribute, count = _attribute_of(entry_point)
+    index, start = device.index, driver.cuLaunchKernelEx
     # The public way builds a `Stream` object, which takes several microseconds.
     current_stream = torch._C._cuda_getCurrentRawStream
-    start = _start_cooperatively if entry_point.cooperative else driver.cuLaunchKernel
-    if entry_point.dependent:
-        start = _dependent_start(entry_point)
 
     def launch(x: int, y: int, z: int, shared_bytes: int, *arguments: Any) -> None:
-        block.pack(*arguments)
-        stream = current_stream(index)
-        (status,) = start(handle, x, y, z, width, height, depth, shared_bytes, stream, block.pointers, 0)
+        pack, configuration, pointers = request.parts
+        pack(x, y, z, width, height, depth, shared_bytes, current_stream(index), attribute, count, *arguments)
+        (status,) = start(configuration, handle, pointers, 0)
         if status:
             # The driver refuses a function of another context. That is rare, and asking first would cost every call.
             if not device.is_current():
                 with device.current():
-                    (status,) = start(handle, x, y, z, width, height, depth, shared_bytes, stream, block.pointers, 0)
+                    (status,) = start(configuration, handle, pointers, 0)
             if status:
                 raise failure(f"launching {entry_point.name} on a grid of {(x, y, z)}", status)
 
     return launch
 
 
-def _start_cooperatively(*arguments: Any) -> Any:
-    return driver.cuLaunchCooperativeKernel(*arguments[:-1])
+def _attribute_of(entry_point: EntryPoint) -> tuple[int, int]:
+    """The address of the launch's attributes, and their number. A cluster's size is in the machine code."""
+    if entry_point.cooperative:  # Its blocks must all fit at once, so it does not start early.
+        return _switched_on("COOPERATIVE", "cooperative").getPtr(), 1
+    if entry_point.dependent:
+        return _switched_on("PROGRAMMATIC_STREAM_SERIALIZATION", "programmaticStreamSerializationAllowed").getPtr(), 1
+    return 0, 0
 
 
-def _dependent_start(entry_point: EntryPoint) -> Callable[..., Any]:
-    """Like `cuLaunchKernel`, but the kernel may start before the one ahead of it in the stream has ended."""
+@functools.cache
+def _switched_on(name: str, field: str) -> Any:
+    """The cache keeps it alive for the launches that point to it."""
     attribute = driver.CUlaunchAttribute()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    own = threading.local()  # The driver reads a configuration while other threads run.
-
-    def start(handle: Any, x: int, y: int, z: int, *rest: Any) -> Any:
-        if (config := getattr(own, "config", None)) is None:
-            config = own.config = driver.CUlaunchConfig()
-            config.blockDimX, config.blockDimY, config.blockDimZ = entry_point.threads
-            config.attrs, config.numAttrs = [attribute], 1
-        config.gridDimX, config.gridDimY, config.gridDimZ = x, y, z
-        config.sharedMemBytes, config.hStream, pointers, extra = rest[3:]
-        return driver.cuLaunchKernelEx(config, handle, pointers, extra)
-
-    return start
+    attribute.id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+    setattr(attribute.value, field, 1)
+    return attribute

@@ -21,7 +21,6 @@ class Guards:
         self._entries: list[tuple[Mapping[Any, Any], Any, Any]] = []
         self._values: list[tuple[Callable[[], Any], Any]] = []
         self._contents: list[tuple[Collection[Any], tuple[Any, ...]]] = []
-        self._entries_are_identical: Callable[[], bool] | None = None
 
     def add_entry(self, table: Mapping[Any, Any], key: Any) -> Any:
         value = table.get(key, MISSING)
@@ -37,15 +36,9 @@ class Guards:
         return items
 
     def hold(self) -> bool:
-        if self._entries_are_identical is None:
-            self._entries_are_identical = _identity_test(self._entries)
         try:
-            if not self._entries_are_identical() and not self._entries_are_same():
+            if not self._are_identical() and not self._are_same():
                 return False
-            for read, old in self._values:
-                new = read()
-                if new is not old and not _same(new, old):
-                    return False
             for container, items in self._contents:
                 if len(container) != len(items):
                     return False
@@ -55,34 +48,45 @@ class Guards:
             return False
         return True
 
-    def _entries_are_same(self) -> bool:
-        return all(_same(table.get(key, MISSING), old) for table, key, old in self._entries)
+    @functools.cached_property
+    def _are_identical(self) -> Callable[[], bool]:
+        return _identity_test(self._entries, self._values)
+
+    def _are_same(self) -> bool:
+        if not all(_same(table.get(key, MISSING), old) for table, key, old in self._entries):
+            return False
+        return all(_same(read(), old) for read, old in self._values)
 
     def accept_changes(self) -> None:
         """Makes them hold for the values that are there now."""
         self._entries = [(table, key, table.get(key, MISSING)) for table, key, _ in self._entries]
-        self._entries_are_identical = _identity_test(self._entries)
         with contextlib.suppress(Exception):
             self._values = [(read, read()) for read, _ in self._values]
             self._contents = [(container, tuple(container)) for container, _ in self._contents]
+        self._are_identical = _identity_test(self._entries, self._values)
 
 
-def _identity_test(entries: list[tuple[Mapping[Any, Any], Any, Any]]) -> Callable[[], bool]:
-    """Most guards are entries of namespaces, and one long expression tests them much faster than a loop."""
-    if len(entries) > _MOST_COMPILED:
+def _identity_test(
+    entries: list[tuple[Mapping[Any, Any], Any, Any]], values: list[tuple[Callable[[], Any], Any]]
+) -> Callable[[], bool]:
+    """One long expression tests them much faster than a loop."""
+    if len(entries) + len(values) > _MOST_COMPILED:
         return lambda: False
-    names: dict[str, Any] = {}
+    names: dict[str, Any] = {"same": _same}
     for number, (table, key, value) in enumerate(entries):
         names |= {f"table{number}": table, f"key{number}": key, f"value{number}": value}
-    test: Callable[[], bool] = eval(_compiled(tuple(value is MISSING for *_, value in entries)), names)
+    for number, (read, value) in enumerate(values):
+        names |= {f"read{number}": read, f"old{number}": value}
+    test: Callable[[], bool] = eval(_compiled(tuple(value is MISSING for *_, value in entries), len(values)), names)
     return test
 
 
 @functools.lru_cache(256)
-def _compiled(missing: tuple[bool, ...]) -> CodeType:
+def _compiled(missing: tuple[bool, ...], values: int) -> CodeType:
     tests = [
         f"key{n} not in table{n}" if absent else f"table{n}[key{n}] is value{n}" for n, absent in enumerate(missing)
     ]
+    tests += [f"((new := read{n}()) is old{n} or same(new, old{n}))" for n in range(values)]
     return compile(f"lambda: {' and '.join(['True', *tests])}", "<guards>", "eval")
 
 
