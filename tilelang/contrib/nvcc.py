@@ -10,7 +10,7 @@ def get_target_compute_version(target: TargetLike = None) -> str:
     """Such as `"9.0"`. With no target, or one on the CPU, that of the architecture that `"cuda"` means here."""
     resolved = resolve(target or "cuda")
     resolved = parse("cuda") if resolved.kind in ("reference", "cpu") else resolved
-    if not (found := re.fullmatch(r"sm_(\d+)(\d)[a-z]?", resolved.arch)):
+    if not (found := re.fullmatch(r"(?:sm|compute)_(\d+)(\d)[a-z]?", resolved.arch)):
         raise TargetError(f"the target {resolved} has no CUDA compute version")
     return ".".join(found.groups())
 

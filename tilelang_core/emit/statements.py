@@ -351,14 +351,14 @@ class Printer(ExpressionPrinter, abc.ABC):
 
     # Help with atomics and barriers
 
-    def swapping_atomic(self, stmt: ir.Atomic, compare_and_swap: str) -> str:
+    def swapping_atomic(self, stmt: ir.Atomic, compare_and_swap: str, narrowest: ir.DType = ir.UINT32) -> str:
         """An expression for any relaxed atomic, as a loop on the word that holds the element.
 
         `compare_and_swap` names a function `(word*, expected, wanted)` that returns the word it found. The word is
-        unsigned, and has 32 bits, or 64 for elements of that width.
+        unsigned: `narrowest`, or of 64 bits for elements of that width.
         """
         dtype = stmt.buffer.dtype
-        word = self.type(ir.UINT64 if dtype.bits > 32 else ir.UINT32)
+        word = self.type(ir.UINT64 if dtype.bits > 32 else narrowest)
         target = ir.Address(stmt.buffer, stmt.indices)
         if stmt.expected is not None:
             bits = ir.as_dtype(f"uint{dtype.bits}")

@@ -158,7 +158,7 @@ def test_only_hopper_and_later_launch_dependently():
     assert "griddepcontrol" not in tilelang.compile(main, target="sm_80").get_kernel_source()
 
 
-@pytest.mark.parametrize("target", ["sim:sm_75", "sim:sm_80", "sim:sm_120"])
+@pytest.mark.parametrize("target", ["sim:sm_75", "sim:sm_80", "sim:sm_120", "sim:sm_120a"])
 def test_other_generations_take_a_slower_route(target):
     assert multiplies(ring(M, N, K), target)
 

@@ -16,11 +16,12 @@ DIVIDE = 'extern "C" __global__ void divide(float* x) { x[0] /= x[1]; }'
 
 @pytest.mark.parametrize("arch", architectures.NAMES)
 def test_each_architecture_builds_or_says_what_it_needs(arch):
-    if arch == "sm_70" and toolchain.version() >= (13, 0):
-        with pytest.raises(TargetError, match="sm_70 needs NVRTC 12"):
+    if arch.endswith("_70") and toolchain.version() >= (13, 0):
+        with pytest.raises(TargetError, match="_70 needs NVRTC 12"):
             toolchain.build(DIVIDE, arch, Options())
     else:
-        assert toolchain.build(DIVIDE, arch, Options()).code.startswith(b"\x7fELF")
+        start = b"//" if arch.startswith("compute") else b"\x7fELF"
+        assert toolchain.build(DIVIDE, arch, Options()).code.startswith(start)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,11 @@ def test_each_architecture_builds_or_says_what_it_needs(arch):
         ((8, 6), "sm_86"),
         ((8, 8), "sm_87"),
         ((9, 0), "sm_90a"),
-        ((10, 3), "sm_100"),
+        ((10, 3), "sm_103a"),
+        ((10, 7), "sm_100"),
+        ((11, 0), "sm_110"),
+        ((12, 1), "sm_121a"),
+        ((13, 0), "compute_90"),
         ((6, 1), "sm_61"),
     ],
 )

@@ -6,6 +6,7 @@ import functools
 from typing import NamedTuple
 
 from tile_cuda import (
+    architectures,
     budgets,
     cp_async,
     float8_pairs,
@@ -15,12 +16,16 @@ from tile_cuda import (
     ping_pong,
     producer,
     ptx,
+    scaled_mma,
     tiles,
     tma,
+    volta,
     warp_reductions,
     wgmma,
 )
+from tile_cuda.architectures import capability_of
 from tilelang_core import ir
+from tilelang_core.errors import ArgumentError
 from tilelang_core.ir import explicit
 from tilelang_core.plugin import Banks, Chip, Engine, Lanes, Memory, Options, Pass, Producer, Signals, SyncRule
 
@@ -29,6 +34,8 @@ class _Core(NamedTuple):
     shared_kib: int
     """The most that one block can have."""
     threads: int
+    cluster: int = 1
+    """The most blocks in one."""
 
 
 _CORES = {
@@ -38,12 +45,13 @@ _CORES = {
     86: _Core(shared_kib=99, threads=1536),
     87: _Core(shared_kib=163, threads=1536),
     89: _Core(shared_kib=99, threads=1536),
-    90: _Core(shared_kib=227, threads=2048),
-    100: _Core(shared_kib=227, threads=2048),
-    120: _Core(shared_kib=99, threads=1536),
+    90: _Core(shared_kib=227, threads=2048, cluster=16),
+    **dict.fromkeys((100, 103), _Core(shared_kib=227, threads=2048, cluster=16)),
+    110: _Core(shared_kib=227, threads=1536, cluster=8),
+    **dict.fromkeys((120, 121), _Core(shared_kib=99, threads=1536, cluster=8)),
 }
 """By compute capability."""
-_LARGEST_CLUSTERS = {90: 16, 100: 16, 120: 8}
+_VOLTA = 70
 _AMPERE = 80
 _HOPPER = 90
 
@@ -61,42 +69,42 @@ _PASSES: tuple[Pass, ...] = (("lower", cp_async.predicate_loads),)
 _HOPPER_PASSES: tuple[Pass, ...] = (
     ("layout", l2_prefetch.fetch_ahead),
     ("synchronise", ping_pong.take_turns),
-    ("lower", budgets.set_budgets),
     ("lower", wgmma.share_fences),
-    ("lower", tma.prefetch_descriptors),
 )
-
-
-def capability_of(arch: str) -> int:
-    """As one number: 90 for `sm_90a`."""
-    return int(arch.removeprefix("sm_").rstrip("af"))
+_TMA_PASSES: tuple[Pass, ...] = (("lower", budgets.set_budgets), ("lower", tma.prefetch_descriptors))
 
 
 def describe(arch: str, options: Options) -> Chip:
-    return _describe(arch)
+    """With `tl.lower_as`, one card runs what the passes make for another, as far as it has the instructions."""
+    like = options.plugin.get("tl.lower_as", arch)
+    if like not in architectures.NAMES:
+        raise ArgumentError(f"tl.lower_as is {like!r}", fix=f"use one of {', '.join(architectures.NAMES)}")
+    return _describe(str(like), has_block_scales=like == arch)
 
 
 @functools.cache
-def _describe(arch: str) -> Chip:
+def _describe(arch: str, has_block_scales: bool) -> Chip:
     capability = capability_of(arch)
-    # Later chips have no `wgmma`, and get Ampere's instructions.
-    hopper = capability == _HOPPER
-    matrix_instructions = mma.instructions(capability)
+    hopper, has_tma = arch == "sm_90a", architectures.has_own_features(arch)
+    matrix_instructions = volta.instructions() if capability == _VOLTA else mma.instructions(capability)
     sparse_instructions = mma.sparse_instructions(capability)
     copy_instructions = [cp_async.INSTRUCTION] if capability >= _AMPERE else []
     if hopper:
         matrix_instructions = [*wgmma.instructions(), *matrix_instructions]
         sparse_instructions = [*wgmma.sparse_instructions(), *sparse_instructions]
+    if has_tma and architectures.is_geforce(arch) and has_block_scales:
+        matrix_instructions = [scaled_mma.at_full_rate(row) for row in matrix_instructions]
+    if has_tma:
         copy_instructions = [tma.LOAD, tma.STORE, *copy_instructions]
     shared = Memory(
         name=ir.SHARED,
-        capacity=_CORES[capability].shared_kib * 1024,
-        alignment=tma.BOX_ALIGNMENT if hopper else 16,
+        capacity=_core(arch).shared_kib * 1024,
+        alignment=tma.BOX_ALIGNMENT if has_tma else 16,
         banks=Banks(),
     )
     return Chip(
         name=arch,
-        lanes=_lanes(capability),
+        lanes=_lanes(capability, _core(arch)),
         memories=(shared,),
         engines=_ENGINES,
         matrix_instructions=tuple(matrix_instructions),
@@ -105,32 +113,45 @@ def _describe(arch: str) -> Chip:
         row_moves=tuple(mma.row_moves(capability)),
         sync_rules=_sync_rules(),
         signals=Signals(memory=ir.SHARED, counts_bytes=True) if capability >= _HOPPER else Signals(),
-        producer=Producer(role=producer.ROLE, plan=producer.plan) if hopper else None,
+        producer=Producer(role=producer.ROLE, plan=producer.plan) if has_tma else None,
         multicast_pays=multicast.pays if hopper else None,
         tile_layout=tiles.swizzled,
-        operations=_operations(capability),
-        passes=_passes(capability),
+        operations=_operations(arch),
+        passes=_passes(arch),
     )
 
 
-def _operations(capability: int) -> frozenset[str]:
+def _core(arch: str) -> _Core:
+    """PTX must fit every later card."""
+    if not architectures.is_ptx(arch):
+        return _CORES[capability_of(arch)]
+    later = (core for capability, core in _CORES.items() if capability >= capability_of(arch))
+    return _Core(*map(min, zip(*later, strict=True)))
+
+
+def _operations(arch: str) -> frozenset[str]:
     found = [value for value in vars(ir.operations).values() if isinstance(value, ir.Operation)]
     found.append(explicit.ARRIVE)
-    if capability >= _HOPPER:
+    if capability_of(arch) >= _HOPPER:
         found += explicit.STORE_IN_BLOCK, explicit.AWAIT_LAUNCH, explicit.RELEASE_LAUNCH
-    if capability == _HOPPER:
-        found += explicit.REGISTER_BUDGET, explicit.PIN_REGISTERS
+    if architectures.has_own_features(arch):
+        found.append(explicit.REGISTER_BUDGET)
+    if arch == "sm_90a":
+        found.append(explicit.PIN_REGISTERS)
     return frozenset(operation.name for operation in found)
 
 
-def _passes(capability: int) -> tuple[Pass, ...]:
-    passes = (*_PASSES, *_HOPPER_PASSES) if capability == _HOPPER else _PASSES
+def _passes(arch: str) -> tuple[Pass, ...]:
+    capability = capability_of(arch)
+    passes = (*_PASSES, *_HOPPER_PASSES) if arch == "sm_90a" else _PASSES
+    if architectures.has_own_features(arch):
+        passes = (*passes, *_TMA_PASSES)
     if capability >= warp_reductions.SINCE:
         passes = (*passes, ("lower", warp_reductions.reduce_at_once))
     return (*passes, ("lower", float8_pairs.convert_in_pairs)) if capability >= float8_pairs.SINCE else passes
 
 
-def _lanes(capability: int) -> Lanes:
+def _lanes(capability: int, core: _Core) -> Lanes:
     narrow_arithmetic = [ir.FLOAT16]
     wide_additions = [(ir.FLOAT16, 2)]
     if capability >= _HOPPER:
@@ -139,12 +160,12 @@ def _lanes(capability: int) -> Lanes:
     return Lanes(
         width=ptx.WARP,
         progress="threads",
-        core_threads=_CORES[capability].threads,
+        core_threads=core.threads,
         barriers=16,
         narrow_arithmetic=frozenset(narrow_arithmetic),
         wide_additions=tuple(wide_additions),
         max_grid=(2**31 - 1, 65535, 65535),
-        max_cluster=_LARGEST_CLUSTERS.get(capability, 1),
+        max_cluster=core.cluster,
     )
 
 

@@ -15,6 +15,7 @@ _OLD_DRIVER = "update the driver, or install the NVRTC of its CUDA version"
 _FIXES = {
     "CUDA_ERROR_INVALID_IMAGE": _OLD_DRIVER,
     "CUDA_ERROR_NO_BINARY_FOR_GPU": _OLD_DRIVER,
+    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": _OLD_DRIVER,
     "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": "with T.sync_grid, launch no more blocks than the card runs at once",
     **dict.fromkeys(
         ("CUDA_ERROR_ILLEGAL_ADDRESS", "CUDA_ERROR_LAUNCH_FAILED", "CUDA_ERROR_ASSERT"),

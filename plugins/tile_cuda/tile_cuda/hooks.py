@@ -24,7 +24,7 @@ def tilelang_backend() -> Backend:
         architecture_aliases=architectures.ALIASES,
         default_architecture="sm_90a",
         device_type="cuda",
-        pass_configs=("tl.disable_wgmma", "tl.disable_tma_lower", "tl.ptxas_register_usage_level"),
+        pass_configs=("tl.disable_wgmma", "tl.disable_tma_lower", "tl.ptxas_register_usage_level", "tl.lower_as"),
         command_options=(
             CommandOption(name="disable-wgmma", pass_config="tl.disable_wgmma", help="Multiply with mma.sync."),
             CommandOption(name="disable-tma", pass_config="tl.disable_tma_lower", help="Copy without TMA."),
@@ -84,7 +84,9 @@ def tilelang_build(source: str, target: Target, options: Options) -> Binary:
 
 @hookimpl
 def tilelang_runs_on(target: Target, arch: str) -> bool:
-    return architectures.runs_on(target.arch, architectures.capability(arch))
+    # The name of PTX does not say which card gets it.
+    card = architectures.current_card() if architectures.is_ptx(arch) else None
+    return architectures.runs_on(target.arch, card or architectures.capability(arch))
 
 
 @hookimpl

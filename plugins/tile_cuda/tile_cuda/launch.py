@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
-from tile_cuda import architectures, tensor_map
+from tile_cuda import architectures, assembler, tensor_map
 from tile_cuda.driver import Device, call, device_at, failure
 from tilelang_core.errors import TargetError
 from tilelang_core.plugin import Argument, ArgumentBlock, Binary, EntryPoint, Function
@@ -30,8 +30,9 @@ def load(binary: Binary, entry_points: Sequence[EntryPoint], arch: str, index: i
             fix=f"compile with target={card!r}",
         )
     with device.current():
+        code = assembler.machine_code(device, binary.code) if architectures.is_ptx(arch) else binary.code
         # A module is never unloaded: a CUDA graph may launch its kernels long after we have dropped them.
-        module = call(driver.cuModuleLoadData, binary.code)
+        module = call(driver.cuModuleLoadData, code)
         return [_function(device, module, entry_point) for entry_point in entry_points]
 
 

@@ -80,6 +80,13 @@ template <bool RELEASE, bool ACQUIRE, class Access> TL_FUNCTION auto tl_ordered(
   return result;
 }"""
 
+SWAP_HALF = ptx.function(
+    "tl_swap_half",
+    "unsigned short* target, unsigned short seen, unsigned short wanted",
+    [ptx.asm("atom.cas.b16 %0, [%1], %0, %2;", ['"+h"(seen)'], ['"l"(target)', '"h"(wanted)']), "return seen;"],
+    "unsigned short",
+)
+
 GRID_COUNTER = """
 // The driver gives each cooperative launch a workspace, whose second word is for this. Cooperative groups use it too.
 TL_FUNCTION unsigned* tl_grid_counter() {

@@ -163,9 +163,7 @@ def _split_instruction() -> MatrixInstruction:
 
 
 def instructions(capability: int) -> list[MatrixInstruction]:
-    """Turing has the first that we use, Ampere doubles their K and adds types, and Ada adds float8."""
-    if capability < 75:
-        return []
+    """Turing has the first of these, Ampere doubles their K and adds types, and Ada adds float8."""
     if capability < 80:
         return [
             _instruction(16, 8, ir.FLOAT16, ir.FLOAT16, ir.FLOAT32),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from tile_cuda import accumulators, arithmetic, clamps, library, negations, ptx, wgmma
-from tile_cuda.chip import capability_of
+from tile_cuda.architectures import capability_of
 from tilelang_core import ir
 from tilelang_core.emit import Code, Precedence, Printer
 from tilelang_core.emit import library as portable
@@ -302,6 +302,9 @@ class _CudaPrinter(Printer):
             self.type(dtype)
             self.require(library.half_add(dtype))
             return f"tl_atomic_add({target}, {value})"
+        if dtype.bits <= 16:  # A whole word might pass the tensor's end.
+            self.require(library.SWAP_HALF)
+            return self.swapping_atomic(stmt, "tl_swap_half", ir.UINT16)
         return self.swapping_atomic(stmt, "atomicCAS")
 
     def thread_operation(self, call: ir.Call) -> str:

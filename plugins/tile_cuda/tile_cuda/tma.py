@@ -13,7 +13,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from tile_cuda import ptx, tiles
+from tile_cuda import architectures, ptx, tiles
 from tilelang_core import ir
 from tilelang_core.layout import ADDRESS
 from tilelang_core.lowering import Context
@@ -58,12 +58,12 @@ def _store(rank: int) -> ir.Operation:
 
 
 @functools.cache
-def _load(rank: int, mask: int, cluster: int) -> ir.Operation:
+def _load(rank: int, mask: int, cluster: int, space: str = "cluster") -> ir.Operation:
     """With a `mask` and a `cluster`, it takes one more argument, `turn`, which picks the block that sends the box."""
     corner, corner_inputs = _coordinates(rank)
     name = f"tma_load_{rank}d"
     parameters = f"const void* tile, const tl_tensor_map& map, void* barrier, {corner}"
-    opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    opcode = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
     operands = f"[%0], [%1, {ptx.operands(3, rank)}], [%2]"
     inputs = ['"r"(tl_shared(tile))', '"l"(&map)', '"r"(tl_shared(barrier))', *corner_inputs]
     if not mask:
@@ -169,6 +169,8 @@ def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
 
     if ctx.options.plugin.get("tl.disable_tma_lower"):
         return "TL_DISABLE_TMA_LOWER is set"
+    if copy.multicast.bit_count() > 1 and architectures.is_geforce(ctx.chip.name):
+        return f"on {ctx.chip.name} it writes only to its own block"
     # What a kernel that is ordered by hand cannot prove of its corners, it tests when it runs: see `_requirements`.
     by_hand = ctx.launch.by_hand
     if not by_hand and (not tile.is_whole or (tile.buffer.base is not None and not tile.buffer.ring)):
@@ -239,6 +241,8 @@ def _after_threads(ctx: Context, tensor: ir.Buffer) -> ir.Block:
 def _expand_load(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[ir.Stmt]:
     assert signal is not None and signal.channel.state is not None
     barrier = ir.Address(signal.channel.state, (signal.slot,), "rw", 1)
+    # On those cards, `shared::cluster` becomes a call into the driver's own code, which reserves gigabytes of stack.
+    space = "cta" if architectures.is_geforce(ctx.chip.name) else "cluster"
     yield from _after_threads(ctx, copy.src.buffer)
     for number, (start, descriptor, corner) in enumerate(_boxes(ctx, copy, "w")):
         args: tuple[ir.Expr, ...] = (start, descriptor, barrier, *corner)
@@ -246,7 +250,7 @@ def _expand_load(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Itera
         if copy.multicast and sharing:
             # The blocks alternate from box to box and from slot to slot, so that each sends about half.
             args = (*args, signal.slot + number)
-        yield ir.Call(_load(len(corner), copy.multicast, sharing), args, engine=copy.engine)
+        yield ir.Call(_load(len(corner), copy.multicast, sharing, space), args, engine=copy.engine)
 
 
 def _expand_store(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[ir.Stmt]:

@@ -10,7 +10,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from tile_cuda import clamps, headers
-from tile_cuda.architectures import capability
+from tile_cuda.architectures import capability, is_ptx
 from tilelang_core.errors import ArgumentError, CompilerBug, TargetError
 from tilelang_core.plugin import Binary, Options
 
@@ -46,10 +46,12 @@ _UNOPTIMISED = (
 def build(source: str, arch: str, options: Options) -> Binary:
     flags, ignored = translate(options.flags)
     arguments = _arguments(source, arch, flags, options)
-    code, log = _compile(source, arguments)
+    if is_ptx(arch):
+        arguments.append(f"--define-macro={clamps.FENCE_MACRO}")  # The driver's ptxas may be one that needs it.
+    code, log = _compile(source, arguments, "PTX" if is_ptx(arch) else "CUBIN")
     warnings = [f"the flag {flag} means nothing to NVRTC, and is ignored" for flag in ignored]
     major, minor = capability(arch)
-    if clamps.may_be_fused(major * 10 + minor, version()) and clamps.is_suspect(code):
+    if not is_ptx(arch) and clamps.may_be_fused(major * 10 + minor, version()) and clamps.is_suspect(code):
         arguments.append(f"--define-macro={clamps.FENCE_MACRO}")
         code, log = _compile(source, arguments)
         if clamps.has_fused_comparison(code):

@@ -38,7 +38,8 @@ def _transfer(ctx: Context, transfer: explicit.Transfer, team: Threads) -> ir.Bl
         if ctx.launch.safe_value(src) is not None:
             reason: str | None = "it pads with zeros only"
         else:
-            reason = instruction.refuses(ctx, ir.Copy(transfer.src, transfer.dst)) if instruction.refuses else None
+            copy = ir.Copy(transfer.src, transfer.dst, multicast=transfer.multicast)
+            reason = instruction.refuses(ctx, copy) if instruction.refuses else None
         if reason is None:
             _report(ctx, transfer, instruction.name, passed_over)
             return (dataclasses.replace(transfer, instruction=instruction.name, engine=instruction.engine),)

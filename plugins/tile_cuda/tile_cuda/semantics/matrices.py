@@ -35,6 +35,14 @@ _SHAPES = {
     "f64": {(8, 4), (16, 4), (16, 8), (16, 16)},
 }
 """M and K. N is always 8."""
+_SCALED_FORMS = {("32", "fp8", "1", "ue8m0"), ("64", "e2m1", "2", "ue8m0"), ("64", "e2m1", "4", "ue4m3")}
+"""K, the inputs, and the number and type of a row's scales."""
+_NARROW_FLOATS = {
+    **dict.fromkeys(("e4m3", "ue4m3"), ml_dtypes.float8_e4m3fn),
+    "e5m2": ml_dtypes.float8_e5m2,
+    "e2m1": ml_dtypes.float4_e2m1fn,
+    "ue8m0": ml_dtypes.float8_e8m0fnu,
+}
 _FLOAT8_SUM_BITS = 13
 """After the leading one."""
 _NO_EXPONENT = -300
@@ -124,6 +132,48 @@ def _mma(instruction: Instruction, c: Pointer, a: Pointer, b: Pointer) -> None:
     scatter(c, c_elements(m, 8), multiply_add(left, right, old, TYPES[c_kind]))
 
 
+def _volta_mma(instruction: Instruction, c: Pointer, a: Pointer, b: Pointer) -> None:
+    """Lanes 4q to 4q + 3 and those 16 later do product q. Here the four are stacked, as 32 rows."""
+    a_order, b_order, kind = instruction.fields
+    instruction.converge(WARP)
+    lane, i = np.arange(WARP)[:, None], np.arange(8)
+    top, later = lane // 4 % 4 * 8, lane // 16 * 4
+
+    def lines(registers: Pointer, is_along_k: bool) -> Any:
+        """A's rows, or B's columns."""
+        line, k = (lane % 4, i[:4]) if is_along_k else (i[:4], lane % 4)
+        return gather(registers, "f16", ((top + later + line) * 4 + k).ravel(), 4).reshape(-1, 8, 4)
+
+    row, column = (lane % 4, i) if kind == "f16" else ((lane & 1) + (i & 2), (i & 4) + (lane & 2) + (i & 1))
+    elements = ((top + later + row) * 8 + column).ravel()
+    left, right = lines(a, a_order == "row"), lines(b, b_order == "col").swapaxes(1, 2)
+    scatter(c, elements, multiply_add(left, right, gather(c, kind, elements, 8).reshape(-1, 8, 8), TYPES[kind]))
+
+
+def _scaled_mma(instruction: Instruction, c: Pointer, a: Pointer, b: Pointer, of_a: Any, of_b: Any) -> None:
+    """With selectors of 0, lanes 4g and 4g + 1 have the scales of rows g and g + 8, and lane 4g those of column g."""
+    k, a_kind, b_kind, count, scale_kind = instruction.fields
+    family = _FAMILIES.get(a_kind, a_kind)
+    if (k, family, count, scale_kind) not in _SCALED_FORMS or _FAMILIES.get(b_kind, b_kind) != family:
+        instruction.fail("PTX has no such block-scaled form")
+    warps = instruction.converge(WARP)
+
+    def scaled(lines: Any, kind: str, words: Any, lanes: Any) -> Any:
+        """The bytes of A's rows or B's columns, as numbers times their scales."""
+        if kind == "e2m1":
+            lines = np.stack([lines & 15, lines >> 4], axis=-1).reshape(*lines.shape[:-1], -1)
+        values = np.ascontiguousarray(lines).view(_NARROW_FLOATS[kind]).astype(np.float64)
+        given = np.broadcast_to(words, warps * WARP).reshape(warps, WARP)[:, lanes, None]
+        octets = (given >> 8 * np.arange(int(count)) & (127 if scale_kind == "ue4m3" else 255)).astype(np.uint8)
+        return values * octets.view(_NARROW_FLOATS[scale_kind]).astype(np.float64).repeat(int(k) // int(count), axis=-1)
+
+    rows = np.arange(16)
+    left = scaled(gather(a, "u8", a_elements(16, 32, "u8"), 32), a_kind, of_a, rows % 8 * 4 + rows // 8)
+    right = scaled(gather(b, "u8", _b_elements(32, "u8"), 8).swapaxes(1, 2), b_kind, of_b, rows[:8] * 4)
+    total = gather(c, "f32", c_elements(16, 8), 8) + left @ right.swapaxes(1, 2)
+    scatter(c, c_elements(16, 8), total.astype(np.float32))
+
+
 def with_zeros(instruction: Instruction, kept: Any, metadata: Pointer) -> Any:
     """Each warp's 16 rows of a sparse A in full, for the sparsity selector 0."""
     # By warp, group of four lanes, lane of that group, and half of its register.
@@ -191,6 +241,8 @@ def _move_matrices(instruction: Instruction, dst: Pointer, src: Pointer) -> None
 
 MEANINGS: dict[str, Any] = {
     "mma_m16n8k8_split_f32": _split_mma,
+    r"mma_m8n8k4_(row|col)_(row|col)_(f16|f32)": _volta_mma,
+    r"mma_scaled_m16n8k(\d+)_f32_([^_]+)_([^_]+)_(\d)x_([^_]+)": _scaled_mma,
     r"mma_m(\d+)n8k(\d+)_([^_]+)_([^_]+)_([^_]+)": _mma,
     r"mma_sp_m16n8k(\d+)_([^_]+)_([^_]+)_([^_]+)": _sparse_mma,
     r"(ld|st)matrix_x([124])(_trans)?": _move_matrices,
