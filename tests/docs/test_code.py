@@ -120,7 +120,9 @@ def test_compiling_calling_and_timing(run):
 
 
 def test_explaining(run):
-    run(blocks("docs/debugging.md"), Path=Path, kernel=tilelang.compile(product, target="sim:sm_80"))
+    a, b = whole_numbers(2, 64, 64)
+    run(blocks("docs/debugging.md"), Path=Path, kernel=tilelang.compile(product, -1, target="sim:sm_80"), a=a, b=b)
+    assert "traceEvents" in Path("kernel.json").read_text(encoding="utf-8")
     assert "T.gemm(a, b, c" in Path("kernel.html").read_text(encoding="utf-8")
 
 

@@ -17,6 +17,7 @@ from tilelang_core.runtime.tuning.search import AutotuneResult
 from tilelang_core.runtime.tuning.settings import TrialSettings
 from tilelang_core.runtime.tuning.store import Trial
 from tilelang_core.tools import command
+from tilelang_core.tools.timeline import Timeline
 
 ROOT = Path(__file__).parents[2]
 LISTED = (Path(__file__).parent / "released" / "names.txt").read_text().splitlines()
@@ -53,6 +54,7 @@ def members():
             if not name.startswith("_") and not hasattr(str, name):
                 member = getattr(value, name)
                 yield shown(f"{type(value).__name__}.{name}", member if inspect.ismethod(member) else None)
+    yield from (f"Timeline.{name}" for name in dir(Timeline(None, [], False)) if not name.startswith("_"))
     yield from (f"CompiledKernel.{name}" for name in dir(tilelang.CompiledKernel) if not name.startswith("_"))
     yield from (f"Trial.{name}" for name in trial.model_dump())
     yield from (f"autotune({name}={value!r})" for name, value in vars(TrialSettings()).items())

@@ -333,6 +333,17 @@ class Producer(Model):
     """Given the `Context` and the body: the number of threads to add, their opening statements and the others'."""
 
 
+class Clock(Model):
+    """What a kernel can read of time. With it, `kernel.timeline` works on the chip."""
+
+    ticks: ir.Operation
+    """`()` gives a uint32 that counts evenly, and that all the warps of a block share. It must be quick."""
+    nanoseconds: ir.Operation
+    """`()` gives a uint64 that all blocks share. It may be slow and coarse."""
+    waits: frozenset[str] = frozenset()
+    """The names of the plugin's own operations in which a warp waits for others."""
+
+
 Pass = tuple[Literal["place", "layout", "schedule", "synchronise", "lower"], Callable[..., Any]]
 """The shared stage that a plugin's own pass follows, and that pass: `(Context, Block) -> Block | Launch`."""
 
@@ -390,6 +401,8 @@ class Chip(Model):
     operations: frozenset[str] = frozenset()
     """The names of those in `ir.operations` and `ir.explicit` that it has. Without a shuffle, a vote or
     `sync_warp`, the core uses shared memory and barriers. A kernel that needs any other is refused."""
+    clock: Clock | None = None
+    """With lanes: the clocks that a timeline's probes read."""
     passes: tuple[Pass, ...] = ()
     """The plugin's own passes."""
 

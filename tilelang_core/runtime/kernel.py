@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tilelang_core.runtime.derivatives import Derivatives
     from tilelang_core.simulate.findings import Findings
     from tilelang_core.tools.explain import Explanation
+    from tilelang_core.tools.timeline import Timeline
 
 OutIdx = int | Sequence[int] | None
 _Job = TypeVar("_Job")
@@ -46,6 +47,7 @@ class JITKernel(CompiledKernel):
     ref_latency: float | None = None
     simulation: Findings | None = None
     """On a `"sim:"` target: what the simulator counted during the last call."""
+    _instrument: variant.Instrument | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Takes the arguments of `tilelang.compile`."""
@@ -98,6 +100,21 @@ class JITKernel(CompiledKernel):
 
         return explain(self.prim_func, self.target, self._options, self.resources)
 
+    def timeline(self, *arguments: Any, blocks: int | range = 2, events: int = 8192) -> Timeline:
+        """Makes one call, and notes when each warp works on each line and whom it waits for. Print it, or `save` it.
+
+        Args:
+            *arguments: Those of the call. Without any, inputs are made up.
+            blocks: How many blocks of each launch to record, or their numbers, which count along x first.
+            events: The most to record of each warp. Later ones are left out.
+        """
+        from tilelang_core.tools.timeline import record
+
+        try:
+            return record(self, arguments, blocks, events)
+        except TileLangError as error:
+            raise without_our_frames(error)  # noqa: B904
+
     def gradient(
         self, wrt: Iterable[str] | None = None, of: Iterable[str] | None = None, deterministic: bool = False
     ) -> JITKernel:
@@ -137,13 +154,14 @@ class JITKernel(CompiledKernel):
     @forks.delayed()
     def _build(self, general: bool) -> variant.Variant:
         started = time.perf_counter()
+        request = self.prim_func, self._signature, self.target, self._options, general
         if self.target == REFERENCE:
             built = variant.reference(self.prim_func, self._signature, self._options)
         elif self.target.simulated:
             keep = functools.partial(setattr, self, "simulation")
-            built = variant.simulated(self.prim_func, self._signature, self.target, self._options, general, keep)
+            built = variant.simulated(*request, keep, self._instrument)
         else:
-            built = variant.built(self.prim_func, self._signature, self.target, self._options, general)
+            built = variant.built(*request, self._instrument)
         verb, kind = "read" if built.from_cache else "compiled", "general" if general else "specialised"
         logger.info("%s the %s variant of %r in %.3f s", verb, kind, self, time.perf_counter() - started)
         for remark in built.remarks:

@@ -183,7 +183,7 @@ class Overlaps:
 
 def _compile_merged(kernel: JITKernel, groups: Sequence[Group]) -> JITKernel:
     merged = object.__new__(JITKernel)
-    merged._takes_overlap = True
+    merged._takes_overlap, merged._instrument = True, kernel._instrument
     merged._start(merge_tensors(kernel.prim_func, groups), kernel.target, kernel._options, None, kernel._warned)
     return merged
 

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 _NOT_THE_COMPILER = ("language", "simulate", "tools", "tuning")
 """Folders of the core that have no part in turning IR into machine code."""
+Instrument = Callable[[Lowered], Lowered]
+"""Changes the finished kernels. Such a variant stays out of the cache."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,15 +86,23 @@ class _Manifest(Model):
     """What the plugin emitted, if a source callback changed it."""
 
 
-def built(program: ir.Program, signature: Signature, target: Target, options: Options, general: bool) -> Variant:
+def built(
+    program: ir.Program,
+    signature: Signature,
+    target: Target,
+    options: Options,
+    general: bool,
+    instrument: Instrument | None = None,
+) -> Variant:
     plugin = plugin_of(target)
     key = _key(program, target, options, general, plugin)
     spans = _spans(program)
-    stored = _read(key, len(spans))
+    stored = None if instrument else _read(key, len(spans))
     if stored and source_edits.edited(stored.unedited or stored.source, target) != stored.source:
         stored = None
     if stored is None:
         chip, lowered = _lower(program, target, options, general, plugin)
+        lowered = instrument(lowered) if instrument else lowered
         emitted = plugin.require("tilelang_emit", kernels=lowered.kernels, target=target, options=options)
         source = source_edits.edited(emitted, target)
         try:
@@ -116,7 +126,8 @@ def built(program: ir.Program, signature: Signature, target: Target, options: Op
             remarks=tuple((dataclasses.replace(remark, span=None), positions.get(remark.span)) for remark in remarks),
             unedited=None if source == emitted else emitted,
         )
-        _write(key, manifest)
+        if not instrument:
+            _write(key, manifest)
     else:
         manifest = stored
         remarks = tuple(
@@ -181,12 +192,14 @@ def simulated(
     options: Options,
     general: bool,
     keep: Callable[[Findings], None],
+    instrument: Instrument | None = None,
 ) -> Variant:
     """`keep` gets the simulator's findings after each call."""
     from tilelang_core.simulate import host, machine
 
     plugin = plugin_of(target)
     chip, lowered = _lower(program, target, options, general, plugin)
+    lowered = instrument(lowered) if instrument else lowered
     semantics = plugin.ask("tilelang_semantics", target=target)
 
     def source() -> str:

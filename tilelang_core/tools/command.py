@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tilelang_core.runtime.kernel import JITKernel
 
 _BUNDLE_SUFFIX = ".tilelang"
-_OWN_OPTIONS = ("target", "kernel", "arg", "pass-config", "flag", "output", "html", "help")
+_OWN_OPTIONS = ("target", "kernel", "arg", "pass-config", "flag", "output", "html", "block", "size", "help")
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 File = Annotated[
@@ -105,6 +105,38 @@ def explain_file(
             html.parent.mkdir(parents=True, exist_ok=True)
             write_whole(html, explanation.html().encode(errors="replace"))
             _say(f"\nWrote {html}")
+
+
+def time_file(
+    file: File,
+    target: TargetName = None,
+    kernel: KernelName = None,
+    arg: Arguments = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="TRACE.json", dir_okay=False, help="The file to write.")
+    ] = None,
+    block: Annotated[int, typer.Option(min=0, help="The first of the two blocks to record.")] = 0,
+    size: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="A dynamic size, or a run-time scalar.")
+    ] = None,
+    pass_config: PassConfigs = None,
+    flag: Flags = None,
+    **plugin_options: str | None,
+) -> None:
+    """Run a kernel on made-up inputs, and write a timeline of its warps for Perfetto."""
+    from tilelang_core.tools.kernel_file import assignments
+
+    with _reported(), _forced(target):
+        if output and output.suffix.lower() != ".json":
+            raise ArgumentError(f"--output would write a trace to {output}", fix="give a name that ends in .json")
+        name, compiled = _compiled(file, kernel, arg or (), pass_config or (), flag or (), plugin_options)
+        inputs = compiled.get_profiler()._get_inputs(dynamic_symbolic_constraints=assignments(size or (), "--size"))
+        # The first run on a device also loads the code.
+        for _ in range(1 if compiled.target.simulated else 2):
+            timeline = compiled.timeline(*inputs, blocks=range(block, block + 2))
+        output = output or Path(f"{name}.timeline.json")
+        timeline.save(output)
+        _say(f"{timeline}\n\nWrote {output}. Open it in Perfetto.")
 
 
 def list_targets() -> None:
@@ -269,6 +301,7 @@ def _tilelang() -> typer.Typer:
     application.callback()(_top)
     application.command("compile")(_with_plugin_options(compile_file))
     application.command("explain")(_with_plugin_options(explain_file))
+    application.command("timeline")(_with_plugin_options(time_file))
     application.command("targets")(list_targets)
     application.command("cache")(show_cache)
     application.command("new-plugin")(new_plugin)

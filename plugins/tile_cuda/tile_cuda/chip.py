@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tile_cuda import (
     architectures,
     budgets,
+    clock,
     cp_async,
     float8_pairs,
     l2_prefetch,
@@ -117,6 +118,7 @@ def _describe(arch: str, has_block_scales: bool) -> Chip:
         multicast_pays=multicast.pays if hopper else None,
         tile_layout=tiles.swizzled,
         operations=_operations(arch),
+        clock=clock.CLOCK,
         passes=_passes(arch),
     )
 

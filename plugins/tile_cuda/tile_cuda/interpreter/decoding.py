@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -43,6 +44,8 @@ def _special_registers() -> dict[str, Callable[[Warp], Any]]:
         "cluster_nctaid": lambda warp: warp.block.grid.cluster,
     }
 
+    readings = itertools.count(1)  # Time is the order in which the clocks are read.
+
     def component(vector: Callable[[Warp], Any], axis: int) -> Callable[[Warp], Any]:
         return lambda warp: vector(warp)[axis]
 
@@ -55,6 +58,8 @@ def _special_registers() -> dict[str, Callable[[Warp], Any]]:
         "%dynamic_smem_size": lambda warp: warp.block.grid.dynamic_shared_bytes,
         "%envreg1": lambda warp: warp.block.grid.workspace >> 32,
         "%envreg2": lambda warp: warp.block.grid.workspace % 2**32,
+        "%clock": lambda warp: next(readings) % 2**32,
+        "%globaltimer": lambda warp: next(readings),
         "WARP_SZ": lambda warp: 32,
     }
 
