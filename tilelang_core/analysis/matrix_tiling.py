@@ -16,10 +16,11 @@ from tilelang_core.plugin.chip import MatrixInstruction, MatrixOperand
 if TYPE_CHECKING:
     from tilelang_core.passes.context import Context
 
-Side = Literal["a", "b", "c", "positions"]
+Side = Literal["a", "b", "c", "positions", "scales_a", "scales_b"]
 """Names an operand of a gemm."""
 SIDES: tuple[Side, ...] = ("a", "b", "c")
 INPUTS: tuple[Side, ...] = ("a", "b")
+SCALES: tuple[Side, ...] = ("scales_a", "scales_b")
 _PARTIAL_SUM_REGISTERS = 64
 """They must fit beside a result of 128 registers. With fewer, instructions are too narrow to run at full speed."""
 
@@ -70,6 +71,9 @@ class Tiling:
 
     def depth(self, side: Side) -> int:
         """How many of an input's elements along K one instruction takes."""
+        if side in SCALES:
+            assert self.row.scaling is not None
+            return self.row.shape[2] // self.row.scaling.run
         if side == "positions":
             layout = operand(self.row, side).layout
             assert layout is not None
@@ -81,7 +85,7 @@ class Tiling:
         rows, columns, _ = self.gemm.sizes
         m, n, _ = self.row.shape
         k = self.depth(side)
-        like = "a" if side == "positions" else side
+        like = "a" if side in ("positions", "scales_a") else side
         units_down, units_across = self.units
         down, across = self.repeats
         steps = steps or self.steps
@@ -92,7 +96,10 @@ class Tiling:
             (units_across, None if like == "a" else 1, n * across),
             (units_down, None if side == "b" else 0, m),
         ]
+        if side == "scales_b":
+            units = [(units_across, 0, n * across), (units_down, None, 0)]
         shape, repeats = {
+            "scales_b": ((columns, steps * k), [(steps, 1, k), (across, 0, n)]),
             "a": ((rows, steps * k), [(steps, 1, k), (down, 0, m * units_down)]),
             "b": ((steps * k, columns), [(across, 1, n), (steps, 0, k)]),
             "c": ((rows, columns), [(across, 1, n), (down, 0, m * units_down)]),
@@ -116,6 +123,8 @@ class MatrixTile:
     """False where the old `c` is to be ignored; always true unless the instruction `overwrites`."""
     positions: ir.Address | None = None
     """For a sparse instruction."""
+    scales: tuple[ir.Address | ir.Region, ...] = ()
+    """For a block-scaled instruction: those of A and of B."""
 
 
 def operand(instruction: MatrixInstruction, side: Side) -> MatrixOperand:
@@ -130,6 +139,8 @@ def region(gemm: ir.Gemm, side: Side) -> ir.Region:
 
 def sides(gemm: ir.Gemm) -> tuple[Side, ...]:
     """All its operands, with the accumulator last."""
+    if gemm.scalings:
+        return (*SCALES, *SIDES)
     return ("positions", *SIDES) if gemm.positions else SIDES
 
 
@@ -204,7 +215,13 @@ def tiling_of(ctx: Context, gemm: ir.Gemm, team: Threads) -> Tiling:
 
 def instruction_of(ctx: Context, gemm: ir.Gemm) -> MatrixInstruction:
     """The instruction of a gemm that has been given one."""
-    instructions = (*ctx.chip.matrix_instructions, *ctx.chip.sparse_instructions, *scalar_instructions())
+    chip = ctx.chip
+    instructions = (
+        *chip.matrix_instructions,
+        *chip.sparse_instructions,
+        *chip.scaled_instructions,
+        *scalar_instructions(),
+    )
     return next(each for each in instructions if each.name == gemm.instruction)
 
 

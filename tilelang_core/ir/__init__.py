@@ -107,6 +107,7 @@ from tilelang_core.ir.rewriting import (
     vars_in,
     walk,
 )
+from tilelang_core.ir.scaling import Scaling
 from tilelang_core.ir.stmt import (
     Accumulate,
     Atomic,
@@ -232,6 +233,7 @@ __all__ = [
     "Region",
     "Ring",
     "Role",
+    "Scaling",
     "Signal",
     "Stmt",
     "Store",

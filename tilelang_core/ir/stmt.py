@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tilelang_core.errors import CompilerBug, Span
 from tilelang_core.ir.expr import FALSE, ONE, ZERO, Buffer, Expr, Var, as_int
+from tilelang_core.ir.scaling import Scaling
 
 if TYPE_CHECKING:
     from tilelang_core.layout import Layout
@@ -242,11 +243,19 @@ class Gemm(Stmt):
     """It may go on until the author's own `Wait`, and sums as its instruction does."""
     a_is_kept: bool = False
     """The compiler keeps `a` in registers in place of shared memory, so it can be loaded in any layout."""
+    scales_a: Region | None = None
+    """If set, each run of `a` along K is multiplied by its scale here, as `scalings` says."""
+    scales_b: Region | None = None
+    """Likewise, with a row for each column of `b`."""
+    scalings: tuple[Scaling, Scaling] | None = None
+    """For `a` and for `b`."""
+    k_start: Expr = ZERO
+    """Step `k` takes scale number `(k_start + k) // run`, modulo the number in a row."""
 
     def operands(self) -> Iterable[Access]:
         old = () if as_int(self.clear) == 1 else (Access(self.c, False),)
-        positions = (Access(self.positions, False),) if self.positions else ()
-        return Access(self.a, False), Access(self.b, False), *positions, *old, Access(self.c, True)
+        others = (Access(each, False) for each in (self.positions, self.scales_a, self.scales_b) if each)
+        return Access(self.a, False), Access(self.b, False), *others, *old, Access(self.c, True)
 
     @property
     def sizes(self) -> tuple[int, int, int]:

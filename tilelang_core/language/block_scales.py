@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from tilelang_core import ir
-from tilelang_core.language.buffers import Buffer, Tile, region_of, shown
+from tilelang_core.language.buffers import Tile, region_of, shown
 from tilelang_core.language.diagnostics import invalid, require_one_of, unsupported
-from tilelang_core.language.loops import each_point
 from tilelang_core.language.matrices import GemmWarpPolicy, matrix, multiply
-from tilelang_core.language.memory import allocate
-from tilelang_core.language.trace import current, emit
+from tilelang_core.language.trace import current
 from tilelang_core.language.values import Scalar, constant, index
+from tilelang_core.transforms.block_scales import axes_of_scales
 
-_WORKING = ir.BFLOAT16
-"""It holds exactly a float8 times a power of two, and a float4 times a float8."""
 _NVFP4_GRANULARITY = 16
 _CHUNKED = "blockscaled_chunk_kmajor"
 _CHUNK_ROWS = 128
@@ -40,16 +38,16 @@ def gemm_blockscaled(
 ) -> None:
     """`T.gemm`, where each row of `A` and each column of `B` has a scale for every few steps along K.
 
-    Both tiles are scaled into bfloat16 tiles in shared memory, which is exact within that type's range, and those are
-    multiplied. It takes no chip's block-scaled instructions.
+    It takes the chip's block-scaled instructions where they fit. Otherwise both tiles are scaled into bfloat16 tiles in
+    shared memory, which is exact within that type's range, and those are multiplied.
 
     Args:
         A: M×K, of float8 or float4.
         B: K×N, of float8 or float4.
         C: M×N.
         SFA: The scales of `A`, with a row for each of its rows; a vector stands for one column. They are
-            `float8_e8m0fnu`, or `float8_e4m3fn` for float4 operands. Or they are the bytes of integers, lowest first,
-            which hold E4M3 for float4 at a granularity of 16, and otherwise E8M0.
+            `float8_e8m0fnu`, or for float4 operands `float8_e4m3fn`, whose sign is ignored. Or they are the bytes of
+            integers, lowest first, which hold E4M3 for float4 at a granularity of 16, and otherwise E8M0.
         SFB: Likewise, with a row for each column of `B`.
         transpose_A: `A` is stored as K×M.
         transpose_B: `B` is stored as N×K.
@@ -86,15 +84,18 @@ def gemm_blockscaled(
     require_one_of(sf_layout or "rowmajor", ("rowmajor", _CHUNKED), "sf_layout")
     chunked = sf_layout == _CHUNKED
     (start,) = current().frozen([ir.ZERO if chunked else index(k_start)])
-    a = _scaled(A, "A", not transpose_A, SFA, start, constant(sf_a_granularity_k, "sf_a_granularity_k"), chunked)
-    b = _scaled(B, "B", bool(transpose_B), SFB, start, constant(sf_b_granularity_k, "sf_b_granularity_k"), chunked)
-    multiply(a, b, C, transpose_A, transpose_B, policy, clear_accum)
+    a = _scaling(A, "A", not transpose_A, SFA, constant(sf_a_granularity_k, "sf_a_granularity_k"), chunked)
+    b = _scaling(B, "B", bool(transpose_B), SFB, constant(sf_b_granularity_k, "sf_b_granularity_k"), chunked)
+    scales: dict[str, Any] = {
+        "scales_a": region_of(SFA),
+        "scales_b": region_of(SFB),
+        "scalings": (a, b),
+        "k_start": start,
+    }
+    multiply(A, B, C, transpose_A, transpose_B, policy, clear_accum, **scales)
 
 
-def _scaled(
-    tile: Tile, role: str, is_k_last: bool, factors: Tile, start: ir.Expr, granularity: int, chunked: bool
-) -> Buffer:
-    """The operand times its scales, stored as it was."""
+def _scaling(tile: Tile, role: str, is_k_last: bool, factors: Tile, granularity: int, chunked: bool) -> ir.Scaling:
     source, scales = matrix(tile, role), region_of(factors)
     dtype, stored = source.buffer.dtype, scales.buffer.dtype
     if not dtype.is_float or dtype.bits > 8:
@@ -107,7 +108,7 @@ def _scaled(
         raise invalid(f"{dtype} cannot have scales of {stored}, as {factors} is.", fix)
     shape = ir.as_ints(source.extents[-2:])
     rows, depth = shape if is_k_last else shape[::-1]
-    axes = _axes_of_scales(scales, rows)
+    axes = axes_of_scales(scales, rows)
     per_element = stored.bits // 8
     if axes is None or granularity < 1:
         cause = f"{tile} has {rows} lines along K, with a scale for every {granularity} steps"
@@ -118,50 +119,4 @@ def _scaled(
         raise invalid(cause, "Give it the scales of the whole tile, or check the granularity.")
     if chunked and (rows, stored.bits) != (_CHUNK_ROWS, 32):
         raise invalid(f"{_CHUNKED} is for 128 rows of 32-bit words, and {factors} is not.", "Use rowmajor scales.")
-
-    result = allocate(shape, _WORKING, ir.SHARED)
-    current().christen(result.node, f"{source.buffer.name}_scaled")
-    for at in each_point(result.node.shape):
-        row, k = at if is_k_last else at[::-1]
-        number = (start + k) // granularity % in_row
-        place: tuple[ir.Expr, ...] = (row, number // per_element)
-        if chunked:
-            place = tuple(
-                ir.unflatten(_CHUNK_ROWS * place[1] + row % 32 * 4 + row // 32, (rows, in_row // per_element))
-            )
-        offsets = dict(zip(axes, place, strict=False))
-        scale: ir.Expr = scales.buffer[tuple(first + offsets.get(n, 0) for n, first in enumerate(scales.origin))]
-        if stored.is_integer:
-            octet = ir.cast(ir.binary("shr", scale, number % per_element * 8), ir.INT32)
-            scale = (_e4m3 if has_fraction else _e8m0)(current().let(ir.binary("bitand", octet, 255)))
-        *outer, top, left = source.origin
-        value = ir.cast(source.buffer[(*outer, top + at[0], left + at[1])], ir.FLOAT32) * ir.cast(scale, ir.FLOAT32)
-        emit(ir.Store(result.node, at, ir.cast(value, _WORKING)))
-    return result
-
-
-def _axes_of_scales(scales: ir.Region, rows: int) -> tuple[int, ...] | None:
-    """The dimension that counts the rows, and the one along a row unless that has a single element."""
-    rank = len(scales.extents)
-    for first in (rank - 2, rank - 1):
-        if first >= 0 and [ir.as_int(extent) for extent in scales.extents[: first + 1]] == [*[1] * first, rows]:
-            return tuple(range(first, rank))
-    return None
-
-
-def _power_of_two(biased_exponent: ir.Expr) -> ir.Expr:
-    return ir.apply("reinterpret", biased_exponent * (1 << 23), dtype=ir.FLOAT32)
-
-
-def _e8m0(octet: ir.Expr) -> ir.Expr:
-    """From its bits, since few chips have the type."""
-    value = ir.select(ir.equal(octet, 0), ir.Const(2.0**-127, ir.FLOAT32), _power_of_two(octet))
-    return ir.select(ir.equal(octet, 255), math.nan, value)
-
-
-def _e4m3(octet: ir.Expr) -> ir.Expr:
-    """A scale has no sign."""
-    exponent, fraction = octet // 8 % 16, octet % 8
-    whole = ir.cast(ir.select(exponent > 0, fraction + 8, fraction), ir.FLOAT32)
-    value = whole * _power_of_two(ir.binary("max", exponent, 1) + (127 - 10))
-    return ir.select(ir.equal(octet % 128, 127), math.nan, value)
+    return ir.Scaling(ir.FLOAT8_E4M3 if has_fraction else ir.FLOAT8_E8M0, granularity, chunked=chunked)

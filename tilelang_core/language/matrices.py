@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import Literal
+from typing import Any, Literal
 
 from tilelang_core import ir
 from tilelang_core.language.buffers import Tile, region_of, shown, store
@@ -41,8 +41,9 @@ def matrix(tile: Tile, role: str) -> ir.Region:
     return region
 
 
-def _check_types(a: ir.Buffer, b: ir.Buffer, c: ir.Buffer) -> None:
-    if a.dtype != b.dtype and not (a.dtype.startswith("float8") and b.dtype.startswith("float8")):
+def _check_types(a: ir.Buffer, b: ir.Buffer, c: ir.Buffer, may_differ: bool = False) -> None:
+    may_differ = may_differ or (a.dtype.startswith("float8") and b.dtype.startswith("float8"))
+    if a.dtype != b.dtype and not may_differ:
         cause = f"T.gemm needs inputs of one dtype, but {a.name} is {a.dtype} and {b.name} is {b.dtype}."
         raise invalid(cause, "Convert one of them with T.copy into a tile of the other's dtype.")
     if a.dtype.is_float != c.dtype.is_float or c.dtype.bits < 16:
@@ -112,8 +113,9 @@ def multiply(
     policy: GemmWarpPolicy | int,
     clear_accum: Scalar,
     positions: ir.Region | None = None,
+    **scales: Any,
 ) -> None:
-    """Checks and emits a product. With `positions`, `A` is sparse."""
+    """Checks and emits a product. With `positions`, `A` is sparse. `scales` are the fields of a block-scaled one."""
     if policy not in tuple(GemmWarpPolicy):
         raise invalid(f"{policy!r} is not a warp policy.", "Use T.GemmWarpPolicy.Square, FullRow or FullCol.")
     a, b, c = matrix(A, "A"), matrix(B, "B"), matrix(C, "C")
@@ -128,7 +130,7 @@ def multiply(
             f"{C} is {shown(c.extents[-2:])}.",
             "They must be M×K, K×N and M×N. Check transpose_A and transpose_B.",
         )
-    _check_types(a.buffer, b.buffer, c.buffer)
+    _check_types(a.buffer, b.buffer, c.buffer, may_differ=bool(scales))
     total = c
     if c.buffer.memory == ir.SHARED:
         total = ir.Region.whole(ir.Buffer(f"{c.buffer.name}_sum", (m, n), c.buffer.dtype, ir.FRAGMENT))
@@ -138,7 +140,7 @@ def multiply(
     transposes = bool(transpose_A), bool(transpose_B)
     may_truncate = not current().tfloat32.isdisjoint((a.buffer, b.buffer))
     how = truth(clear_accum), _POLICIES[policy]
-    emit(ir.Gemm(a, b, total, *transposes, *how, may_truncate=may_truncate, positions=positions))
+    emit(ir.Gemm(a, b, total, *transposes, *how, may_truncate=may_truncate, positions=positions, **scales))
     if total is not c:
         emit(ir.Copy(total, c))
 

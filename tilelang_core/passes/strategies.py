@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilelang_core import ir
 from tilelang_core.ir import stages
 from tilelang_core.passes.check.barriers import fit_barriers
-from tilelang_core.passes.common import lockstep, sparse_products, spin_loops
+from tilelang_core.passes.common import lockstep, scaled_products, sparse_products, spin_loops
 from tilelang_core.passes.common import transfers as common_transfers
 from tilelang_core.passes.context import Pass
 from tilelang_core.passes.laneless import (
@@ -95,6 +95,7 @@ class Strategy(NamedTuple):
 WITH_LANES = Strategy(
     {
         "place": [
+            scaled_products.prepare_scales,
             collisions.make_atomic,
             variables.forward_variables,
             normalise.normalise,
@@ -205,6 +206,7 @@ BY_HAND = Strategy(
 WITHOUT_LANES = Strategy(
     {
         "place": [
+            scaled_products.prepare_scales,
             sparse_products.expand_all,
             normalise.normalise,
             dependences.keep_order,
@@ -250,6 +252,7 @@ WITHOUT_LANES = Strategy(
 SEQUENTIAL = Strategy(
     {
         "place": [
+            scaled_products.prepare_scales,
             sparse_products.expand_all,
             # Blocks run side by side here too.
             collisions.make_atomic,

@@ -248,6 +248,12 @@ class MatrixInstruction(Model):
     """The accumulator, M×N."""
     positions: MatrixOperand | None = None
     """For a sparse instruction: the registers of `ir.Gemm.positions`. K then counts all elements, and `a` is M×K/2."""
+    scaling: ir.Scaling | None = None
+    """For a block-scaled instruction: the scales that it takes, for both inputs."""
+    scales_a: MatrixOperand | None = None
+    """Where it takes the bytes of A's scales from, with a row for each of M and a column for each run of K."""
+    scales_b: MatrixOperand | None = None
+    """Likewise, with a row for each of N."""
     threads: PositiveInt = 1
     """How many threads do one instruction: a warp, or several."""
     engine: str = ""
@@ -367,6 +373,8 @@ class Chip(Model):
     """With lanes, a gemm that none of these can do runs as scalar multiply-adds."""
     sparse_instructions: tuple[MatrixInstruction, ...] = ()
     """With lanes: those that take `positions`. A sparse gemm that none of them can do is expanded to a dense one."""
+    scaled_instructions: tuple[MatrixInstruction, ...] = ()
+    """With lanes: those that have a `scaling`, best first. A gemm that none of them can do scales its inputs."""
     copy_instructions: tuple[CopyInstruction, ...] = ()
     """With lanes, a copy that none of these can do runs as the threads' loads and stores."""
     row_moves: tuple[RowMove, ...] = ()
@@ -416,7 +424,7 @@ class Chip(Model):
         for copy in self.copy_instructions:
             uses += [(copy.name, copy.engine, engines), (copy.name, copy.source, memories)]
             uses.append((copy.name, copy.destination, memories))
-        for matrix in (*self.matrix_instructions, *self.sparse_instructions):
+        for matrix in (*self.matrix_instructions, *self.sparse_instructions, *self.scaled_instructions):
             uses.append((matrix.name, matrix.engine, engines))
             for operand in (matrix.a, matrix.b, matrix.c):
                 uses += [(matrix.name, name, memories) for name in operand.memories]

@@ -20,41 +20,42 @@ def packed(values, dtype):
     "a_type, b_type, run, scale_type, form",
     [
         (E2M1, E2M1, 16, "uint32", "tiles"),
+        (E4M3, E4M3, 32, "uint8", "whole"),
         (E2M1, E2M1, 16, E4M3, "whole"),
         (E2M1, E2M1, 32, "uint32", "whole"),
         ("float8_e5m2", E2M1, 32, "float8_e8m0fnu", "tiles"),
         (E4M3, E4M3, 32, "uint32", "vector"),
-        (E4M3, E4M3, 32, "uint8", "whole"),
         (E2M1, E2M1, 16, "uint32", "chunked"),
     ],
     quick=2,
 )
-def test_a_block_scaled_product(trial, rng, a_type, b_type, run, scale_type, form):
+@cases("flips_b", (True, False), quick=1)
+def test_a_block_scaled_product(trial, rng, a_type, b_type, run, scale_type, form, flips_b):
     """The scales are those of all of K, as a matrix or a vector; or those of one tile, in rows or in chunks."""
     m, n, bk = (128, 128, 128) if form == "chunked" else (64, 32, 64)
     k = 2 * bk
     columns = k // run // T.dtype(scale_type).bytes
     by_tile = form in ("tiles", "chunked")
     width = () if form == "vector" else (columns // 2 if by_tile else columns,)
-    settings = {"sf_a_granularity_k": run, "sf_b_granularity_k": run}
+    settings = {"sf_a_granularity_k": run, "sf_b_granularity_k": run, "transpose_B": flips_b}
     if form == "chunked":
         settings["sf_layout"] = "blockscaled_chunk_kmajor"
 
     @T.prim_func
     def main(
         A: T.Tensor((m, k), a_type),
-        B: T.Tensor((k, n), b_type),
+        B: T.Tensor((n, k) if flips_b else (k, n), b_type),
         SA: T.Tensor((m, columns), scale_type),
         SB: T.Tensor((n, columns), scale_type),
         C: T.Tensor((m, n), "float32"),
     ):
         with T.Kernel(1):
-            a, b = T.alloc_shared((m, bk), a_type), T.alloc_shared((bk, n), b_type)
+            a, b = T.alloc_shared((m, bk), a_type), T.alloc_shared((n, bk) if flips_b else (bk, n), b_type)
             sa, sb = T.alloc_shared((m, *width), scale_type), T.alloc_shared((n, *width), scale_type)
             c = T.alloc_fragment((m, n), "float32")
             for step in T.Pipelined(2, num_stages=2):
                 T.copy(A[0, step * bk], a)
-                T.copy(B[step * bk, 0], b)
+                T.copy(B[0, step * bk] if flips_b else B[step * bk, 0], b)
                 T.copy(SA[0, step * width[0]] if by_tile else SA, sa)
                 T.copy(SB[0, step * width[0]] if by_tile else SB, sb)
                 T.gemm_blockscaled(a, b, c, sa, sb, clear_accum=step == 0, k_start=step * bk, **settings)
@@ -72,4 +73,5 @@ def test_a_block_scaled_product(trial, rng, a_type, b_type, run, scale_type, for
         return values.repeat(run, axis=1), stored
 
     a, b, (of_a, sa), (of_b, sb) = small(rng, (m, k)), small(rng, (k, n)), scales(m), scales(n)
-    same(trial.run(main, A=packed(a, a_type), B=packed(b, b_type), SA=sa, SB=sb)["C"], (a * of_a) @ (b * of_b.T))
+    stored = {"A": packed(a, a_type), "B": packed(np.ascontiguousarray(b.T) if flips_b else b, b_type)}
+    same(trial.run(main, **stored, SA=sa, SB=sb)["C"], (a * of_a) @ (b * of_b.T))

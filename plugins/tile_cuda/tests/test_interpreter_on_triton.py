@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 TRITON = "triton==3.9.0"
 PRODUCTS = ["pointers:80", "pointers:90", "tma:90", "pointers:100", "tma:100", "roles:100"]
 ATTENTIONS = ["attention:90", "attention:100"]
-SCALED = ["mxfp8:100", "nvfp4:100"]
+SCALED = ["mxfp8:100", "nvfp4:100", "mxfp8:120", "nvfp4:120"]
 
 
 @pytest.fixture(scope="module")

@@ -93,7 +93,9 @@ def _describe(arch: str, has_block_scales: bool) -> Chip:
     if hopper:
         matrix_instructions = [*wgmma.instructions(), *matrix_instructions]
         sparse_instructions = [*wgmma.sparse_instructions(), *sparse_instructions]
+    scaled_instructions = []
     if has_tma and architectures.is_geforce(arch) and has_block_scales:
+        scaled_instructions = scaled_mma.instructions()
         matrix_instructions = [scaled_mma.at_full_rate(row) for row in matrix_instructions]
     if has_tma:
         copy_instructions = [tma.LOAD, tma.STORE, *copy_instructions]
@@ -110,6 +112,7 @@ def _describe(arch: str, has_block_scales: bool) -> Chip:
         engines=_ENGINES,
         matrix_instructions=tuple(matrix_instructions),
         sparse_instructions=tuple(sparse_instructions),
+        scaled_instructions=tuple(scaled_instructions),
         copy_instructions=tuple(copy_instructions),
         row_moves=tuple(mma.row_moves(capability)),
         sync_rules=_sync_rules(),

@@ -123,7 +123,7 @@ def _expand(ctx: Context, tile: MatrixTile) -> list[ir.Stmt]:
     return [ir.Call(operation, (tile.c, tile.a, tile.b))]
 
 
-def _instruction(m: int, k: int, a: str, b: str, c: str) -> MatrixInstruction:
+def instruction(m: int, k: int, a: str, b: str, c: str) -> MatrixInstruction:
     return MatrixInstruction(
         name=f"mma.m{m}n{_N}k{k}.{type_suffix(a, b, c)}",
         shape=(m, _N, k),
@@ -159,33 +159,33 @@ def _split_instruction() -> MatrixInstruction:
 
     # Tensor cores round their sums toward zero, which over a long K would undo what the parts gain.
     changes = {"name": "mma.m16n8k8.f32.split", "truncates": False, "splits": True, "longest_sum": 8, "expand": expand}
-    return _instruction(16, 8, ir.FLOAT32, ir.FLOAT32, ir.FLOAT32).model_copy(update=changes)
+    return instruction(16, 8, ir.FLOAT32, ir.FLOAT32, ir.FLOAT32).model_copy(update=changes)
 
 
 def instructions(capability: int) -> list[MatrixInstruction]:
     """Turing has the first of these, Ampere doubles their K and adds types, and Ada adds float8."""
     if capability < 80:
         return [
-            _instruction(16, 8, ir.FLOAT16, ir.FLOAT16, ir.FLOAT32),
-            _instruction(16, 8, ir.FLOAT16, ir.FLOAT16, ir.FLOAT16),
-            _instruction(8, 16, ir.INT8, ir.INT8, ir.INT32),
-            _instruction(8, 16, ir.UINT8, ir.UINT8, ir.INT32),
+            instruction(16, 8, ir.FLOAT16, ir.FLOAT16, ir.FLOAT32),
+            instruction(16, 8, ir.FLOAT16, ir.FLOAT16, ir.FLOAT16),
+            instruction(8, 16, ir.INT8, ir.INT8, ir.INT32),
+            instruction(8, 16, ir.UINT8, ir.UINT8, ir.INT32),
         ]
     table = [
-        _instruction(16, 16, ir.FLOAT16, ir.FLOAT16, ir.FLOAT32),
-        _instruction(16, 16, ir.FLOAT16, ir.FLOAT16, ir.FLOAT16),
-        _instruction(16, 32, ir.INT8, ir.INT8, ir.INT32),
-        _instruction(16, 32, ir.UINT8, ir.UINT8, ir.INT32),
-        _instruction(16, 16, ir.BFLOAT16, ir.BFLOAT16, ir.FLOAT32),
-        _instruction(16, 8, ir.FLOAT32, ir.FLOAT32, ir.FLOAT32),
+        instruction(16, 16, ir.FLOAT16, ir.FLOAT16, ir.FLOAT32),
+        instruction(16, 16, ir.FLOAT16, ir.FLOAT16, ir.FLOAT16),
+        instruction(16, 32, ir.INT8, ir.INT8, ir.INT32),
+        instruction(16, 32, ir.UINT8, ir.UINT8, ir.INT32),
+        instruction(16, 16, ir.BFLOAT16, ir.BFLOAT16, ir.FLOAT32),
+        instruction(16, 8, ir.FLOAT32, ir.FLOAT32, ir.FLOAT32),
         _split_instruction(),
-        _instruction(8, 4, ir.FLOAT64, ir.FLOAT64, ir.FLOAT64),
+        instruction(8, 4, ir.FLOAT64, ir.FLOAT64, ir.FLOAT64),
     ]
     if capability >= 89:
         # After Ada, `mma.sync` sums float8 in full.
         longest_sum = LONGEST_FLOAT8_SUM if capability == 89 else None
         for a, b in itertools.product(FLOAT8S, repeat=2):
-            table.append(_instruction(16, 32, a, b, ir.FLOAT32).model_copy(update={"longest_sum": longest_sum}))
+            table.append(instruction(16, 32, a, b, ir.FLOAT32).model_copy(update={"longest_sum": longest_sum}))
     return table
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from tilelang_core.ir.facts import Facts
 from tilelang_core.passes.check.races import check_races
 from tilelang_core.passes.check.threads import check_threads
 from tilelang_core.passes.common.transfers import require_leaders
+from tilelang_core.transforms import block_scales
 from tilelang_core.transforms.zero_outputs import zero_unused_outputs
 
 if TYPE_CHECKING:
@@ -28,7 +30,7 @@ _OPTIONAL_OPERATIONS = {each for each in vars(operations).values() if isinstance
 def check(program: ir.Program, chip: Chip | None, options: Options) -> ir.Program:
     """Raises for an invalid program. Without a chip, only the language's own rules apply.
 
-    In the result, an output that the program leaves unused is zeroed.
+    In the result, an output that the program leaves unused is zeroed, and without a chip no gemm has block scales.
     """
     program = zero_unused_outputs(program)
     for launch in program.launches:
@@ -45,6 +47,9 @@ def check(program: ir.Program, chip: Chip | None, options: Options) -> ir.Progra
         if not launch.dialect and launch.threads > 1:
             check_threads(launch, options.check_races)
             require_leaders(launch)
+    if chip is None:
+        launches = (dataclasses.replace(each, body=block_scales.expand_all(each.body)) for each in program.launches)
+        return dataclasses.replace(program, launches=tuple(launches))
     return program
 
 

@@ -137,7 +137,7 @@ class _Product:
 
     def as_stored(self, side: Side, outer: ir.Expr, along_k: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         """A position along M or N and one along K, in the order in which the operand is stored, or back again."""
-        is_k_last = (side == "a") != self.tiling.is_transposed(side)
+        is_k_last = (side != "b") != self.tiling.is_transposed(side)
         return (outer, along_k) if is_k_last else (along_k, outer)
 
     def load_inputs(self, k: ir.Expr) -> list[ir.Parallel]:
@@ -192,8 +192,12 @@ class _Product:
         positions = None
         if self.gemm.positions:
             positions = self.registers("positions", self.gemm.positions.buffer, m * tiling.steps + k, "r")
+        scales: tuple[ir.Address | ir.Region, ...] = ()
+        if self.gemm.scalings:
+            of_a = operand("scales_a", m, m * tiling.steps + k, top, rows)
+            scales = of_a, operand("scales_b", n, n * tiling.steps + k, left, tiling.width)
         assert instruction.expand is not None
-        tile = MatrixTile(instruction, self.gemm, tiling.width, a, b, c, accumulate, positions)
+        tile = MatrixTile(instruction, self.gemm, tiling.width, a, b, c, accumulate, positions, scales)
         return tuple(instruction.expand(self.ctx, tile))
 
     def registers(self, side: Side, fragment: ir.Buffer, block: ir.Expr, mode: ir.Mode, count: int = 1) -> ir.Address:

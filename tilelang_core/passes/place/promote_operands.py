@@ -56,7 +56,7 @@ def _warps_take_own_rows(ctx: Context, gemm: ir.Gemm) -> bool:
     """Whether a matrix instruction will do the gemm, with no element of the left operand in two warps."""
     rows, _, depth = gemm.sizes
     warps, stray_threads = divmod(ctx.launch.threads, ctx.lanes.width)
-    if gemm.policy != "rows" or gemm.transpose_a or gemm.positions or stray_threads:
+    if gemm.policy != "rows" or gemm.transpose_a or gemm.positions or gemm.scalings or stray_threads:
         return False
     dtypes = (gemm.a.buffer.dtype, gemm.b.buffer.dtype)
     shapes = (each.shape for each in ctx.chip.matrix_instructions if (each.a.dtype, each.b.dtype) == dtypes)

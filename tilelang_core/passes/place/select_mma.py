@@ -18,7 +18,7 @@ from tilelang_core.analysis.matrix_tiling import INPUTS, SIDES, Side
 from tilelang_core.analysis.thread_groups import Threads
 from tilelang_core.errors import UnsupportedError
 from tilelang_core.ir import explicit, sparsity
-from tilelang_core.passes.common import arrangement, hoisting, sparse_products
+from tilelang_core.passes.common import arrangement, hoisting, scaled_products, sparse_products
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.place import memories
 from tilelang_core.plugin.chip import MatrixInstruction
@@ -78,6 +78,10 @@ def _select(ctx: Context, gemm: ir.Gemm, team: Threads) -> list[ir.Stmt]:
     if gemm.positions:
         expansion, dense = sparse_products.expanded(ctx, gemm, tuple(passed_over))
         return [expansion, *_select(ctx, dense, team)]
+    if gemm.scalings:
+        *expansions, plain = scaled_products.expanded(ctx, gemm, tuple(passed_over))
+        assert isinstance(plain, ir.Gemm)
+        return [*expansions, *_select(ctx, plain, team)]
     types = f"{gemm.a.buffer.dtype} × {gemm.b.buffer.dtype} into {gemm.c.buffer.dtype}"
     raise UnsupportedError("\n  ".join([f"{ctx.chip.name} cannot multiply {types}", *passed_over]), gemm.span)
 
@@ -93,6 +97,9 @@ def _candidates(ctx: Context, gemm: ir.Gemm) -> list[MatrixInstruction]:
         widens_inputs = any(_dtype(instruction, side) != asked[side] for side in INPUTS)
         return widens_inputs, _dtype(instruction, "c") != asked["c"]
 
+    if gemm.scalings:
+        alike = (each for each in ctx.chip.scaled_instructions if each.scaling == gemm.scalings[0])
+        return sorted(filter(suffices, alike), key=widening)
     if gemm.positions:
         size = sparsity.group_size(asked["a"])
         alike = (each for each in ctx.chip.sparse_instructions if sparsity.group_size(_dtype(each, "a")) == size)

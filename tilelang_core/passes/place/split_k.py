@@ -41,7 +41,7 @@ def _halve_gemms(block: ir.Block, uses: Counter[ir.Buffer]) -> ir.Block:
 
 def _own_loads(gemm: ir.Gemm, before: list[ir.Stmt], uses: Counter[ir.Buffer]) -> list[ir.Copy]:
     """The copies just before a gemm that load operands for it alone. There are none if it cannot be halved."""
-    if gemm.positions or gemm.sizes[2] % (2 * _DEPTH_MULTIPLE):
+    if gemm.positions or gemm.scalings or gemm.sizes[2] % (2 * _DEPTH_MULTIPLE):
         return []
     loads: list[ir.Copy] = []
     for stmt in reversed(before):

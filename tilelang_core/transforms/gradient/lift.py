@@ -15,6 +15,7 @@ from tilelang_core import ir
 from tilelang_core.analysis import dataflow
 from tilelang_core.analysis.collisions import make_atomic
 from tilelang_core.errors import Span
+from tilelang_core.transforms import block_scales
 from tilelang_core.transforms.gradient import flow, hazards, subset
 from tilelang_core.transforms.gradient.build import At, Builder, both, either, without_repeats
 from tilelang_core.transforms.gradient.flow import Carried, Flow, Loop, Points, Underivable, Update, is_tensor
@@ -39,7 +40,7 @@ class _Store:
 
 def lift(space: Space, launch: ir.Launch) -> Flow:
     subset.check_launch(launch)
-    body = without_jumps(subset.updates_as_sums(make_atomic(launch.body)))
+    body = without_jumps(subset.updates_as_sums(make_atomic(block_scales.expand_all(launch.body))))
     lifter = _Lifter(space, launch, body, {})
     lifter.run(body)
     if boxes := hazards.boxes(space, lifter.reads, lifter.writes):
