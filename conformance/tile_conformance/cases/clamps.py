@@ -91,3 +91,17 @@ def test_nan_fails_every_comparison_with_a_constant(trial):
                 Y[3, j] = T.max(0.0, T.if_then_else(X[j] < 1.0, X[j], 1.0))
 
     same(trial.run(main, X=x)["Y"], [*[[0, 1, 1, 1]] * 3, [1, 0, 0.5, 1]])
+
+
+def test_a_short_shift_keeps_a_sign_that_is_known(trial):
+    x = np.array([4, 0, 2**31 - 1, -9], np.int32)
+
+    @T.prim_func
+    def main(X: T.Tensor((4,), "int32"), Y: T.Tensor((3, 4), "int32")):
+        with T.Kernel(1, threads=32):
+            for j in T.Parallel(4):
+                negative = X[j] | T.int32(-(2**31))
+                for n in T.unroll(3):
+                    Y[n, j] = negative >> (n + 1) >= negative
+
+    same(trial.run(main, X=x)["Y"], np.ones((3, 4)))

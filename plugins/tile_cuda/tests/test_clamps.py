@@ -2,7 +2,7 @@
 
 import pytest
 
-from tile_cuda import clamps, toolchain
+from tile_cuda import clamps, shifts, toolchain
 from tilelang_core.plugin import Options
 
 pytestmark = pytest.mark.skipif(not clamps.may_be_fused(90, toolchain.version()), reason="this ptxas is not affected")
@@ -29,3 +29,16 @@ def test_a_fused_comparison_is_built_again(arch, clamp, is_optimised):
     binary = toolchain.build(source, arch, Options())
     assert not clamps.has_fused_comparison(binary.code)
     assert bool(binary.warnings) != is_optimised
+
+
+@pytest.mark.parametrize(("shift", "is_lost"), [("x >> 1", True), ("tl_shift_right(x, 1)", False)])
+def test_a_known_sign_survives_a_short_shift(shift, is_lost):
+    """Where ptxas loses the sign, it drops the store, and so the load with it."""
+
+    def code(body):
+        source = f"""#define TL_FUNCTION __device__ __forceinline__
+        {shifts.HIDDEN_SIGN}
+        extern "C" __global__ void k(int* X) {{ int x = X[threadIdx.x] | 0x80000000; {body} }}"""
+        return list(clamps.code_sections(toolchain.build(source, "sm_90a", Options()).code))
+
+    assert (code(f"if (x <= {shift}) X[0] = 1;") == code("")) == is_lost

@@ -18,6 +18,7 @@ from tile_cuda import (
     producer,
     ptx,
     scaled_mma,
+    shifts,
     tiles,
     tma,
     volta,
@@ -153,7 +154,9 @@ def _passes(arch: str) -> tuple[Pass, ...]:
         passes = (*passes, *_TMA_PASSES)
     if capability >= warp_reductions.SINCE:
         passes = (*passes, ("lower", warp_reductions.reduce_at_once))
-    return (*passes, ("lower", float8_pairs.convert_in_pairs)) if capability >= float8_pairs.SINCE else passes
+    if capability >= float8_pairs.SINCE:
+        passes = (*passes, ("lower", float8_pairs.convert_in_pairs))
+    return (*passes, ("lower", shifts.hide_signs))
 
 
 def _lanes(capability: int, core: _Core) -> Lanes:

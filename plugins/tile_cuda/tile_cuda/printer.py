@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from tile_cuda import accumulators, arithmetic, clamps, library, negations, ptx, wgmma
+from tile_cuda import accumulators, arithmetic, clamps, library, negations, ptx, shifts, wgmma
 from tile_cuda.architectures import capability_of
 from tilelang_core import ir
 from tilelang_core.emit import Code, Precedence, Printer
@@ -94,6 +94,10 @@ class _CudaPrinter(Printer):
             self.require(negations.HIDDEN)
             function = "tl_hidden_long" if value.dtype.bits == 64 else "tl_hidden"
             return Code(f"{function}({super().operator(value).text})")
+        if value.op == "checked_shr" and shifts.may_know_sign(value):
+            self.require(shifts.HIDDEN_SIGN)
+            shifted, count = map(self.expr, value.args)
+            return Code(f"tl_shift_right({shifted}, {count})")
         if value.op in ("lt", "le"):
             left, right = (self.compared(value, position) for position in range(2))
             return Code(f"{left} {'<' if value.op == 'lt' else '<='} {right}", Precedence.COMPARISON)
