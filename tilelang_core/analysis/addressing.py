@@ -71,7 +71,7 @@ def in_bounds(ctx: Context, buffer: ir.Buffer, indices: Sequence[ir.Expr], given
     return ir.all_of(test for test in tests if not ctx.prover.proves(test, given))
 
 
-def _lane_outside(ctx: Context, index: ir.Expr, lane: ir.Var, count: int) -> ir.Expr:
+def lane_outside(ctx: Context, index: ir.Expr, lane: ir.Var, count: int) -> ir.Expr:
     """Takes `lane` out of each quotient and remainder whose divisor an aligned vector cannot straddle."""
 
     def rule(value: ir.Expr) -> ir.Expr | None:
@@ -91,7 +91,7 @@ def vector_axis(ctx: Context, buffer: ir.Buffer, indices: Sequence[ir.Expr], lan
     bits = count * buffer.dtype.bits
     if bits % 8 or ctx.alignment(buffer) * 8 % bits:
         return None
-    indices = [prover.simplify(_lane_outside(ctx, index, lane, count)) for index in indices]
+    indices = [prover.simplify(lane_outside(ctx, index, lane, count)) for index in indices]
     moving = [axis for axis, index in enumerate(indices) if lane in ir.vars_in(index)]
     if len(moving) != 1:
         return None

@@ -31,6 +31,16 @@ def completion_of(ctx: Context, stmt: ir.Stmt) -> str:
     return ctx.chip.engine(stmt.engine).completion
 
 
+def is_produced(ctx: Context, engine: str) -> bool:
+    """Whether another role than the program's own threads issues the engine's work."""
+    return ctx.chip.engine(engine).role != ctx.chip.engine("").role
+
+
+def is_run_by_copiers(ctx: Context, engine: str) -> bool:
+    """Whether all of a producer's threads share the engine's work, and each signals for itself."""
+    return ctx.chip.producer is not None and is_produced(ctx, engine) and not ctx.chip.engine(engine).one_thread
+
+
 def loads_asynchronously(ctx: Context) -> bool:
     """Whether the chip has an instruction that copies from global memory without the threads' registers."""
     return any(instruction.source == ir.GLOBAL for instruction in ctx.chip.copy_instructions)

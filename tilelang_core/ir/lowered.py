@@ -211,7 +211,7 @@ class Signal(Stmt):
     rank: Expr | None = None
     """If set, it arrives in that block of the cluster."""
     after: str = ""
-    """If set, a counted engine. The thread goes on at once, and arrives when its earlier work there is done."""
+    """If set, an engine. Each thread goes on at once, and is one arrival when its earlier work there is done."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

@@ -194,7 +194,7 @@ class Copy(Stmt):
     instruction: str = ""
     """The name of its `CopyInstruction`, once one is chosen."""
     gather: tuple[Var, ...] = ()
-    """Only with a per-thread `instruction`: `src` is then the one element that goes to this point of `dst`."""
+    """Only with an `instruction`: `src` is then the one element that goes to this point of `dst`."""
     multicast: int = 0
     """If set, a mask of ranks in the cluster. Those blocks all run this copy, and share out the work of filling
     `dst` in every one of them."""

@@ -107,7 +107,10 @@ class Context:
 
     def rank(self, team: Threads) -> ir.Expr:
         """The thread's number within `team`. The remainder changes nothing, but shows the prover its range."""
-        return self.launch.thread if team == self.everyone else (self.launch.thread - team.first) % team.size
+        if team == self.everyone:
+            return self.launch.thread
+        is_added = team.first >= self.launch.threads
+        return ((self.thread if is_added else self.launch.thread) - team.first) % team.size
 
     def lane_mask(self, first: int, count: int) -> ir.Expr:
         return ir.Const((1 << count) - 1 << first, ir.UINT32 if self.lanes.width <= 32 else ir.UINT64)

@@ -51,6 +51,7 @@ from tilelang_core.passes.lower import (
     hidden_vectors,
     instructions,
     loops,
+    producer_loads,
     roles,
     scalars,
     transfers,
@@ -63,6 +64,7 @@ from tilelang_core.passes.place import (
     foreign_registers,
     gathers,
     loop_owners,
+    narrow_loads,
     promote_operands,
     select_mma,
     split_k,
@@ -102,6 +104,7 @@ WITH_LANES = Strategy(
             spin_loops.make_visible,
             dependences.keep_order,
             views.undo_reshapes,
+            gathers.join_parts,
             gathers.separate_loads,
             promote_operands.promote_operands,
             split_k.split_k,
@@ -118,6 +121,8 @@ WITH_LANES = Strategy(
             # A gemm takes over the fill of its accumulator, so fills become loops only now.
             tile_ops_to_loops.to_loops,
             gathers.look_through_indices,
+            narrow_loads.load_unconverted,
+            narrow_loads.convert_in_registers,
         ],
         "layout": [
             fit_barriers,
@@ -157,6 +162,7 @@ WITH_LANES = Strategy(
         ],
         "lower": [
             roles.split_roles,
+            producer_loads.spell_out,
             # An instruction's operands are loaded by `Parallel` loops, so these are distributed afterwards.
             instructions.expand_instructions,
             loops.distribute_loops,

@@ -337,6 +337,8 @@ class Producer(Model):
     """The `Engine.role` of the engines that they run."""
     plan: Callable[..., Any]
     """Given the `Context` and the body: the number of threads to add, their opening statements and the others'."""
+    copiers: PositiveInt = 128
+    """The threads that `plan` adds if the body uses one of their engines that is not for `one_thread`."""
 
 
 class Clock(Model):

@@ -159,7 +159,8 @@ class Channels:
         # Where no bytes are counted, the signal queues behind its engine's work, and so vouches for it.
         finished = [engine.name] if engine.completion == "signalled" and not counts_bytes else []
         finished += [stmt.after] if stmt.after else []
-        warps = np.arange(1, len(threads) + 1) if stmt.channel.counts else np.cumsum(self._is_first_of_warp(threads))
+        each_thread = stmt.channel.counts or stmt.after
+        warps = np.arange(1, len(threads) + 1) if each_thread else np.cumsum(self._is_first_of_warp(threads))
         slot.last_signal = stmt.span
         arrived = 0
         while arrived < warps[-1]:

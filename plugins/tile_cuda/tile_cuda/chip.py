@@ -63,6 +63,7 @@ _ENGINES = (
     Engine(name=cp_async.ENGINE, completion="counted"),
     Engine(name=wgmma.ENGINE, completion="counted"),
     Engine(name=tma.LOAD_ENGINE, completion="signalled", role=producer.ROLE, one_thread=True),
+    Engine(name=cp_async.PRODUCER_ENGINE, completion="signalled", role=producer.ROLE),
     # A store still reads shared memory, which is given to another block when this one ends.
     Engine(name=tma.STORE_ENGINE, completion="counted", one_thread=True, drain=True),
 )
@@ -73,7 +74,11 @@ _HOPPER_PASSES: tuple[Pass, ...] = (
     ("synchronise", ping_pong.take_turns),
     ("lower", wgmma.share_fences),
 )
-_TMA_PASSES: tuple[Pass, ...] = (("lower", budgets.set_budgets), ("lower", tma.prefetch_descriptors))
+_TMA_PASSES: tuple[Pass, ...] = (
+    ("lower", budgets.set_budgets),
+    ("lower", tma.prefetch_descriptors),
+    ("lower", producer.elect_issuer),
+)
 
 
 def describe(arch: str, options: Options) -> Chip:
@@ -99,7 +104,7 @@ def _describe(arch: str, has_block_scales: bool) -> Chip:
         scaled_instructions = scaled_mma.instructions()
         matrix_instructions = [scaled_mma.at_full_rate(row) for row in matrix_instructions]
     if has_tma:
-        copy_instructions = [tma.LOAD, tma.STORE, *copy_instructions]
+        copy_instructions = [tma.LOAD, tma.STORE, cp_async.IN_PRODUCER, *copy_instructions]
     shared = Memory(
         name=ir.SHARED,
         capacity=_core(arch).shared_kib * 1024,
@@ -183,5 +188,7 @@ def _sync_rules() -> tuple[SyncRule, ...]:
     for generic in (_THREADS, cp_async.ENGINE):
         for asynchronous in (wgmma.ENGINE, tma.LOAD_ENGINE, tma.STORE_ENGINE):
             rules.append(SyncRule(first=generic, then=asynchronous, fence="async_proxy"))
+    rules.append(SyncRule(first=cp_async.PRODUCER_ENGINE, then=wgmma.ENGINE, fence="async_proxy"))
+    rules.append(SyncRule(first=cp_async.PRODUCER_ENGINE, then=tma.STORE_ENGINE, fence="async_proxy"))
     rules.append(SyncRule(first=wgmma.ENGINE, then=wgmma.ENGINE, in_order=True))
     return tuple(rules)

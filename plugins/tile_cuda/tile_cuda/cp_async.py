@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from tile_cuda import ptx
+from tile_cuda import producer, ptx
 from tilelang_core import ir
 from tilelang_core.lowering import Context
 from tilelang_core.plugin import CopyInstruction
 
 ENGINE = "cp_async"
+PRODUCER_ENGINE = "producer_cp_async"
+"""The same instruction in a producer warpgroup, whose threads arrive at an mbarrier when their copies have landed."""
 _SIZES = (16, 8, 4)
 
 
@@ -29,6 +31,9 @@ def _operation(size: int, predicated: bool = False) -> ir.Operation:
 
 INSTRUCTION = CopyInstruction(
     name="cp.async", source=ir.GLOBAL, destination=ir.SHARED, engine=ENGINE, vector=_operation, vector_bytes=_SIZES
+)
+IN_PRODUCER = INSTRUCTION.model_copy(
+    update={"name": "producer.cp.async", "engine": PRODUCER_ENGINE, "refuses": producer.refuses_copiers}
 )
 _PREDICATED = {_operation(size): _operation(size, predicated=True) for size in _SIZES}
 

@@ -1,4 +1,4 @@
-"""Converts to float8 two at a time, as the instruction does. Singly, half of it idles and the bytes need packing.
+"""Converts to and from float8 two at a time, as the instructions do. Singly, half idles and the results need packing.
 
 It runs on lowered code:
 
@@ -22,7 +22,24 @@ def _operation(kind: str) -> ir.Operation:
     return ptx.operation(f"tl_to_{kind}x2", "float low, float high", *body, result="unsigned short", pure=True)
 
 
-_OPERATIONS = {ir.FLOAT8_E4M3: _operation("e4m3"), ir.FLOAT8_E5M2: _operation("e5m2")}
+def _widening(narrow: ir.DType, wide: ir.DType) -> ir.Operation:
+    """Only float16 has an instruction. It holds every float8, and so does bfloat16."""
+    steps = f"cvt.rn.f16x2.{_KINDS[narrow]}x2 %0, %1;"
+    if wide == ir.BFLOAT16:
+        steps = (
+            f"{{.reg .b16 a, b; .reg .f32 x, y; {steps} mov.b32 {{a, b}}, %0; "
+            "cvt.f32.f16 x, a; cvt.f32.f16 y, b; cvt.rn.bf16x2.f32 %0, y, x;}"
+        )
+    convert = f'asm("{steps}"\n    : "=r"(bits) : "h"((unsigned short)(low.bits | high.bits << 8)));'
+    parameters = f"tl_{narrow} low, tl_{narrow} high"
+    body = ("unsigned bits;", convert, "return bits;")
+    return ptx.operation(f"tl_{_KINDS[narrow]}x2_to_{wide}", parameters, *body, result="unsigned", pure=True)
+
+
+_KINDS = {ir.FLOAT8_E4M3: "e4m3", ir.FLOAT8_E5M2: "e5m2"}
+_OPERATIONS = {(ir.FLOAT32, narrow): _operation(kind) for narrow, kind in _KINDS.items()}
+_OPERATIONS |= {(narrow, wide): _widening(narrow, wide) for narrow in _KINDS for wide in (ir.FLOAT16, ir.BFLOAT16)}
+"""By the types from and to which they convert."""
 
 
 def convert_in_pairs(ctx: Context, body: ir.Block) -> ir.Block:
@@ -39,18 +56,21 @@ def convert_in_pairs(ctx: Context, body: ir.Block) -> ir.Block:
     return ir.rewrite(body, stmt=paired)
 
 
-def _unrounded(stmt: ir.Stmt) -> ir.Expr | None:
-    """The float32 that a statement stores as a float8, in a thread's own array."""
+def _unconverted(stmt: ir.Stmt) -> ir.Expr | None:
+    """What a statement converts to or from float8, and stores in a thread's own array."""
     match stmt:
-        case ir.Store(buffer, (_,), ir.Op("cast", (source,))) if buffer.dtype in _OPERATIONS:
-            return source if buffer.storage.memory == ir.LOCAL and source.dtype == ir.FLOAT32 else None
+        case ir.Store(buffer, (_,), ir.Op("cast", (source,))) if buffer.storage.memory == ir.LOCAL:
+            is_widened = isinstance(source, ir.Op) and source.op == "cast" and source.dtype == ir.FLOAT32
+            if is_widened and isinstance(source, ir.Op) and (source.args[0].dtype, buffer.dtype) in _OPERATIONS:
+                return source.args[0]
+            return source if (source.dtype, buffer.dtype) in _OPERATIONS else None
     return None
 
 
 def _fills_pairs(ctx: Context, loop: ir.For, position: int) -> bool:
     """Whether a statement converts into neighbours from an even index on, which nothing else in the loop touches."""
     store = loop.body[position]
-    if not isinstance(store, ir.Store) or (source := _unrounded(store)) is None:
+    if not isinstance(store, ir.Store) or (source := _unconverted(store)) is None:
         return False
     others = (*loop.body[:position], *loop.body[position + 1 :])
     used = {part.storage for part in ir.parts(source, *others) if isinstance(part, ir.Buffer)}
@@ -71,14 +91,19 @@ def _two_iterations(loop: ir.For, positions: list[int], pair: ir.Expr) -> list[i
                 continue
             assert isinstance(stmt, ir.Store)
             # An index that has become a constant may have folded the conversion away.
-            source = _unrounded(stmt)
-            source = ir.cast(stmt.value, ir.FLOAT32) if source is None else source
+            source = _unconverted(stmt)
+            if source is None:
+                original = _unconverted(loop.body[position])
+                assert original is not None
+                source = ir.cast(stmt.value, original.dtype)
             if half == 0:
-                lows[position] = ir.Var("low", ir.FLOAT32)
+                lows[position] = ir.Var("low", source.dtype)
                 result.append(ir.Let(lows[position], source, span=stmt.span))
                 continue
-            codes, both = stmt.buffer, ir.Var("both", ir.UINT16)
-            pairs = ir.Buffer(codes.name, (codes.size // 2,), ir.UINT16, ir.LOCAL, base=codes.storage)
-            result.append(ir.Call(_OPERATIONS[codes.dtype], (lows[position], source), both, span=stmt.span))
+            codes = stmt.buffer
+            both = ir.Var("both", ir.UINT16 if codes.dtype.bits == 8 else ir.UINT32)
+            pairs = ir.Buffer(codes.name, (codes.size // 2,), both.dtype, ir.LOCAL, base=codes.storage)
+            operation = _OPERATIONS[source.dtype, codes.dtype]
+            result.append(ir.Call(operation, (lows[position], source), both, span=stmt.span))
             result.append(ir.Store(pairs, (ir.binary("shr", stmt.indices[0], 1),), both, span=stmt.span))
     return result

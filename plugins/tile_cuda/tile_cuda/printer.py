@@ -17,6 +17,7 @@ from tilelang_core.plugin import Options
 
 _QUEUES = {
     "cp_async": ("cp.async.commit_group;", "cp.async.wait_group {};"),
+    "producer_cp_async": ("cp.async.commit_group;", "cp.async.wait_group {};"),
     "wgmma": ("wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned {};"),
     "tma_store": ("cp.async.bulk.commit_group;", "cp.async.bulk.wait_group.read {};"),
 }
@@ -214,7 +215,7 @@ class _CudaPrinter(Printer):
             case explicit.Expect(channel, slot, announced):
                 self.require(library.EXPECT_BYTES)
                 return [f"tl_expect({self.barrier(channel, slot)}, {self.expr(announced)});"]
-            case ir.Signal(channel) if channel.counts:
+            case ir.Signal(channel) if channel.counts or stmt.after:
                 return [self.threads_arrival(stmt)]
             case ir.Await(channel, slot, phase):
                 return [f"tl_await({self.barrier(channel, slot)}, {self.expr(phase)});"]
@@ -245,7 +246,7 @@ class _CudaPrinter(Printer):
         return exchanged or not self.called().isdisjoint((explicit.STORE_IN_BLOCK.name, ir.operations.EXTERN.name))
 
     def threads_arrival(self, signal: ir.Signal) -> str:
-        """On an author's channel, every thread arrives."""
+        """On an author's channel, and after its own copies, every thread arrives."""
         barrier = self.barrier(signal.channel, signal.slot)
         if signal.after:
             self.require(library.ARRIVE_AFTER_COPIES)

@@ -1,12 +1,15 @@
 """Sizes the producer, and moves the registers that it does not need to the threads that compute.
 
 A producer needs one thread, so one warp will do. But a launch gives every thread equally many registers, and only a
-whole warpgroup can hand some over. So where the program's threads need more, the producer is a warpgroup:
+whole warpgroup can hand some over. So where the program's threads need more, the producer is a warpgroup. It is one too
+where its threads copy a vector each.
 
     producer:  setmaxnreg.dec 24          the others:  setmaxnreg.inc 240
 """
 
 from __future__ import annotations
+
+import dataclasses
 
 from tile_cuda import ptx
 from tile_cuda.ptx import WARP, WARPGROUP
@@ -19,26 +22,83 @@ _STEP = 8
 """A thread's registers come in multiples of this."""
 _FEWEST = 24
 """The least that `setmaxnreg` allows."""
+_FOR_COPIERS = 40
+"""Threads that copy hold the addresses of their rows."""
+_BESIDE_FRAGMENTS = 24
+"""The registers that copiers must leave the program's threads for addresses and temporaries."""
 _MOST = 240
 """What two warpgroups can have beside a producer. No thread is given more."""
 
 
+_ELECT = ptx.operation(
+    "elect_one",
+    "",
+    "int elected;",
+    ptx.asm("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}", ['"=r"(elected)'], memory=False),
+    "return elected;",
+    result="int",
+)
+
+
+def elect_issuer(ctx: Context, body: ir.Block) -> ir.Block:
+    """Has a warp elect the producer's one thread. Unless ptxas sees that it is alone, it puts a loop round each TMA.
+
+    It runs on lowered code:
+
+        if thread == 256: ...       ->      if warp == 8: if elect_one(): ...
+    """
+    first = ctx.launch.threads
+
+    def elect(branch: ir.Stmt) -> ir.Stmt | None:
+        match branch:
+            case ir.If(_, (ir.Team(start, 1),), ()) if start == first and ctx.launch.roles:
+                elected = ir.Var("elected")
+                inner = (ir.Call(_ELECT, (), elected), dataclasses.replace(branch, condition=elected > 0))
+                return ir.If(ir.equal(ctx.warp, first // WARP), inner)
+        return None
+
+    return ir.rewrite(body, stmt=elect)
+
+
 def plan(ctx: Context, body: ir.Block) -> tuple[int, ir.Block, ir.Block]:
     """How many threads to add, what they begin with, and what the program's own threads begin with."""
-    one_warp = (WARP, (), ())
+    engines = (ctx.chip.engine(stmt.engine) for stmt in ir.walk(body))
+    has_copiers = any(engine.role == ROLE and not engine.one_thread for engine in engines)
+    as_launched = (WARPGROUP if has_copiers else WARP, (), ())
     threads = ctx.launch.threads
     if threads % WARPGROUP or threads + WARPGROUP > ctx.lanes.max_threads:
-        return one_warp
+        return as_launched
     at_launch = registers_at_launch(ctx, threads + WARPGROUP)
     if _registers_wanted(ctx, body) <= at_launch or at_launch == ctx.lanes.registers:
-        return one_warp
+        return as_launched
 
     pool = at_launch * (threads + WARPGROUP)
-    raised = min(_rounded_down((pool - _FEWEST * WARPGROUP) // threads), _MOST)
+    raised = _raised(ctx, _FEWEST)
+    if has_copiers:
+        # Addresses that divide, as a convolution's do, need all that the others can spare.
+        raised = min(_raised(ctx, _FOR_COPIERS), _rounded_down(_registers_wanted(ctx, body) + _BESIDE_FRAGMENTS))
     if raised <= at_launch:
-        return one_warp
+        return as_launched
     lowered = min(_rounded_down((pool - raised * threads) // WARPGROUP), at_launch)
     return WARPGROUP, set_limit("dec", lowered), set_limit("inc", raised)
+
+
+def refuses_copiers(ctx: Context, copy: ir.Copy) -> str | None:
+    threads = ctx.launch.threads
+    if threads % WARPGROUP or threads + WARPGROUP > ctx.lanes.max_threads:
+        return "the block has no room for another warpgroup"
+    if _registers_wanted(ctx, ctx.launch.body) - ctx.lanes.producer_margin + _BESIDE_FRAGMENTS > _raised(
+        ctx, _FOR_COPIERS
+    ):
+        return "another warpgroup would leave the others too few registers"
+    return None
+
+
+def _raised(ctx: Context, kept: int) -> int:
+    """The registers of each of the program's threads, beside a warpgroup that keeps so many."""
+    threads = ctx.launch.threads
+    pool = registers_at_launch(ctx, threads + WARPGROUP) * (threads + WARPGROUP)
+    return min(_rounded_down((pool - kept * WARPGROUP) // threads), _MOST)
 
 
 def _registers_wanted(ctx: Context, body: ir.Block) -> int:

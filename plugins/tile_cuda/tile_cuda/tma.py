@@ -92,7 +92,7 @@ def _box(ctx: Context, tile: ir.Region) -> list[int] | None:
     box = list(ir.as_ints(tile.shape))
     if panel_bytes:
         box[-1] = panel_bytes // element_bytes
-    if ctx.launch.by_hand:
+    if ctx.launch.by_hand or not tile.is_whole:
         return _box_of_slice(ctx, tile, box)
     if max(box[1:], default=0) > _LONGEST_SIDE:
         return None
@@ -173,7 +173,8 @@ def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
         return f"on {ctx.chip.name} it writes only to its own block"
     # What a kernel that is ordered by hand cannot prove of its corners, it tests when it runs: see `_requirements`.
     by_hand = ctx.launch.by_hand
-    if not by_hand and (not tile.is_whole or (tile.buffer.base is not None and not tile.buffer.ring)):
+    is_part_stored = not tile.is_whole and region is copy.dst
+    if not by_hand and (is_part_stored or (tile.buffer.base is not None and not tile.buffer.ring)):
         return "it moves whole buffers only"
     if not _is_known_at_launch(tensor) or len(tensor.shape) > _MOST_DIMENSIONS or tensor.dtype.bits < 8:
         return "it describes at most five dimensions of an argument, in whole bytes"
@@ -193,9 +194,16 @@ def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
     if region is copy.dst:
         if not is_whole_units(tensor.shape[-1]):
             return "it stores whole 16 bytes, which may pass the end of a row"
-        if not (by_hand or all(prover.proves(start >= 0) for start in region.origin)):
+        if not (
+            by_hand
+            or all(_never_straddles_zero(ctx, *side) for side in zip(region.origin, region.extents, strict=True))
+        ):
             return "it cannot store at a corner that may be negative"
     return None
+
+
+def _never_straddles_zero(ctx: Context, start: ir.Expr, extent: ir.Expr) -> bool:
+    return ctx.prover.proves(start >= 0) or ctx.prover.divides(ir.as_ints([extent])[0], start)
 
 
 def _requirements(ctx: Context, copy: ir.Copy) -> Iterator[ir.Expr]:
@@ -255,8 +263,13 @@ def _expand_load(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Itera
 
 def _expand_store(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[ir.Stmt]:
     yield from _after_threads(ctx, copy.dst.buffer)
-    for start, descriptor, corner in _boxes(ctx, copy, "r"):
-        yield ir.Call(_store(len(corner)), (start, descriptor, *corner), engine=copy.engine)
+    boxes = _boxes(ctx, copy, "r")
+    stores = [
+        ir.Call(_store(len(corner)), (start, tensor, *corner), engine=copy.engine) for start, tensor, corner in boxes
+    ]
+    # A tile at a negative corner lies wholly outside the tensor, and the instruction would fault.
+    unproven = [] if ctx.launch.by_hand else [start for start in copy.dst.origin if not ctx.prover.proves(start >= 0)]
+    yield from ir.when(ir.all_of(start >= 0 for start in unproven), stores)
 
 
 LOAD = CopyInstruction(

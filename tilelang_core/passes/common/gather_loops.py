@@ -8,16 +8,30 @@ A read outside a tensor gives zero, so a mask becomes part of the index:
 
 from __future__ import annotations
 
+import dataclasses
+from typing import NamedTuple
+
 from tilelang_core import ir
-from tilelang_core.analysis import regions
+from tilelang_core.analysis import addressing, regions
 from tilelang_core.passes.context import Context
 
 _MOST_STATEMENTS = 64
 """Each name is written out in all that follows it, which would take long in a long body."""
+_MOST_RUNS = 16
+"""One thread issues a copy for each. With more, it falls behind threads that copy a vector each."""
+
+
+class Runs(NamedTuple):
+    """A gather as a few boxes, each of consecutive rows."""
+
+    boxes: int
+    number: ir.Var
+    box: ir.Copy
+    """The plain copy of the run with this `number`."""
 
 
 def as_gather(ctx: Context, loop: ir.Parallel) -> ir.Copy | None:
-    """The loop as a copy, which only a per-thread instruction can carry out."""
+    """The loop as a copy. An instruction that moves boxes can carry it out only `as_runs`."""
     store = only_store(loop.body)
     if store is None or store.buffer.memory != ir.SHARED or loop.thread_map or ctx.launch.thread in ir.vars_in(store):
         return None
@@ -41,9 +55,30 @@ def as_gather(ctx: Context, loop: ir.Parallel) -> ir.Copy | None:
     return ir.Copy(src, dst, gather=tuple(moving)) if moving else None
 
 
+def as_runs(ctx: Context, gather: ir.Copy) -> Runs | None:
+    """The fewest boxes that make up a gather, such as the pages of a tile."""
+    rows, *others = ir.as_ints(gather.dst.shape)
+    for count in range(1, min(rows // 2, _MOST_RUNS) + 1):
+        if rows % count:
+            continue
+        length = rows // count
+        number = ctx.index("run", count)
+        within = ctx.parallel((length, *others), lambda _: ())
+        row, *rest = within.vars
+        indices = gather.source_at((number * length + row, *rest))
+        indices = tuple(addressing.lane_outside(ctx, index, row, length) for index in indices)
+        if src := regions.swept_region(ctx, within, gather.src.buffer, indices):
+            extents = list(gather.dst.extents)
+            extents[gather.dst.axes[0]] = ir.as_expr(length)
+            corner = gather.dst.at([number * length, *(ir.ZERO for _ in others)])
+            dst = ir.Region(gather.dst.buffer, corner, tuple(extents)) if count > 1 else gather.dst
+            return Runs(count, number, dataclasses.replace(gather, src=src, dst=dst, gather=()))
+    return None
+
+
 def _source(store: ir.Store) -> ir.Load | None:
     """The stored value as one load from a dense tensor, if it can be said so."""
-    condition, load = _unless_zero(store.value)
+    condition, load = unless_zero(store.value)
     if not isinstance(load, ir.Load):
         return None
     tensor = load.buffer
@@ -57,6 +92,18 @@ def _source(store: ir.Store) -> ir.Load | None:
         if lookup.buffer.memory not in readable or lookup.buffer.storage is store.buffer.storage:
             return None
     return ir.Load(tensor, (ir.select(condition, load.indices[0], -1), *load.indices[1:]))
+
+
+def without_names(body: ir.Block) -> ir.Block:
+    """The other statements, with each named value written out. Nothing that those values read may change."""
+    values: dict[ir.Var, ir.Expr] = {}
+    result: list[ir.Stmt] = []
+    for stmt in body:
+        if isinstance(stmt, ir.Let):
+            values[stmt.var] = ir.substitute(stmt.value, values)
+        else:
+            result.append(ir.substitute(stmt, values))
+    return tuple(result)
 
 
 def only_store(body: ir.Block) -> ir.Store | None:
@@ -76,7 +123,7 @@ def only_store(body: ir.Block) -> ir.Store | None:
     return None
 
 
-def _unless_zero(value: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+def unless_zero(value: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
     """A condition outside which `value` is all zero bits, and what it is inside."""
     match value:
         # As text, since -0.0 equals 0 but has a bit set.
@@ -84,7 +131,7 @@ def _unless_zero(value: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
             return condition, inside
         case ir.Op("cast", (wide,)) if wide.dtype == ir.FLOAT32 and value.dtype in (ir.FLOAT16, ir.BFLOAT16):
             # A literal `0.0` makes the whole choice float32.
-            condition, inside = _unless_zero(wide)
+            condition, inside = unless_zero(wide)
             if isinstance(inside, ir.Op) and inside.op == "cast" and inside.args[0].dtype == value.dtype:
                 return condition, inside.args[0]
     return ir.TRUE, value

@@ -12,43 +12,22 @@ Where shared memory is short, the tile goes in chunks.
 from __future__ import annotations
 
 import dataclasses
-import math
 
 from tilelang_core import ir
 from tilelang_core.analysis import dataflow, regions
-from tilelang_core.layout import SLOT, THREAD, Layout
-from tilelang_core.passes.common import arrangement
 from tilelang_core.passes.context import Context
-from tilelang_core.passes.layout import masks
-
-_WELL_COALESCED_BYTES = 64
-"""A warp that stores so many adjacent bytes at once gains little from staging."""
-_SMALLEST_TILE_BYTES = 2048
-"""Below this, the barrier costs more than the scattered stores."""
-_CHUNK_BYTES = 16384
-"""Small enough that two chunks fit beside full-sized operand rings."""
-_SECTOR_BYTES = 32
-"""The unit in which global memory is written. A chunk's rows are whole sectors."""
-_SWIZZLE_ROWS = 8
-"""The rows after which a staged tile's swizzle repeats. A warp's part must start at a multiple."""
+from tilelang_core.passes.layout import masks, scatters, staging
 
 
 def stage_output(ctx: Context, body: ir.Block) -> ir.Block:
+    written = dataflow.may_change(body)
+
     def stage(stmt: ir.Stmt) -> ir.Block | None:
         if not isinstance(stmt, ir.Parallel):
             return None
-        return _stage(ctx, stmt) or _stage_unmasked(ctx, stmt)
+        return _stage(ctx, stmt) or _stage_unmasked(ctx, stmt) or scatters.stage(ctx, stmt, written)
 
     return ir.rewrite(body, stmt=stage) if ctx.fit.stage_output else body
-
-
-def rows_of_warp(layout: Layout, width: int) -> int:
-    """If each warp holds whole rows of a tile, and holds them alone, how many lie next to one another; else 0."""
-    warp_digits = [digit for digit in layout.on(THREAD) if digit.step * digit.extent > width]
-    if not layout.is_exact or layout.copies > 1 or len(warp_digits) != 1:
-        return 0
-    (warps,) = warp_digits
-    return warps.stride if warps.dim == 0 and warps.step == width and warps.stride % _SWIZZLE_ROWS == 0 else 0
 
 
 def _stage(ctx: Context, loop: ir.Parallel) -> ir.Block | None:
@@ -60,7 +39,7 @@ def _stage(ctx: Context, loop: ir.Parallel) -> ir.Block | None:
     for store in loop.body:
         if not isinstance(store, ir.Store) or store.buffer.memory != ir.GLOBAL or uses[store.buffer.storage] > 1:
             continue
-        if _gains_from_staging(layout, store.buffer.dtype) and (target := _target(ctx, loop, store)):
+        if staging.gains(layout, store.buffer.dtype) and (target := _target(ctx, loop, store)):
             return _through_shared(ctx, loop, store, target)
     return None
 
@@ -83,17 +62,6 @@ def _stage_unmasked(ctx: Context, loop: ir.Parallel) -> ir.Block | None:
     return ir.when(is_whole, ir.located(staged, loop), [loop]) if staged else None
 
 
-def _gains_from_staging(layout: Layout, dtype: ir.DType) -> bool:
-    element_bytes = dtype.bits // 8
-    # The neighbours in a row that one warp stores at once.
-    adjacent = layout.run(SLOT, 1)
-    lanes = next(iter(layout.on(THREAD)), None)
-    if lanes and lanes.dim == 1 and lanes.stride == adjacent:
-        adjacent *= lanes.extent
-    is_scattered = adjacent < layout.shape[1] and adjacent * element_bytes < _WELL_COALESCED_BYTES
-    return is_scattered and math.prod(layout.shape) * element_bytes >= _SMALLEST_TILE_BYTES
-
-
 def _target(ctx: Context, loop: ir.Parallel, store: ir.Store) -> ir.Region | None:
     """The box of contiguous rows that a store fills, if all threads can still tell where it is after the loop."""
     target = regions.swept_region(ctx, loop, store.buffer, store.indices)
@@ -107,10 +75,10 @@ def _target(ctx: Context, loop: ir.Parallel, store: ir.Store) -> ir.Region | Non
 
 def _through_shared(ctx: Context, loop: ir.Parallel, store: ir.Store, target: ir.Region) -> ir.Block:
     tensor = store.buffer
-    dim, layout = _chunk(loop.spread, tensor.dtype.bytes) if ctx.fit.chunk_output else (0, loop.spread)
+    dim, layout = staging.chunk(loop.spread, tensor.dtype.bytes) if ctx.fit.chunk_output else (0, loop.spread)
     chunks = loop.spread.shape[dim] // layout.shape[dim]
     # Two buffers, so that one fills while the other empties.
-    buffers = [_staging_buffer(ctx, tensor, layout) for _ in range(min(chunks, 2))]
+    buffers = [staging.buffer_for(ctx, tensor, layout) for _ in range(min(chunks, 2))]
     extents = list(target.extents)
     for axis, size in zip(target.axes, layout.shape, strict=True):
         extents[axis] = ir.as_expr(size)
@@ -127,29 +95,3 @@ def _through_shared(ctx: Context, loop: ir.Parallel, store: ir.Store, target: ir
         result.append(ir.Copy(ir.Region.whole(staged), ir.Region(tensor, target.at(start), tuple(extents))))
     ctx.prover.learn(result)
     return tuple(result)
-
-
-def _staging_buffer(ctx: Context, tensor: ir.Buffer, layout: Layout) -> ir.Buffer:
-    staged = arrangement.arrange(ctx, ctx.temporary(f"{tensor.name}_staged", layout.shape, tensor.dtype, ir.SHARED))
-    is_per_warp = ctx.chip.has(ir.operations.SYNC_WARP) and rows_of_warp(layout, ctx.lanes.width)
-    return dataclasses.replace(staged, per_warp=layout) if is_per_warp else staged
-
-
-def _chunk(layout: Layout, element_bytes: int) -> tuple[int, Layout]:
-    """A dimension along which the tile can be cut without moving an element to another thread, and one chunk's layout.
-
-    A tile that cannot be cut is its own only chunk.
-    """
-    for dim in (1, 0):
-        outermost = max((digit for digit in layout.digits if digit.dim == dim), key=lambda digit: digit.stride)
-        if outermost.axis != SLOT or not layout.is_exact:
-            continue
-        for extent in reversed(range(1, outermost.extent)):
-            shape = list(layout.shape)
-            shape[dim] = extent * outermost.stride
-            fits = math.prod(shape) * element_bytes <= _CHUNK_BYTES
-            if outermost.extent % extent == 0 and fits and shape[1] * element_bytes % _SECTOR_BYTES == 0:
-                slots = layout.spec(SLOT)
-                slots[layout.on(SLOT).index(outermost)] = (extent, dim, outermost.stride)
-                return dim, Layout.registers(shape, layout.spec(THREAD), slots)
-    return 0, layout

@@ -16,12 +16,13 @@ import dataclasses
 from typing import NamedTuple
 
 from tilelang_core import ir
-from tilelang_core.analysis import copy_vectors, dataflow
+from tilelang_core.analysis import copy_vectors, dataflow, engines
 from tilelang_core.analysis.thread_groups import Threads
 from tilelang_core.layout import Layout
 from tilelang_core.passes.common import gather_loops, tile_loops
+from tilelang_core.passes.common.software_pipeline import stages_of
 from tilelang_core.passes.context import Context
-from tilelang_core.passes.layout import coalesce, epilogue
+from tilelang_core.passes.layout import coalesce, staging
 from tilelang_core.passes.layout.copy_hazards import StoreHazards
 from tilelang_core.plugin.chip import CopyInstruction
 
@@ -34,6 +35,8 @@ class _Choice(NamedTuple):
 
 
 def select_copies(ctx: Context, body: ir.Block) -> ir.Block:
+    loops = _gathers(ctx, body)
+    body = ir.replace_statements(body, {loop: gather for gather, loop in loops.items()})
     chooser = _Chooser(ctx, body)
     choices = chooser.choose_all(_why_no_producer(ctx, body))
     producer_code = chooser.producer_code(choices)
@@ -48,17 +51,16 @@ def select_copies(ctx: Context, body: ir.Block) -> ir.Block:
             changed[variable] = dataclasses.replace(variable, replayed=True)
 
     def apply(stmt: ir.Stmt, team: Threads) -> ir.Block | None:
-        if isinstance(stmt, ir.Parallel):
-            return _as_gather(chooser, stmt, team)
         if not isinstance(stmt, ir.Copy):
             return None
         instruction, passed_over = choices[stmt]
         name = instruction.name if instruction else "loads and stores"
-        text = f"the copy from {stmt.src.buffer.name} to {stmt.dst.buffer.name} uses {name}"
+        kind = "gather" if stmt.gather else "copy"
+        text = f"the {kind} from {stmt.src.buffer.name} to {stmt.dst.buffer.name} uses {name}"
         ends = (stmt.src.buffer.name, stmt.dst.buffer.name)
-        ctx.remark("instruction.copy", text, stmt.span, instruction=name, passed_over=passed_over, buffers=ends)
+        ctx.remark(f"instruction.{kind}", text, stmt.span, instruction=name, passed_over=passed_over, buffers=ends)
         if instruction is None:
-            return _as_loop(ctx, stmt, team)
+            return (loops[stmt],) if stmt.gather else _as_loop(ctx, stmt, team)
         copy = dataclasses.replace(stmt, instruction=instruction.name, engine=instruction.engine)
         if copy.src.buffer.per_warp and copy.src.buffer not in changed:
             return _split_among_warps(ctx, copy, copy.src.buffer.per_warp)
@@ -77,18 +79,15 @@ def _as_loop(ctx: Context, copy: ir.Copy, team: Threads) -> ir.Block:
     return ir.rewrite(tile_loops.fix_extents(ctx, loop) or (loop,), stmt=lay_out)
 
 
-def _as_gather(chooser: _Chooser, loop: ir.Parallel, team: Threads) -> ir.Block | None:
-    """The loop as a copy, if it is a gather and an instruction that moves one vector a thread can do it."""
-    ctx = chooser.ctx
-    gather = gather_loops.as_gather(ctx, loop)
-    if gather is None:
-        return None
-    for instruction in chooser.candidates(gather):
-        if instruction.vector and not chooser.refusal(gather, instruction, team):
-            text = f"the gather from {gather.src.buffer.name} to {gather.dst.buffer.name} uses {instruction.name}"
-            ctx.remark("instruction.gather", text, loop.span, instruction=instruction.name)
-            return (dataclasses.replace(gather, instruction=instruction.name, engine=instruction.engine),)
-    return None
+def _gathers(ctx: Context, body: ir.Block) -> dict[ir.Copy, ir.Parallel]:
+    """The loops that a copy instruction might do, each by the copy that it would be."""
+    if not engines.loads_asynchronously(ctx):
+        return {}
+    found: dict[ir.Copy, ir.Parallel] = {}
+    for loop in ir.walk(body):
+        if isinstance(loop, ir.Parallel) and (gather := gather_loops.as_gather(ctx, loop)):
+            found[dataclasses.replace(gather, span=loop.span)] = loop
+    return found
 
 
 def _stored_by_whole_block(ctx: Context, body: ir.Block, choices: dict[ir.Copy, _Choice]) -> dict[ir.Buffer, ir.Buffer]:
@@ -108,7 +107,7 @@ def _stored_by_whole_block(ctx: Context, body: ir.Block, choices: dict[ir.Copy, 
 
 def _split_among_warps(ctx: Context, copy: ir.Copy, layout: Layout) -> ir.Block:
     """Each warp sends out the rows that it wrote in `layout`, and need not wait for the others."""
-    rows = epilogue.rows_of_warp(layout, ctx.lanes.width)
+    rows = staging.rows_of_warp(layout, ctx.lanes.width)
     warps = layout.threads // ctx.lanes.width
 
     def strip(region: ir.Region, first_row: ir.Expr) -> ir.Region:
@@ -172,6 +171,8 @@ class _Chooser:
         passed_over: list[str] = []
         for instruction in self.candidates(copy):
             reason = None
+            if engines.is_run_by_copiers(self.ctx, instruction.engine) and not self.is_worth_copiers(copy):
+                continue
             if self.needs_producer(instruction):
                 reason = no_producer or self.why_not_in_producer(copy)
             reason = reason or self.refusal(copy, instruction, team)
@@ -185,7 +186,16 @@ class _Chooser:
         return [each for each in self.ctx.chip.copy_instructions if (each.source, each.destination) == memories]
 
     def needs_producer(self, instruction: CopyInstruction) -> bool:
-        return self.ctx.chip.engine(instruction.engine).role != self.ctx.chip.engine("").role
+        return engines.is_produced(self.ctx, instruction.engine)
+
+    def is_worth_copiers(self, copy: ir.Copy) -> bool:
+        """Threads that wait for their own products can as well issue their loads. Others would stall an engine."""
+        ctx = self.ctx
+        loops = [outer for outer in dataflow.enclosing(self.paths[copy]) if isinstance(outer, dataflow.Loop)]
+        if not loops or not isinstance(loops[-1], ir.For) or stages_of(ctx, loops[-1]) < 2:
+            return False
+        gemms = (stmt for stmt in ir.walk(loops[-1].body) if isinstance(stmt, ir.Gemm))
+        return any(engines.completion_of(ctx, gemm) != "immediate" for gemm in gemms)
 
     def producer_code(self, choices: dict[ir.Copy, _Choice]) -> list[ir.Stmt]:
         """The copies that a producer would issue, and the loops and branches around them."""
@@ -222,6 +232,11 @@ class _Chooser:
             return f"the kernel may come back to this part of {dst.name} before it has landed"
         if instruction.vector and copy_vectors.vector_layout(ctx, copy, instruction, team) is None:
             return f"the rows are not known to be aligned to, and a multiple of, {min(instruction.vector_bytes)} bytes"
+        if copy.gather and not instruction.vector:
+            runs = gather_loops.as_runs(ctx, copy)
+            if runs is None or not self.needs_producer(instruction):
+                return "its rows are not known to come in a few runs of consecutive ones"
+            copy = runs.box
         return instruction.refuses(ctx, copy) if instruction.refuses else None
 
     def why_not_in_producer(self, copy: ir.Copy) -> str | None:

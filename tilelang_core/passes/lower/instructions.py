@@ -15,6 +15,7 @@ import itertools
 from tilelang_core import ir
 from tilelang_core.analysis import addressing, copy_vectors, dataflow, matrix_tiling
 from tilelang_core.analysis.thread_groups import Threads
+from tilelang_core.layout import Layout
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.lower import products
 from tilelang_core.plugin.chip import CopyInstruction
@@ -46,7 +47,7 @@ def _signals_of_copies(body: ir.Block) -> dict[ir.Copy, ir.Signal | None]:
     for copy, path in dataflow.paths(body):
         if isinstance(copy, ir.Copy):
             block, position = path[-1]
-            later = [stmt for stmt in block[position:] if isinstance(stmt, ir.Signal)]
+            later = [stmt for stmt in ir.walk(block[position:]) if isinstance(stmt, ir.Signal)]
             found[copy] = next((signal for signal in later if copy.dst.buffer in signal.buffers), None)
     return found
 
@@ -71,10 +72,16 @@ def _commits_of_finished_gemms(ctx: Context, body: ir.Block) -> set[ir.Stmt]:
     return {following for stmt, following in pairs if isinstance(following, ir.Commit) and _waits_for_itself(ctx, stmt)}
 
 
+def instruction_of(ctx: Context, copy: ir.Copy) -> CopyInstruction:
+    return next(each for each in ctx.chip.copy_instructions if each.name == copy.instruction)
+
+
 def _expand_copy(ctx: Context, copy: ir.Copy, team: Threads, signal: ir.Signal | None) -> ir.Block:
-    instruction = next(each for each in ctx.chip.copy_instructions if each.name == copy.instruction)
+    instruction = instruction_of(ctx, copy)
     if not instruction.expand:
-        return (_copy_in_vectors(ctx, copy, instruction, team),)
+        plan = copy_vectors.vector_layout(ctx, copy, instruction, team)
+        assert plan is not None
+        return (copy_in_vectors(ctx, copy, *plan),)
     statements = tuple(instruction.expand(ctx, copy, signal))
     if not ctx.chip.engine(instruction.engine).one_thread or team.size == 1:
         return statements
@@ -82,10 +89,10 @@ def _expand_copy(ctx: Context, copy: ir.Copy, team: Threads, signal: ir.Signal |
     return ir.when(ir.equal(rank, 0), statements)
 
 
-def _copy_in_vectors(ctx: Context, copy: ir.Copy, instruction: CopyInstruction, team: Threads) -> ir.Parallel:
-    plan = copy_vectors.vector_layout(ctx, copy, instruction, team)
-    assert plan is not None and instruction.vector is not None
-    layout, count = plan
+def copy_in_vectors(ctx: Context, copy: ir.Copy, layout: Layout, count: int) -> ir.Parallel:
+    """`layout` is that of the vectors, which have `count` elements."""
+    instruction = instruction_of(ctx, copy)
+    assert instruction.vector is not None
     operation = instruction.vector(count * copy.src.buffer.dtype.bits // 8)
 
     def issue(vector: tuple[ir.Var, ...]) -> list[ir.Stmt]:

@@ -20,7 +20,7 @@ import dataclasses
 import numpy as np
 
 from tilelang_core import ir
-from tilelang_core.analysis import thread_groups
+from tilelang_core.analysis import engines, thread_groups
 from tilelang_core.analysis.thread_groups import Threads
 from tilelang_core.errors import UnsupportedError
 from tilelang_core.ir import explicit
@@ -43,7 +43,7 @@ def split_roles(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
 
 
 def _with_producer(ctx: Context, body: ir.Block, producer: Producer) -> ir.Launch:
-    """Adds the producer's threads after the program's own. The first of them issues all of its work."""
+    """Adds the producer's threads after the program's own. The first of them issues all but the copiers' work."""
     main = ctx.chip.engine("").role
     threads = ctx.launch.threads
     added, producer_opening, main_opening = producer.plan(ctx, body)
@@ -54,14 +54,13 @@ def _with_producer(ctx: Context, body: ir.Block, producer: Producer) -> ir.Launc
     text = f"{added} more threads load ahead of the kernel's {threads}"
     ctx.remark("schedule.producer", text, ctx.launch.span, count=added)
 
-    work = _concrete(ctx, project(ctx, body, main), ctx.everyone)
+    work = _concrete(ctx, _fence_copiers(ctx, project(ctx, body, main)), ctx.everyone)
     # Both programs have the loops and named values, and a variable may be bound only once.
-    loads = _concrete(ctx, ir.clone(project(ctx, body, producer.role)), Threads(threads, 1))
-    issuer = ir.If(ir.equal(ctx.thread, threads), (ir.Team(threads, 1, loads),))
+    loads = _loading(ctx, ir.clone(project(ctx, body, producer.role)), Threads(threads, added))
     split = ir.If(
         ctx.warp < threads // ctx.lanes.width,
         (ir.Team(0, threads, (*main_opening, *work), main),),
-        (ir.Team(threads, added, (*producer_opening, issuer), producer.role),),
+        (ir.Team(threads, added, (*producer_opening, *loads), producer.role),),
     )
     whole: ir.Block = (split,)
     if ctx.launch.cluster > 1:
@@ -69,6 +68,37 @@ def _with_producer(ctx: Context, body: ir.Block, producer: Producer) -> ir.Launc
         whole = (ir.ClusterBarrier(), split, ir.ClusterBarrier())
     whole = tuple(dataclasses.replace(stmt, span=ctx.launch.span) for stmt in whole)
     return dataclasses.replace(ctx.launch, body=(*_open_channels(ctx, body, ctx.thread), *whole))
+
+
+def _loading(ctx: Context, loads: ir.Block, team: Threads) -> ir.Block:
+    """The producer's program. Unless its threads copy together, the first runs it alone."""
+    shared = dict.fromkeys(stmt.engine for stmt in ir.walk(loads) if engines.is_run_by_copiers(ctx, stmt.engine))
+    if not shared:
+        alone = _concrete(ctx, loads, Threads(team.first, 1))
+        return (ir.If(ir.equal(ctx.thread, team.first), (ir.Team(team.first, 1, alone),)),)
+
+    def by_first_thread(stmt: ir.Stmt) -> ir.Block | None:
+        if isinstance(stmt, ir.Await | ir.Signal) and ctx.chip.engine(stmt.engine).one_thread:
+            return ir.when(ir.equal(ctx.rank(team), 0), [stmt])
+        return None
+
+    # A thread stays until its copies have landed and arrived.
+    closing = [step for engine in shared for step in (ir.Commit(engine), ir.Wait(engine, 0))]
+    return (*ir.rewrite(_concrete(ctx, loads, team), stmt=by_first_thread), *closing)
+
+
+def _fence_copiers(ctx: Context, work: ir.Block) -> ir.Block:
+    """Copiers do not wait for their copies, so those who do pass the fences that other engines need after them."""
+    users = engines.users(work)
+
+    def fence(wait: ir.Stmt) -> ir.Block | None:
+        if not isinstance(wait, ir.Await) or not engines.is_run_by_copiers(ctx, wait.channel.sender):
+            return None
+        readers = [stmt.engine for tile in wait.buffers for stmt, _ in users.get(tile.storage, ())]
+        rules = [ctx.chip.rule(wait.channel.sender, reader) for reader in readers]
+        return (wait, *map(ir.Fence, dict.fromkeys(rule.fence for rule in rules if rule and rule.fence)))
+
+    return ir.rewrite(work, stmt=fence)
 
 
 def _open_channels(ctx: Context, body: ir.Block, thread: ir.Var) -> ir.Block:

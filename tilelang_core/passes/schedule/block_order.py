@@ -81,10 +81,10 @@ def for_reuse(ctx: Context, body: ir.Block) -> ir.BlockOrder | None:
         return None
     loaded = [0, 0]  # The bytes that follow x alone, and y alone.
     for copy in ir.walk(body):
-        if isinstance(copy, ir.Copy) and copy.src.buffer.memory == ir.GLOBAL and ir.is_constant(copy.src.shape):
+        if isinstance(copy, ir.Copy) and copy.src.buffer.memory == ir.GLOBAL and ir.is_constant(copy.dst.shape):
             follows = [axis for axis in range(2) if ctx.launch.blocks[axis] in ir.vars_in(copy.src)]
             if len(follows) == 1:
-                loaded[follows[0]] += math.prod(ir.as_ints(copy.src.shape)) * copy.src.buffer.dtype.bits // 8
+                loaded[follows[0]] += math.prod(ir.as_ints(copy.dst.shape)) * copy.src.buffer.dtype.bits // 8
     if not all(loaded):
         return None
     # The blocks in flight cover a rectangle, and load least when its rows and its columns load equally much.

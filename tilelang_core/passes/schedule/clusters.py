@@ -54,6 +54,8 @@ def _common_loads(ctx: Context, body: ir.Block, order: ir.BlockOrder) -> list[ir
     rings = {tile.ring for tile in ir.writes(loads)}
     if len(rings) != 1 or None in rings or len(around) != 1:
         return []
+    if not all(ctx.chip.engine(load.engine).one_thread for load in loads):
+        return []
     if dataflow.depends_on(around.pop(), differing):
         return []
 

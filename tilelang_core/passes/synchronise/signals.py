@@ -190,6 +190,8 @@ class _Passing:
             if number not in channels:
                 channels[number] = self.new_channel(ring, sender.agent, receiver.agent, primed=receiver is stretches[0])
             signal = ir.Signal(channels[number], self.resource, self.bytes_sent(block, sender), engine=sender.agent)
+            if engines.is_run_by_copiers(self.ctx, sender.agent):
+                signal = dataclasses.replace(signal, bytes=0, after=sender.agent)
             wait = ir.Await(channels[number], buffers=self.resource, engine=receiver.agent)
             last_use = sender.positions[-1]
             first_use = receiver.positions[0]
@@ -225,7 +227,9 @@ class _Passing:
         chip = self.ctx.chip
         name = f"{self.name}_{'free' if primed else 'ready'}"
         arrivals = 1
-        if chip.lanes is not None and not chip.engine(sender).one_thread:
+        if chip.producer and engines.is_run_by_copiers(self.ctx, sender):
+            arrivals = chip.producer.copiers
+        elif chip.lanes is not None and not chip.engine(sender).one_thread:
             arrivals = self.ctx.launch.threads // chip.lanes.width  # each warp signals for itself
         state = None
         if chip.signals.memory:

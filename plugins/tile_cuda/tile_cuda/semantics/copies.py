@@ -123,12 +123,18 @@ def _fetch(instruction: Instruction, start: Pointer, size: Any) -> None:
     start.read(int(size[0]), ir.UINT8, 16)
 
 
+def _elect(instruction: Instruction) -> Any:
+    warps = instruction.converge(32)
+    return (np.arange(warps * 32) % 32 == 0).astype(np.int32)
+
+
 MEANINGS: dict[str, Any] = {
     "cp_async_(4|8|16)(?:_if)?": _cp_async,
     r"tma_load_(\d)d": _tma_load,
     r"tma_load_(\d)d_for_(both|\d+)": _tma_multicast,
     r"tma_load_(\d)d_to_(\d+)": _tma_to_blocks,
     r"tma_store_(\d)d": _tma_store,
+    "elect_one": _elect,
     "fence_tensors": lambda instruction: None,
     "fetch_to_l2": _fetch,
     "prefetch_descriptor": _check_map,

@@ -1,0 +1,94 @@
+"""Spells out a producer's gathers, and has it look up where to read before it waits for room.
+
+Needs the roles split. Leaves plain copies for instructions that move boxes, and loops for those that move vectors.
+
+    await(k_free)                                   first = Table[0]; second = Table[1]
+    copy(K[Table[i // 16], i % 16, j], k)    ->     await(k_free)
+                                                    copy(K[first, :, :], k[:16]); copy(K[second, :, :], k[16:])
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from tilelang_core import ir
+from tilelang_core.analysis import copy_vectors, engines
+from tilelang_core.analysis.thread_groups import Threads, team_inside
+from tilelang_core.layout import Layout
+from tilelang_core.passes.common import gather_loops, lookups
+from tilelang_core.passes.context import Context
+from tilelang_core.passes.lower import instructions
+
+_LINE_BYTES = 128
+"""Neighbouring threads take so much of a row. More would not coalesce better, and would give each more rows."""
+_MOST_LOOKUPS = 8
+"""Of one copy, in flight at a time. A producer has few registers."""
+
+
+def spell_out(ctx: Context, body: ir.Block) -> ir.Block:
+    return _in_block(ctx, body, ctx.everyone) if ctx.launch.roles and not ctx.launch.by_hand else body
+
+
+def _in_block(ctx: Context, block: ir.Block, team: Threads) -> ir.Block:
+    result: list[ir.Stmt] = []
+    for stmt in block:
+        if not isinstance(stmt, ir.Copy) or not engines.is_produced(ctx, stmt.engine):
+            inside = team_inside(stmt, team)
+            result.append(ir.map_blocks(stmt, lambda nested, inside=inside: _in_block(ctx, nested, inside)))  # type: ignore[misc]
+            continue
+        by_copiers = engines.is_run_by_copiers(ctx, stmt.engine)
+        early, copies = _in_vectors(ctx, stmt, team) if by_copiers else _in_boxes(ctx, stmt)
+        position = len(result) - 1 if result and _only_waits(result[-1]) else len(result)
+        result[position:position] = ir.located(early, stmt)
+        result += ir.located(copies, stmt)
+    return tuple(result)
+
+
+def _only_waits(stmt: ir.Stmt) -> bool:
+    return all(isinstance(each, ir.Await | ir.If) for each in ir.walk([stmt]))
+
+
+def _in_boxes(ctx: Context, copy: ir.Copy) -> tuple[list[ir.Stmt], list[ir.Stmt]]:
+    """The lookups that go ahead of the wait, and the rest."""
+    boxes = [copy]
+    if copy.gather:
+        runs = gather_loops.as_runs(ctx, copy)
+        assert runs is not None
+        boxes = [ir.substitute(runs.box, {runs.number: ir.as_expr(number)}) for number in range(runs.boxes)]
+
+    early: list[ir.Stmt] = []
+    rest: list[ir.Stmt] = []
+    for first in range(0, len(boxes), _MOST_LOOKUPS):
+        batch = boxes[first : first + _MOST_LOOKUPS]
+        loads = lookups.outermost_loads([box.src.origin for box in batch])
+        names = {load: ir.Var("looked_up", load.dtype) for load in loads if _is_always_safe(load)}
+        (rest if first else early).extend(ir.Let(name, load) for load, name in names.items())
+        rest += [dataclasses.replace(box, src=ir.substitute(box.src, names)) for box in batch]
+    return early, rest
+
+
+def _is_always_safe(load: ir.Load) -> bool:
+    return load.buffer.memory == ir.GLOBAL and load.buffer.storage.pointer is None
+
+
+def _in_vectors(ctx: Context, copy: ir.Copy, team: Threads) -> tuple[list[ir.Stmt], list[ir.Stmt]]:
+    instruction = instructions.instruction_of(ctx, copy)
+    plan = copy_vectors.vector_layout(ctx, copy, instruction, team)
+    assert plan is not None
+    layout, count = plan
+    if len(layout.shape) != 2:
+        return [], [instructions.copy_in_vectors(ctx, copy, layout, count)]
+
+    rows, vectors = layout.shape
+    across = math.gcd(vectors, _LINE_BYTES * 8 // (count * copy.src.buffer.dtype.bits))
+    down = team.size // across
+    if rows % down == 0:
+        slots = [(vectors // across, 1, across), (rows // down, 0, down)]
+        layout = Layout.registers(layout.shape, [(across, 1, 1), (down, 0, 1)], slots)
+    loop = instructions.copy_in_vectors(ctx, copy, layout, count)
+    if layout.select([0]).slots > _MOST_LOOKUPS:
+        return [], [loop]
+    by_rows = lookups.RowLookups(ctx, set())
+    loop = by_rows.take_from(loop)
+    return by_rows.loops, [loop]
