@@ -8,9 +8,9 @@ import platform
 
 import torch
 
-from benchmarks import contest, kernels, plain
+from benchmarks import contest, kernels, models, plain
 
-GROUPS = {"table": plain.WORKS, "others": plain.OTHERS, "examples": kernels.WORKS}
+GROUPS = {"table": plain.WORKS, "others": plain.OTHERS, "examples": kernels.WORKS, "models": models.WORKS}
 WORKS = {work.name: work for works in GROUPS.values() for work in works}
 
 

@@ -62,8 +62,8 @@ def elect_issuer(ctx: Context, body: ir.Block) -> ir.Block:
 
 def plan(ctx: Context, body: ir.Block) -> tuple[int, ir.Block, ir.Block]:
     """How many threads to add, what they begin with, and what the program's own threads begin with."""
-    engines = (ctx.chip.engine(stmt.engine) for stmt in ir.walk(body))
-    has_copiers = any(engine.role == ROLE and not engine.one_thread for engine in engines)
+    loads = [stmt for stmt in ir.walk(body) if ctx.chip.engine(stmt.engine).role == ROLE]
+    has_copiers = not all(ctx.chip.engine(stmt.engine).one_thread for stmt in loads)
     as_launched = (WARPGROUP if has_copiers else WARP, (), ())
     threads = ctx.launch.threads
     if threads % WARPGROUP or threads + WARPGROUP > ctx.lanes.max_threads:
@@ -73,10 +73,10 @@ def plan(ctx: Context, body: ir.Block) -> tuple[int, ir.Block, ir.Block]:
         return as_launched
 
     pool = at_launch * (threads + WARPGROUP)
-    raised = _raised(ctx, _FEWEST)
-    if has_copiers:
+    raised = _raised(ctx, _FOR_COPIERS if has_copiers else _FEWEST)
+    if has_copiers or any(isinstance(stmt, ir.Copy) and stmt.gather for stmt in loads):
         # Addresses that divide, as a convolution's do, need all that the others can spare.
-        raised = min(_raised(ctx, _FOR_COPIERS), _rounded_down(_registers_wanted(ctx, body) + _BESIDE_FRAGMENTS))
+        raised = min(raised, _rounded_down(_registers_wanted(ctx, body) + _BESIDE_FRAGMENTS))
     if raised <= at_launch:
         return as_launched
     lowered = min(_rounded_down((pool - raised * threads) // WARPGROUP), at_launch)
