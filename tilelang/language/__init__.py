@@ -6,6 +6,7 @@ from typing import Any as _Any
 
 from tilelang._compat import hints as _hints
 from tilelang._compat import tvm_bridge as _tvm_bridge
+from tilelang._compat import unread as _unread
 from tilelang._compat.hints import WSID, WSSyncKind
 from tilelang._compat.spellings import (
     Let,
@@ -333,6 +334,7 @@ let = Let
 symbolic = dynamic
 
 _tvm_bridge.install()
+_unread.note_hints_of(globals())
 
 
 @_diagnostics.user_facing

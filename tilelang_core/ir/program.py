@@ -121,6 +121,8 @@ class Program:
     """What a plugin's dialect was written for. It is compiled for that, unless the caller names a target."""
     pointers: tuple[Buffer, ...] = ()
     """The parameters that were declared as pointers, for which a call may pass an address."""
+    ignored: tuple[tuple[Span | None, str], ...] = ()
+    """The hints in its text that have no effect, in words for `explain`."""
 
     @property
     def buffer_map(self) -> dict[Buffer | Var, Buffer]:

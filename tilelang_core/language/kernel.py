@@ -177,6 +177,11 @@ def annotate_layout(layout_map: Mapping[Buffer, Any]) -> None:
             launch.thread_maps[buffer] = layout.thread_map(buffer.shape)
         elif isinstance(layout, Layout | SharedLayout) and buffer.memory != ir.FRAGMENT:
             launch.layouts[buffer] = layout
+            if buffer.memory != ir.GLOBAL and not launch.dialect:
+                text = (
+                    f"unless its address is taken, the layout of {buffer.name} has no effect: the compiler arranges it"
+                )
+                current().ignored[here(), text] = None
         else:
             fix = "Give a fragment a T.Fragment, and a tensor or shared tile a T.Layout."
             raise invalid(f"The {buffer.memory} buffer {buffer.name} cannot take a {type(layout).__name__}.", fix)

@@ -38,6 +38,7 @@ def finished(trace: Trace, order: Sequence[str], returned: object, source: Sourc
         span=trace.span,
         target=trace.target,
         pointers=tuple(trace.pointers.values()),
+        ignored=tuple(trace.ignored),
     )
 
 

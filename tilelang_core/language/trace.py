@@ -68,6 +68,7 @@ class Trace:
         """The float32 buffers that were declared as tfloat32."""
         self.pass_configs: dict[str, object] = {}
         self.compile_flags: list[str] = []
+        self.ignored: dict[tuple[Span | None, str], None] = {}
         self.target: str | None = None
         self.host_conditions: list[ir.Expr] = []
         """The run-time conditions around this point, outside any kernel."""

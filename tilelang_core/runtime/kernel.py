@@ -98,7 +98,7 @@ class JITKernel(CompiledKernel):
         """What became of each line, and what the kernel takes of the chip. Print it, or save its `html()`."""
         from tilelang_core.tools.explain import explain
 
-        return explain(self.prim_func, self.target, self._options, self.resources)
+        return explain(self.prim_func, self.target, self._options, self.resources, self.report)
 
     def timeline(self, *arguments: Any, blocks: int | range = 2, events: int = 8192) -> Timeline:
         """Makes one call, and notes when each warp works on each line and whom it waits for. Print it, or `save` it.

@@ -117,7 +117,7 @@ def built(
                 raise
             fix = "check the kernel's prelude and the functions that T.call_extern names"
             raise KernelError(error.cause, program.span, fix) from None
-        remarks = (*lowered.remarks, *(Remark.of("warning.toolchain", text, program.span) for text in binary.warnings))
+        remarks = (*lowered.remarks, *(_toolchain_remark(text, lowered, program) for text in binary.warnings))
         positions = {span: position for position, span in reversed(list(enumerate(spans)))}
         manifest = _Manifest(
             plan=plan_of(program, signature, lowered, chip, general),
@@ -150,6 +150,13 @@ def built(
             return functions
 
     return Variant(manifest.plan, remarks, lambda: manifest.source, manifest.binary, load, None, stored is not None)
+
+
+def _toolchain_remark(text: str, lowered: Lowered, program: ir.Program) -> Remark:
+    """One that names an engine goes to the first line that uses it."""
+    statements = ir.walk(stmt for kernel in lowered.kernels for stmt in kernel.body)
+    named = (stmt.span for stmt in statements if isinstance(stmt, ir.Call) and stmt.engine and stmt.engine in text)
+    return Remark.of("warning.toolchain", text, next(named, None) or program.span)
 
 
 def _refuse_reference_functions(program: ir.Program, complaint: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from tile_cuda import clamps, headers
+from tile_cuda import clamps, headers, losses
 from tile_cuda.architectures import capability, is_ptx
 from tilelang_core.errors import ArgumentError, CompilerBug, TargetError
 from tilelang_core.plugin import Binary, Options
@@ -57,7 +57,7 @@ def build(source: str, arch: str, options: Options) -> Binary:
         if clamps.has_fused_comparison(code):
             code, log = _compile(source, [*arguments, "--ptxas-options=-O0"])
             warnings.append(_UNOPTIMISED)
-    warnings += [line.partition(":")[2].strip() for line in log.splitlines() if "Performance Loss" in line]
+    warnings += [losses.explained(line) for line in log.splitlines() if "Performance Loss" in line]
     return Binary(
         code=code,
         toolchain="NVRTC {}.{}".format(*version()),

@@ -13,6 +13,7 @@ body that works out the program's own block indices. A persistent grid has only 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 from tilelang_core import ir
 from tilelang_core.analysis import dataflow
@@ -27,6 +28,7 @@ _MOST_RESIDENT_BLOCKS = 1 << 20
 
 def map_blocks(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
     if dataflow.calls_foreign_code(body):
+        _remark_on_persistence(ctx, body, [])
         return body  # the author's own code may read the hardware's indices
     if ctx.launch.cluster > 1:
         return body  # the author has chosen which blocks run together
@@ -40,6 +42,7 @@ def map_blocks(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
     # Both of these give each block or chiplet a fixed share, so the work must be even, or sorted.
     if may_persist and _has_producer(ctx, body) and (not uneven or isinstance(order, LongestFirst)):
         return _persistent(ctx, body, order)
+    _remark_on_persistence(ctx, body, uneven)
     if may_reorder and ctx.chip.chiplets > 1 and dataflow.contains(body, ir.Gemm) and not uneven:
         return _by_chiplet(ctx, body, order)
 
@@ -47,6 +50,25 @@ def map_blocks(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
         return body
     flat = _flat(ctx)
     return dataclasses.replace(flat, body=(*block_order.locate(ctx, flat.blocks[0], order), *body))
+
+
+def _remark_on_persistence(ctx: Context, body: ir.Block, uneven: list[ir.For | ir.If]) -> None:
+    """Names the statement that keeps a producer from running on into the next block."""
+    if ctx.launch.by_hand or not _has_producer(ctx, body):
+        return
+    leaves = [stmt for stmt in ir.walk(body) if not ir.blocks_of(stmt)]
+    foreign = [stmt for stmt in leaves if dataflow.calls_foreign_code((stmt,))]
+    waiting = [stmt for stmt in ir.walk(body) if dataflow.may_wait((ir.map_blocks(stmt, lambda _: ()),))]
+    obstacles: list[tuple[Sequence[ir.Stmt], str]] = [
+        (foreign, "foreign code may read the hardware's block index; write it as a T.macro"),
+        (waiting, "a block may wait for others here; use a `for` loop and relaxed atomics, if none does"),
+        (uneven, "blocks differ here in how much they multiply; let that rise or fall with one block index"),
+    ]
+    for statements, why in obstacles:
+        if statements:
+            text = f"the grid is not persistent, so each block starts with nothing loaded: {why}"
+            ctx.remark("schedule.not_persistent", text, statements[0].span)
+            return
 
 
 def _uneven_work(ctx: Context, body: ir.Block) -> list[ir.For | ir.If]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from tilelang_core import ir
 from tilelang_core.plugin import Options, Target
+from tilelang_core.report import Remark
 from tilelang_core.tools.explain import text
 from tilelang_core.tools.explain.notes import Account, account_of
 from tilelang_core.tools.explain.recording import Resources, record
@@ -26,8 +29,12 @@ class Explanation(str):
         return str(self)
 
 
-def explain(program: ir.Program, target: Target, options: Options, resources: Resources) -> Explanation:
-    account = account_of(record(program, target, options, resources))
+def explain(
+    program: ir.Program, target: Target, options: Options, resources: Resources, report: Iterable[Remark]
+) -> Explanation:
+    """`resources` and `report` come from the kernel's build, and hold what only the toolchain could tell."""
+    of_toolchain = [remark for remark in report if remark.code == "warning.toolchain"]
+    account = account_of(record(program, target, options, resources), of_toolchain)
     explanation = Explanation(text.report(account))
     explanation._account = account
     return explanation

@@ -11,10 +11,22 @@ from tilelang_core import ir
 from tilelang_core.errors import Span
 from tilelang_core.ir import pipes
 from tilelang_core.plugin import Chip
-from tilelang_core.tools.explain import conflicts
+from tilelang_core.report import Remark
+from tilelang_core.tools.explain import conflicts, narrow, spills, unheeded
 from tilelang_core.tools.explain.recording import RecordedLaunch, Recording
 
-_TOPICS = ("warning", "fit", "instruction", "vectors", "conversion", "schedule", "sync", "banks")
+_TOPICS = (
+    "warning",
+    "ignored",
+    "fit",
+    "registers",
+    "instruction",
+    "vectors",
+    "conversion",
+    "schedule",
+    "sync",
+    "banks",
+)
 
 
 class Note(NamedTuple):
@@ -35,18 +47,23 @@ class Account:
         return f"{self.recording.program.name} for {self.recording.target}"
 
 
-def account_of(recording: Recording) -> Account:
+def account_of(recording: Recording, of_toolchain: Iterable[Remark]) -> Account:
     home = recording.program.span or Span("<program>", 0)
-    found = [(remark.span, Note(remark.topic, remark.text, remark.passed_over)) for remark in recording.remarks]
+    remarks = (*recording.remarks, *of_toolchain)
+    found = [(remark.span, Note(remark.topic, remark.text, remark.passed_over)) for remark in remarks]
+    found += [(span, Note("ignored", text)) for span, text in unheeded.requests(recording)]
     footnotes = (
         [] if recording.launches else [f"{recording.target} interprets the program as written, and has no chip."]
     )
     for launch in recording.launches:
         banks = conflicts.count(recording, launch)
         own = [*_widths(launch), *_vector_loops(launch), *_coordination(launch)]
+        if launch.has_threads:
+            own += [(span, Note("registers", text)) for span, text in spills.reasons(launch)]
         own += [(span, Note("banks", f"conflicts cost {turns} extra turns")) for span, turns in banks.turns.items()]
         found += [(span or launch.ctx.launch.span, note) for span, note in own]
         footnotes += [banks.method] * bool(banks.method)
+    footnotes += unheeded.guards(recording)
     lines: dict[Span, dict[Note, None]] = defaultdict(dict)
     for span, note in sorted(found, key=lambda entry: _rank(entry[1].topic)):
         lines[Span(span.file, span.line) if span else home][note] = None
@@ -71,6 +88,9 @@ def _widths(launch: RecordedLaunch) -> Iterator[tuple[Span | None, Note]]:
         alike[span, verb, f"{widths} {'byte' if found == {1} else 'bytes'}"].append(name)
     for (span, verb, widths), names in alike.items():
         yield span, Note("vectors", f"a thread {verb} {', '.join(names)} {widths} at a time")
+    widest = {(span, name): max(found) for (span, _, name), found in sizes.items()}
+    for span, text in narrow.reasons(launch, widest) if widest else ():
+        yield span, Note("vectors", text)
 
 
 def _vector_loops(launch: RecordedLaunch) -> Iterator[tuple[Span | None, Note]]:

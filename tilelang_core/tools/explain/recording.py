@@ -9,6 +9,8 @@ from tilelang_core import ir
 from tilelang_core.passes.check.limits import check
 from tilelang_core.passes.context import Context, Pass
 from tilelang_core.passes.driver import lower
+from tilelang_core.passes.result import Guards
+from tilelang_core.passes.strategies import strategy_of
 from tilelang_core.plugin import Options, Target
 from tilelang_core.plugin.targets import REFERENCE, plugin_of
 from tilelang_core.report import Remark
@@ -21,6 +23,8 @@ class RecordedLaunch:
     kernel: ir.Kernel
     ctx: Context
     passes: list[tuple[str, ir.Block]]
+    before_lowering: ir.Block
+    """The body while it still has its fragments and parallel loops, with their layouts."""
     figures: Mapping[str, int]
     """The toolchain's."""
 
@@ -44,23 +48,30 @@ class Recording:
     options: Options
     remarks: tuple[Remark, ...]
     launches: tuple[RecordedLaunch, ...]
+    guards: Guards
 
 
 def record(program: ir.Program, target: Target, options: Options, resources: Resources) -> Recording:
     if target == REFERENCE:
-        return Recording(check(program, None, options), target, options, (), ())
+        return Recording(check(program, None, options), target, options, (), (), Guards())
     # Each attempt to fit a launch has variables of its own, and the kernel gets those of the one that did.
     attempts: dict[ir.Var, tuple[Context, list[tuple[str, ir.Block]]]] = {}
+
+    before_lowering: dict[ir.Var, ir.Block] = {}
 
     def observe(step: Pass, ctx: Context) -> None:
         _, passes = attempts.get(ctx.grid_size, (ctx, []))
         attempts[ctx.grid_size] = ctx, passes
+        if step is strategy_of(ctx.chip, ctx.launch).passes["lower"][0]:
+            before_lowering[ctx.grid_size] = passes[-1][1]
         passes.append((getattr(step, "__name__", "a plugin's pass"), ctx.launch.body))
 
     chip = plugin_of(target).require("tilelang_chip", target=target, options=options)
     lowered = lower(program, chip, options, general=False, observe=observe)
     launches = (
-        RecordedLaunch(kernel, *attempts[kernel.grid_size], resources.get(kernel.name, {}))
+        RecordedLaunch(
+            kernel, *attempts[kernel.grid_size], before_lowering[kernel.grid_size], resources.get(kernel.name, {})
+        )
         for kernel in lowered.kernels
     )
-    return Recording(program, target, options, lowered.remarks, tuple(launches))
+    return Recording(program, target, options, lowered.remarks, tuple(launches), lowered.guards)
