@@ -24,6 +24,7 @@ from tilelang_core.errors import TargetError, TileLangError
 from tilelang_core.plugin import Target, targets
 from tilelang_core.runtime import devices
 from tilelang_core.runtime.files import write_whole
+from tilelang_core.runtime.self_check import verdicts
 from tilelang_core.tools.survey import facts_of
 
 _PACKAGES = ("tile-", "tilelang", "torch", "apache-tvm")
@@ -34,6 +35,8 @@ class Report(BaseModel):
     target: str
     evidence: str
     machine: dict[str, str]
+    self_check: verdicts.Verdict | None = None
+    """Only where the plugin has fallbacks."""
     conformance: Results | None = None
     timings: list[speed.Timing] = []
     is_complete: bool = False
@@ -42,6 +45,7 @@ class Report(BaseModel):
     def has_passed(self) -> bool:
         """A fault of torch's own operation is not ours."""
         conforms = self.conformance is not None and not self.conformance.counts()["failed"]
+        conforms = conforms and not (self.self_check and self.self_check.failure)
         return self.is_complete and conforms and not any(each.error for each in self.timings if each.tiles)
 
     def save(self, file: Path) -> None:
@@ -111,6 +115,10 @@ def _machine(target: Target) -> Iterator[tuple[str, str]]:
 
 def _fill(report: Report, target: Target, for_suite: list[str], size: int | None, file: Path) -> None:
     """Saves after each step, so that the file holds what was found even if a kernel takes the machine down."""
+    if targets.plugin_of(target).implements("tilelang_fallback"):
+        report.self_check = verdicts.check_again(target)
+        report.save(file)
+        print(f"The self-check: {report.self_check.failure or 'passed'}", flush=True)
     with tempfile.TemporaryDirectory(prefix="tile-checkup-") as scratch:
         results = Path(scratch, "results.json")
         command = [sys.executable, "-m", "tile_conformance", "--target", str(target), "--json", str(results)]
@@ -123,6 +131,7 @@ def _fill(report: Report, target: Target, for_suite: list[str], size: int | None
         # An emulator's speed says nothing of the chip's.
         if report.evidence == "hardware":
             os.environ["TILELANG_CACHE_DIR"] = str(Path(scratch, "kernels"))
+            os.environ[verdicts.SKIP_VARIABLE] = "1"
             for timing in speed.timings(target, size):
                 report.timings.append(timing)
                 report.save(file)

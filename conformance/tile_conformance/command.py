@@ -16,6 +16,7 @@ from tile_conformance.settings import VARIABLE, Settings
 from tile_conformance.subject import Subject
 from tilelang_core.errors import TileLangError
 from tilelang_core.plugin.targets import FORCE_VARIABLE
+from tilelang_core.runtime.self_check.verdicts import SKIP_VARIABLE
 
 CASES = Path(__file__).with_name("cases")
 
@@ -59,6 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if given.json and not given.json.parent.is_dir():
         parser.error(f"--json: there is no folder {given.json.parent}")
     os.environ.pop(FORCE_VARIABLE, None)
+    os.environ[SKIP_VARIABLE] = "1"  # The target that is named is checked, never its fallback.
     with tempfile.TemporaryDirectory(prefix="tile-conformance-") as scratch:
         settings = Settings(
             target=given.target,

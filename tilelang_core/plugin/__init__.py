@@ -1,6 +1,16 @@
 """What a plugin fills in: its names, the description of its chip, and what it builds and launches."""
 
-from tilelang_core.plugin.backend import Argument, Backend, Binary, CommandOption, Device, EntryPoint, Function, Target
+from tilelang_core.plugin.backend import (
+    Argument,
+    Backend,
+    Binary,
+    CommandOption,
+    Device,
+    EntryPoint,
+    Fallback,
+    Function,
+    Target,
+)
 from tilelang_core.plugin.chip import (
     BankRule,
     Banks,
@@ -41,6 +51,7 @@ __all__ = [
     "Device",
     "Engine",
     "EntryPoint",
+    "Fallback",
     "Function",
     "Lanes",
     "MatrixInstruction",

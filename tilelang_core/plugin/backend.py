@@ -102,6 +102,15 @@ class Device(Model):
     """How many blocks it runs side by side. `get_num_sms` gives this where torch cannot tell."""
 
 
+class Fallback(Model):
+    """What to compile for if a target fails its self-check on this machine's device."""
+
+    arch: str
+    """An architecture that the device also runs, and whose instructions hardware has proven."""
+    setup: str
+    """The device's model, and the versions of its driver and toolchain. A verdict holds for as long as these do."""
+
+
 class Binary(Model):
     """What a toolchain made of one source text."""
 

@@ -40,6 +40,9 @@ class Plugin:
         with forks.delayed():
             return getattr(self._manager.hook, hook)(**arguments)
 
+    def implements(self, hook: str) -> bool:
+        return bool(getattr(self._manager.hook, hook).get_hookimpls())
+
     def require(self, hook: str, **arguments: Any) -> Any:
         answer = self.ask(hook, **arguments)
         if answer is None:

@@ -22,7 +22,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from tilelang_core import ir
-    from tilelang_core.plugin.backend import Backend, Binary, Device, EntryPoint, Function, Target
+    from tilelang_core.plugin.backend import Backend, Binary, Device, EntryPoint, Fallback, Function, Target
     from tilelang_core.plugin.chip import Chip
     from tilelang_core.plugin.options import Options
     from tilelang_core.simulate.host import Emulator, Host
@@ -66,6 +66,16 @@ def tilelang_device(target: Target) -> Device | None:
 
     Without an answer, a device of torch's own is taken for hardware, and so is the host's processor. Nothing is assumed
     of any other backend that takes CPU tensors: `"auto"` passes over it.
+    """
+    raise NotImplementedError
+
+
+@_hookspec
+def tilelang_fallback(target: Target) -> Fallback | None:
+    """Answer if the current device runs the target, and no hardware has yet proven its instructions.
+
+    A few kernels are then checked in a child, once for each setup. If one fails, kernels take the fallback, and the
+    user is told. It is asked at every compilation.
     """
     raise NotImplementedError
 

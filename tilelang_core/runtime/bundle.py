@@ -25,6 +25,7 @@ from tilelang_core.plugin.backend import Target
 from tilelang_core.plugin.chip import Model
 from tilelang_core.plugin.hooks import ENTRY_POINT_GROUP
 from tilelang_core.runtime.files import write_whole
+from tilelang_core.runtime.self_check import verdicts
 from tilelang_core.runtime.variant import Built
 
 VERSION = 2
@@ -129,6 +130,11 @@ def _runnable_target(manifest: _Manifest) -> Target:
     target = targets.parse({"kind": manifest.kind, "arch": manifest.arch})
     plugin = targets.plugin_of(target)
     present = targets.architecture_present(plugin)
+    if found := verdicts.first_contact(target):
+        fallback, verdict = found
+        if verdict.failure and verdict.has_run:
+            cause = f"that fails its self-check on this device: {verdict.failure}"
+            raise TargetError(cause, fix=f"export it with target={fallback.arch!r}")
     if present in (None, target.arch):
         return target
     if present in plugin.backend.architectures and plugin.ask("tilelang_runs_on", target=target, arch=present):

@@ -24,6 +24,7 @@ from tilelang_core.runtime import tracing, variant
 from tilelang_core.runtime.compiled import CompiledKernel, without_our_frames
 from tilelang_core.runtime.configs import Flags, entries_of, options_of
 from tilelang_core.runtime.log import logger
+from tilelang_core.runtime.self_check.verdicts import trusted
 from tilelang_core.runtime.signature import signature_of
 from tilelang_core.runtime.supply import KernelParam, param_of
 from tilelang_core.runtime.variant import Built
@@ -241,7 +242,7 @@ def request_of(
     workspace_idx: OutIdx = None,
 ) -> Request:
     program = _with_workspaces(with_outputs(as_program(func), out_idx), workspace_idx)
-    resolved = resolve(program.target or target if target in (None, "auto") else target)
+    resolved = trusted(resolve(program.target or target if target in (None, "auto") else target))
     for launch in program.launches:
         if launch.dialect not in ("", resolved.kind):
             cause = f"this kernel is written for {launch.dialect}, and cannot be compiled for {resolved}"

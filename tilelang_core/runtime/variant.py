@@ -260,8 +260,13 @@ def identity_of(program: ir.Program, target: Target, options: Options) -> str:
 
 
 def _key(program: ir.Program, target: Target, options: Options, general: bool, plugin: Plugin) -> str:
-    compiler = cache.fingerprint(__name__, _NOT_THE_COMPILER), cache.fingerprint(_module_name(plugin.implementation))
-    return hashlib.sha256(json.dumps([identity_of(program, target, options), general, compiler]).encode()).hexdigest()
+    parts = [identity_of(program, target, options), general, compiler_of(plugin)]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def compiler_of(plugin: Plugin) -> tuple[str, str]:
+    """Digests of the core and of the plugin."""
+    return cache.fingerprint(__name__, _NOT_THE_COMPILER), cache.fingerprint(_module_name(plugin.implementation))
 
 
 def _module_name(implementation: object) -> str:

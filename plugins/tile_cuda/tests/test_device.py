@@ -10,8 +10,11 @@ import tilelang
 import tilelang.language as T
 from examples.plain_kernels import add_into, gemm
 from tests.runtime.released import kernels as released
+from tile_cuda import first_contact
 from tilelang.autotuner import AutoTuner
-from tilelang_core.errors import ArgumentError
+from tilelang_core.errors import ArgumentError, TileLangWarning
+from tilelang_core.plugin import targets
+from tilelang_core.runtime.self_check import kernels, verdicts
 
 pytestmark = pytest.mark.skipif(not (torch.version.cuda and torch.cuda.is_available()), reason="needs an NVIDIA GPU")
 
@@ -186,3 +189,23 @@ def test_a_kernel_that_faults_or_hangs_the_card_costs_only_its_trial():
     assert {trial.config["mishap"]: trial.status for trial in result.trials} == {name: name for name in mishaps}
     x = torch.arange(32, dtype=torch.int32, device="cuda")
     assert result.kernel(x).equal(x.flip(0))
+
+
+def test_the_self_check_passes_and_a_failure_falls_back(monkeypatch, tmp_path):
+    """This card stands in for an untried one."""
+    target = targets.parse("cuda")
+    monkeypatch.setenv("TILELANG_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv(verdicts.SKIP_VARIABLE, raising=False)
+    monkeypatch.setattr(first_contact, "_PROVEN_KIN", {target.arch: "compute_75"})
+    assert verdicts.check_again(target) == verdicts.Verdict() and verdicts.trusted(target) == target
+
+    right = kernels.CASES["attention"]
+    monkeypatch.setattr(
+        kernels, "CASES", {"attention": lambda rows: right(rows)._replace(expected=torch.ones(rows, 64))}
+    )
+    assert "wrong" in verdicts.check_again(target).failure
+    with pytest.warns(TileLangWarning, match="compute_75"):
+        kernel = tilelang.compile(gemm.get_tir(256, 256, 128, bm=64, bn=128, threads=128), out_idx=-1)
+    verdicts._remembered.cache_clear()
+    ones = torch.ones(256, 128, device="cuda").half()
+    assert kernel.target.arch == "compute_75" and kernel(ones, ones.T.contiguous()).eq(128).all()

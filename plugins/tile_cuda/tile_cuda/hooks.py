@@ -6,9 +6,20 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tile_cuda import architectures
+from tile_cuda import architectures, first_contact
 from tilelang_core import ir
-from tilelang_core.plugin import Backend, Binary, Chip, CommandOption, EntryPoint, Function, Options, Target, hookimpl
+from tilelang_core.plugin import (
+    Backend,
+    Binary,
+    Chip,
+    CommandOption,
+    EntryPoint,
+    Fallback,
+    Function,
+    Options,
+    Target,
+    hookimpl,
+)
 
 if TYPE_CHECKING:
     from tilelang_core.simulate.host import Emulator
@@ -44,6 +55,11 @@ def tilelang_language() -> Mapping[str, Any]:
 @hookimpl
 def tilelang_detect() -> str | None:
     return architectures.detect()
+
+
+@hookimpl
+def tilelang_fallback(target: Target) -> Fallback | None:
+    return first_contact.fallback(target.arch)
 
 
 @hookimpl
