@@ -26,6 +26,12 @@ def total_bytes(ctx: Context, buffer: ir.Buffer) -> ir.Expr:
     return slot_bytes(ctx, buffer) * buffer.versions
 
 
+def share(ctx: Context, memory: str) -> int:
+    """The bytes of a memory that a block can have, beside the others that its author wants on its core."""
+    found = ctx.chip.memory(memory)
+    return found.capacity // ctx.launch.min_blocks_per_core if found else 0
+
+
 def appended(ctx: Context, allocation: ir.Allocation, buffers: Iterable[ir.Buffer]) -> ir.Allocation:
     """With each buffer put after all others in its memory."""
     addresses = dict(allocation.addresses)

@@ -51,7 +51,7 @@ class Footprint:
     owners: bytes | None = None
     """For each element, the one thread that touches it, `_NOBODY` or `_SEVERAL`."""
     pattern: object = None
-    """Equal for two accesses to global memory in which each element is touched by one and the same thread."""
+    """Equal for two accesses, without `owners`, in which each element is touched by one and the same thread."""
     accumulates: bool = False
     """It is a gemm's use of its accumulator."""
     stmt: ir.Stmt | None = field(default=None, compare=False)
@@ -93,7 +93,9 @@ class Footprints:
                     continue
                 # `ahead` tells a ring's versions apart, so they all count as the one buffer.
                 view = buffer.storage if buffer.ring else buffer
-                if buffer.memory != ir.GLOBAL:
+                if held := _moved_layout(stmt):
+                    yield Footprint(view, writes, engine, ahead=buffer.ahead, pattern=(held, team), stmt=stmt)
+                elif buffer.memory != ir.GLOBAL:
                     owners = self._owners(stmt, team, region)
                     yield Footprint(view, writes, engine, self._box(region), buffer.ahead, owners=owners, stmt=stmt)
                 elif self._is_ordered_in_global_memory(stmt, writes):
@@ -211,7 +213,7 @@ class Footprints:
                 return False
             return earlier.pattern is None or earlier.pattern != later.pattern
         if earlier.owners is None or later.owners is None:
-            return True
+            return earlier.pattern is None or earlier.pattern != later.pattern
         key = (earlier.owners, later.owners)
         if key not in self._owners_meet:
             first, second = (np.frombuffer(owners, np.int16) for owners in key)
@@ -225,6 +227,13 @@ def _watched(body: ir.Block) -> set[ir.Buffer]:
     by_engines = ir.touches(stmt for stmt in ir.walk(body) if stmt.engine and not ir.blocks_of(stmt))
     written = {buffer for buffer in ir.writes(body) if buffer.memory not in _PRIVATE or buffer in by_engines}
     return written | {buffer for buffer in by_engines if buffer.memory == ir.FRAGMENT}
+
+
+def _moved_layout(stmt: ir.Stmt) -> Layout | None:
+    """That of the fragment, if the statement copies all of a tile to one or from one."""
+    if not isinstance(stmt, ir.Copy) or not (stmt.src.is_whole and stmt.dst.is_whole):
+        return None
+    return next((end.buffer.layout for end in (stmt.src, stmt.dst) if end.buffer.memory == ir.FRAGMENT), None)
 
 
 def _commuting_update(stmt: ir.Stmt, buffer: ir.Buffer) -> str:

@@ -119,6 +119,7 @@ class MatrixTile:
     a: ir.Address | ir.Region
     b: ir.Address | ir.Region
     c: ir.Address
+    """Its first register, or its first element if the instruction keeps it in a memory."""
     accumulate: ir.Expr
     """False where the old `c` is to be ignored; always true unless the instruction `overwrites`."""
     positions: ir.Address | None = None
@@ -189,7 +190,7 @@ def tile(ctx: Context, gemm: ir.Gemm, instruction: MatrixInstruction, threads: i
     if instruction.adapt:
         instruction = instruction.adapt(gemm)
     instruction = _within_registers(ctx, instruction, gemm)
-    units = threads // instruction.threads
+    units = 1 if ctx.chip.engine(instruction.engine).one_thread else threads // instruction.threads
     # Units side by side would each need a replica of A's registers, and would narrow a wide instruction.
     by_rows = gemm.policy == "rows" or gemm.a.buffer.memory == ir.FRAGMENT or instruction.max_n is not None
 

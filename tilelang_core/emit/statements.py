@@ -182,13 +182,18 @@ class Printer(ExpressionPrinter, abc.ABC):
 
     def _on_chip_buffers(self) -> Iterator[str]:
         starts = {}
-        for memory in dict.fromkeys(buffer.memory for buffer in self.kernel.addresses):
+        addresses = {buffer: at for buffer, at in self.kernel.addresses.items() if self.has_pointers(buffer.memory)}
+        for memory in dict.fromkeys(buffer.memory for buffer in addresses):
             declaration, starts[memory] = self.memory(memory)
             yield declaration
-        for buffer, address in self.kernel.addresses.items():
+        for buffer, address in addresses.items():
             pointer = self.pointer_type(buffer)
             start = f"{starts[buffer.memory]} + {self.operand(address, Precedence.SUM)}"
             yield f"{pointer} const {self.name(buffer)} = ({pointer})({start});"
+
+    def has_pointers(self, memory: str) -> bool:
+        # Where a memory has none, the plugin declares its buffers and spells their addresses.
+        return True
 
     def local(self, buffer: ir.Buffer) -> str:
         """Declares a thread's own array or variable, which starts as zeros."""

@@ -52,6 +52,7 @@ from tilelang_core.passes.lower import (
     instructions,
     loops,
     producer_loads,
+    rescaling,
     roles,
     scalars,
     transfers,
@@ -72,7 +73,7 @@ from tilelang_core.passes.place import (
     tile_ops_to_loops,
 )
 from tilelang_core.passes.place.canonicalise import collisions, dependences, normalise, updates, variables, views
-from tilelang_core.passes.schedule import grid, split_teams, stage_count
+from tilelang_core.passes.schedule import grid, split_teams, stage_count, two_accumulators
 from tilelang_core.passes.schedule.pipeliner import async_loads, register_loads
 from tilelang_core.passes.sequential import gemms, thread_operations, threads
 from tilelang_core.passes.sequential import loops as loop_nests
@@ -80,6 +81,7 @@ from tilelang_core.passes.synchronise import (
     allocate,
     barriers,
     by_hand,
+    issue_ahead,
     overlap,
     products_by_hand,
     remote_signals,
@@ -146,6 +148,7 @@ WITH_LANES = Strategy(
             register_loads.prefetch,
             # A persistent grid pays only if a producer's rings can run on into the next block.
             grid.map_blocks,
+            two_accumulators.alternate,
             split_teams.split_teams,
         ],
         "synchronise": [
@@ -155,12 +158,14 @@ WITH_LANES = Strategy(
             remote_signals.signal_across_cluster,
             # It moves a product together with its signals, and relies on waits being placed late.
             overlap.overlap_products,
+            issue_ahead.issue_ahead,
             barriers.synchronise,
             # A new barrier may stand where only some threads run.
             lockstep.gather_for_barriers,
             spin_loops.refuse_endless,
         ],
         "lower": [
+            rescaling.skip_unit_factors,
             roles.split_roles,
             producer_loads.spell_out,
             # An instruction's operands are loaded by `Parallel` loops, so these are distributed afterwards.

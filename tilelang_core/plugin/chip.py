@@ -65,6 +65,8 @@ class Memory(Model):
     """Without lanes: above 1, tiles are held in square blocks whose side is at least this, and at least a row."""
     reserved: Callable[..., int] | None = None
     """Given a kernel's scheduled body, the bytes at the top that its instructions take for themselves."""
+    arrange: Callable[[ir.Buffer], Layout | None] | None = None
+    """With lanes, for a memory that only instructions reach: how a tile lies in it, or `None` if it cannot."""
 
     def room_for(self, body: ir.Block) -> int:
         """The bytes that a kernel's buffers can have."""
@@ -315,6 +317,8 @@ class CopyInstruction(Model):
     """In place of `expand`: the operation `(dst, src, valid)` that copies so many bytes, or zeros if not `valid`."""
     vector_bytes: tuple[int, ...] = ()
     """The sizes that `vector` takes."""
+    registers: Callable[[ir.Buffer, int], Layout | None] | None = None
+    """If one end is a fragment. Given the tile at the other end and a number of threads: the fragment's layout."""
 
 
 class RowMove(Model):
@@ -331,7 +335,10 @@ class RowMove(Model):
 
 
 class Producer(Model):
-    """Warps that the compiler adds to a block, to run the engines of `role` ahead of the user's threads."""
+    """Warps that the compiler adds to a block, to run the engines of `role` ahead of the user's threads.
+
+    Each further role among the chip's engines gets the next of those warps.
+    """
 
     role: str
     """The `Engine.role` of the engines that they run."""

@@ -156,8 +156,8 @@ class Channels:
         slot = self._use(stmt.channel, number, sender, threads)
         counts_bytes = sender.chip.signals.counts_bytes
         engine = sender.chip.engine(stmt.channel.sender)
-        # Where no bytes are counted, the signal queues behind its engine's work, and so vouches for it.
-        finished = [engine.name] if engine.completion == "signalled" and not counts_bytes else []
+        # The signal queues behind its engine's work, and so vouches for all of it that reports no bytes to a slot.
+        finished = [engine.name] if engine.completion == "signalled" else []
         finished += [stmt.after] if stmt.after else []
         each_thread = stmt.channel.counts or stmt.after
         warps = np.arange(1, len(threads) + 1) if each_thread else np.cumsum(self._is_first_of_warp(threads))

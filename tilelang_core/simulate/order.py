@@ -35,6 +35,8 @@ class Agents:
         self.engines = {engine.name: plane for plane, engine in enumerate(chip.engines)}
         """The plane of each engine."""
         self.immediate = [engine.name for engine in chip.engines if engine.completion == "immediate"]
+        self.in_order = {rule.first for rule in chip.sync_rules if rule.in_order and rule.first == rule.then}
+        """The engines that keep their own updates of an accumulator in order."""
         rules = [(chip.engine(r.first).name, chip.engine(r.then).name, r.fence) for r in chip.sync_rules if r.fence]
         self.fences: dict[tuple[str, str | None], int] = {}
         """The plane of each engine's accesses that a fence has followed."""
@@ -99,6 +101,9 @@ class Order:
         """The agents to ask about accesses that `engine` is to follow: the fences after them, where it needs one."""
         fenced = self._agents.fenced
         return fenced[engine][agents] if engine in fenced else agents
+
+    def keeps_order(self, engine: str) -> bool:
+        return engine in self._agents.in_order
 
     def unordered(self, threads: Value, agents: Value, times: Value) -> Value:
         """Where a thread does not know that an agent has finished what it began at a time."""

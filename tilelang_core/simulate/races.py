@@ -135,6 +135,8 @@ class History:
         """Returns where a write repeats an unordered one of the same statement, if anywhere."""
         agents, times = self._written[0][cells], self._written[1][cells]
         late = event.order.unordered(threads[:, None], event.order.visible_to(event.engine, agents), times)
+        if event.order.keeps_order(event.engine):
+            late &= agents != event.order.agent(event.engine, threads[:, None])
         if not late.any():
             return None
         racing = late
@@ -162,6 +164,8 @@ class History:
                 visitors = self._visitor[logged]
                 self._visitor[cells[rows]] = -1
                 late = (visitors >= 0) & event.order.unordered(visitors, asked, times)
+                if event.order.keeps_order(event.engine):
+                    late &= agents != event.order.agent(event.engine, visitors)
                 if late.any():
                     first = np.argmax(late)
                     raise self._race(event, logged[first], visitors[first], agents[first], times[first])

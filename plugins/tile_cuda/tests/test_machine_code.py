@@ -85,6 +85,22 @@ def test_each_type_takes_its_instruction(build, dtype, result, arch, instruction
     assert build(product(dtype, result, k_major=True), arch)[1][instruction]
 
 
+@pytest.mark.parametrize("arch", ["sm_100a", pytest.param("sm_103a", marks=pytest.mark.slow)])
+def test_blackwell_path(build, arch):
+    kernel, counts = build(plain_kernels.gemm.get_tir(*map(T.dynamic, "mnk")), arch)
+    assert counts["UTCHMMA"] == 4 and counts["UTCBAR"] == 2 and counts["LDTM"] and counts["UTMALDG"]
+    assert not (counts["LDG"] or counts["STG"] or counts["HMMA"] or counts["STTM"])
+    assert {"schedule.two_accumulators", "schedule.persistent"} <= decisions(kernel).keys()
+
+
+@pytest.mark.slow
+def test_blackwell_attention(build):
+    program = plain_kernels.attention.get_tir(4, 16, 4000, 128, True)
+    _, counts = build(program, "sm_100a", pass_configs=plain_kernels.FAST_MATH)
+    assert counts["UTCHMMA"] and counts["LDTM"] and counts["STTM"] and counts["VOTE"]
+    assert not (counts["HMMA"] or counts["LDSM"] or counts["LDG"])
+
+
 def test_a_narrow_operand_that_is_not_k_major_is_reported(build):
     kernel, counts = build(product("int8", "int32", k_major=False), "sm_90a")
     assert counts["IMMA"] and not counts["IGMMA"]

@@ -1,11 +1,14 @@
 """GEMM and attention under the simulator: they are right, and break without any one of their synchronisations."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
 import tilelang.language as T
 from tile_cuda.chip import describe
 from tile_cuda.semantics import SEMANTICS
+from tilelang_core import ir
 from tilelang_core.passes.driver import lower
 from tilelang_core.plugin import Options
 from tilelang_core.simulate import machine, mutation
@@ -109,3 +112,20 @@ def test_every_synchronisation_is_needed(kernel, sizes, arch):
         # Q is released after the loop, with a fence that the last step's fence for V has made needless.
         assert survivors.pop().startswith("fence('async_proxy') at for step")
     assert not survivors
+
+
+@pytest.mark.slow
+def test_every_synchronisation_of_a_gemm_in_tensor_memory_is_needed():
+    mutants = list(mutation.mutate(*simulation(gemm(320, 128, 256, 64)[0], "sm_100a")))
+    assert {type(mutant.deleted) for mutant in mutants} >= {ir.Await, ir.Signal, ir.Wait, ir.Fence, ir.Barrier}
+    assert all(mutant.error for mutant in mutants)
+
+
+@pytest.mark.slow
+def test_attention_in_tensor_memory_needs_all_but_what_it_repeats():
+    mutants = list(mutation.mutate(*simulation(attention(1, 320, 64, 64)[0], "sm_100a")))
+    survivors = Counter(type(mutant.deleted) for mutant in mutants if mutant.error is None)
+    # Each copy brings its own wait and fence, although another may follow before the tile is handed over.
+    # And as a block begins, the engine waits for two tiles that its other waits would keep safe too.
+    assert len(mutants) > 50
+    assert survivors == {ir.Fence: 4, ir.Commit: 1, ir.Wait: 1, ir.Await: 2}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tile_cuda import (
     architectures,
+    blackwell,
     budgets,
     clock,
     cp_async,
@@ -111,7 +112,7 @@ def _describe(arch: str, has_block_scales: bool) -> Chip:
         alignment=tma.BOX_ALIGNMENT if has_tma else 16,
         banks=Banks(),
     )
-    return Chip(
+    chip = Chip(
         name=arch,
         lanes=_lanes(capability, _core(arch)),
         memories=(shared,),
@@ -130,6 +131,7 @@ def _describe(arch: str, has_block_scales: bool) -> Chip:
         clock=clock.CLOCK,
         passes=_passes(arch),
     )
+    return blackwell.with_tensor_memory(chip, capability) if arch in blackwell.ARCHITECTURES else chip
 
 
 def _core(arch: str) -> _Core:

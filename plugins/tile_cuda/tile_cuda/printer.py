@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
-from tile_cuda import accumulators, arithmetic, clamps, library, negations, ptx, shifts, wgmma
+from tile_cuda import accumulators, arithmetic, clamps, library, negations, ptx, shifts, tcgen05, tensor_memory, wgmma
 from tile_cuda.architectures import capability_of
 from tilelang_core import ir
 from tilelang_core.emit import Code, Precedence, Printer
@@ -22,6 +22,8 @@ _QUEUES = {
     "tma_store": ("cp.async.bulk.commit_group;", "cp.async.bulk.wait_group.read {};"),
 }
 """The instructions that commit a group of each counted engine, and that wait for its groups."""
+_MOVERS = {tensor_memory.LOAD_ENGINE: "ld", tensor_memory.STORE_ENGINE: "st"}
+"""These have no groups: a wait is for all of their work."""
 _WARP_FUNCTIONS = {
     "shuffle": "__shfl_sync",
     "shuffle_xor": "__shfl_xor_sync",
@@ -174,6 +176,26 @@ class _CudaPrinter(Printer):
         # Swizzled tiles repeat every 1024 bytes, counted from address 0.
         return "extern __shared__ __align__(1024) char tl_memory[];", "tl_memory"
 
+    def has_pointers(self, memory: str) -> bool:
+        return memory != tensor_memory.NAME
+
+    def declarations(self, statements: list[ir.Stmt]) -> Iterator[str]:
+        yield from super().declarations(statements)
+        for tile, address in self.kernel.addresses.items():
+            if tile.memory == tensor_memory.NAME:
+                yield f"const unsigned {self.name(tile)} = {self.expr(address)};"
+
+    def code(self, value: ir.Expr) -> Code:
+        if not isinstance(value, ir.Address) or value.buffer.memory != tensor_memory.NAME:
+            return super().code(value)
+        self.require(tensor_memory.CELL)
+        offset = self.operand(value.indices[0] * value.buffer.dtype.bytes, Precedence.SUM)
+        return Code(f"tl_cell({self.name(value.buffer.storage)} + {offset})")
+
+    @property
+    def uses_tensor_memory(self) -> bool:
+        return self.kernel.memory_use.get(tensor_memory.NAME, ir.ZERO) is not ir.ZERO
+
     def move(self, stmt: ir.Move) -> str:
         if not stmt.adds:
             return super().move(stmt)
@@ -181,7 +203,27 @@ class _CudaPrinter(Printer):
         return self.call(ir.Call(addition, (stmt.dst, stmt.src)))
 
     def synchronisation(self, stmt: ir.Stmt) -> Iterable[str]:
+        lines = self.ordering(stmt)
+        if not self.uses_tensor_memory:
+            return lines
+        # Tensor memory is ordered by barriers only between these two fences.
+        before, after = (ptx.asm(f"tcgen05.fence::{side}_thread_sync;") for side in ("before", "after"))
+        if isinstance(stmt, ir.Barrier | ir.ClusterBarrier):
+            return [before, *lines, after]
+        return [*lines, after] if isinstance(stmt, ir.Await) and stmt.engine != "tma_load" else lines
+
+    def ordering(self, stmt: ir.Stmt) -> Iterable[str]:
         match stmt:
+            case ir.Commit(queue) if queue in _MOVERS:
+                return []
+            case ir.Wait(queue) if queue in _MOVERS:
+                pins = self.block(tuple(map(wgmma.pin, stmt.may_settle)))
+                return [ptx.asm(f"tcgen05.wait::{_MOVERS[queue]}.sync.aligned;"), *pins]
+            case ir.Fence(tensor_memory.FENCE):
+                return [ptx.asm("tcgen05.fence::before_thread_sync;")]
+            case ir.Signal(channel, slot=slot) if channel.sender == tcgen05.ENGINE:
+                self.require(tcgen05.COMMIT)
+                return [f"tl_arrive_after_products({self.barrier(channel, slot)});"]
             case ir.Barrier(None):
                 return ["__syncthreads();"]
             case ir.Barrier(ir.Expr() as number, None):

@@ -41,7 +41,7 @@ _ELECT = ptx.operation(
 
 
 def elect_issuer(ctx: Context, body: ir.Block) -> ir.Block:
-    """Has a warp elect the producer's one thread. Unless ptxas sees that it is alone, it puts a loop round each TMA.
+    """Has a warp elect each added role's one thread. Unless ptxas sees that it is alone, it puts a loop round each TMA.
 
     It runs on lowered code:
 
@@ -51,10 +51,10 @@ def elect_issuer(ctx: Context, body: ir.Block) -> ir.Block:
 
     def elect(branch: ir.Stmt) -> ir.Stmt | None:
         match branch:
-            case ir.If(_, (ir.Team(start, 1),), ()) if start == first and ctx.launch.roles:
+            case ir.If(_, (ir.Team(start, 1),), ()) if start >= first and ctx.launch.roles:
                 elected = ir.Var("elected")
                 inner = (ir.Call(_ELECT, (), elected), dataclasses.replace(branch, condition=elected > 0))
-                return ir.If(ir.equal(ctx.warp, first // WARP), inner)
+                return ir.If(ir.equal(ctx.warp, start // WARP), inner)
         return None
 
     return ir.rewrite(body, stmt=elect)
@@ -66,39 +66,46 @@ def plan(ctx: Context, body: ir.Block) -> tuple[int, ir.Block, ir.Block]:
     has_copiers = not all(ctx.chip.engine(stmt.engine).one_thread for stmt in loads)
     as_launched = (WARPGROUP if has_copiers else WARP, (), ())
     threads = ctx.launch.threads
-    if threads % WARPGROUP or threads + WARPGROUP > ctx.lanes.max_threads:
+    added = _beside_copiers(ctx, body) if has_copiers else WARPGROUP
+    if threads % WARPGROUP or threads + added > ctx.lanes.max_threads:
         return as_launched
-    at_launch = registers_at_launch(ctx, threads + WARPGROUP)
+    at_launch = registers_at_launch(ctx, threads + added)
     if _registers_wanted(ctx, body) <= at_launch or at_launch == ctx.lanes.registers:
         return as_launched
 
-    pool = at_launch * (threads + WARPGROUP)
-    raised = _raised(ctx, _FOR_COPIERS if has_copiers else _FEWEST)
+    pool = at_launch * (threads + added)
+    raised = _raised(ctx, _FOR_COPIERS if has_copiers else _FEWEST, added)
     if has_copiers or any(isinstance(stmt, ir.Copy) and stmt.gather for stmt in loads):
         # Addresses that divide, as a convolution's do, need all that the others can spare.
         raised = min(raised, _rounded_down(_registers_wanted(ctx, body) + _BESIDE_FRAGMENTS))
     if raised <= at_launch:
         return as_launched
-    lowered = min(_rounded_down((pool - raised * threads) // WARPGROUP), at_launch)
-    return WARPGROUP, set_limit("dec", lowered), set_limit("inc", raised)
+    lowered = min(_rounded_down((pool - raised * threads) // added), at_launch)
+    return added, set_limit("dec", lowered), set_limit("inc", raised)
 
 
 def refuses_copiers(ctx: Context, copy: ir.Copy) -> str | None:
-    threads = ctx.launch.threads
-    if threads % WARPGROUP or threads + WARPGROUP > ctx.lanes.max_threads:
+    threads, body = ctx.launch.threads, ctx.launch.body
+    added = _beside_copiers(ctx, body)
+    if threads % WARPGROUP or threads + added > ctx.lanes.max_threads:
         return "the block has no room for another warpgroup"
-    if _registers_wanted(ctx, ctx.launch.body) - ctx.lanes.producer_margin + _BESIDE_FRAGMENTS > _raised(
-        ctx, _FOR_COPIERS
-    ):
+    needed = _registers_wanted(ctx, body) - ctx.lanes.producer_margin + _BESIDE_FRAGMENTS
+    if needed > _raised(ctx, _FOR_COPIERS, added):
         return "another warpgroup would leave the others too few registers"
     return None
 
 
-def _raised(ctx: Context, kept: int) -> int:
-    """The registers of each of the program's threads, beside a warpgroup that keeps so many."""
+def _beside_copiers(ctx: Context, body: ir.Block) -> int:
+    """The added threads, in whole warpgroups. The copiers fill one, so a warp that issues products starts another."""
+    roles = {ctx.chip.engine(stmt.engine).role for stmt in ir.walk(body)}
+    return WARPGROUP if roles <= {ROLE, ctx.chip.engine("").role} else 2 * WARPGROUP
+
+
+def _raised(ctx: Context, kept: int, added: int) -> int:
+    """The registers of each of the program's threads, beside added ones that keep so many."""
     threads = ctx.launch.threads
-    pool = registers_at_launch(ctx, threads + WARPGROUP) * (threads + WARPGROUP)
-    return min(_rounded_down((pool - kept * WARPGROUP) // threads), _MOST)
+    pool = registers_at_launch(ctx, threads + added) * (threads + added)
+    return min(_rounded_down((pool - kept * added) // threads), _MOST)
 
 
 def _registers_wanted(ctx: Context, body: ir.Block) -> int:

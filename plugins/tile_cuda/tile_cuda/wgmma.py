@@ -128,7 +128,7 @@ def _operation(n: int, k: int, a: str, b: str, c: str, forms: str, sparse: bool)
     )
 
 
-def _describe(ctx: Context, descriptor: ir.Var, part: ir.Region, k_major: bool) -> ir.Call:
+def describe(ctx: Context, descriptor: ir.Var, part: ir.Region, k_major: bool) -> ir.Call:
     """Binds `descriptor` for the part of a tile that one instruction reads."""
     tile = part.buffer
     panel = tiles.panel_bytes(ctx, tile)
@@ -152,11 +152,11 @@ def _expand(ctx: Context, tile: MatrixTile) -> list[ir.Stmt]:
     else:
         a = ir.Var("a_descriptor", ir.UINT64)
         forms = "m" if gemm.transpose_a else "k"
-        statements.append(_describe(ctx, a, tile.a, k_major=not gemm.transpose_a))
+        statements.append(describe(ctx, a, tile.a, k_major=not gemm.transpose_a))
     assert isinstance(tile.b, ir.Region)
     b = ir.Var("b_descriptor", ir.UINT64)
     forms += "k" if gemm.transpose_b else "n"
-    statements.append(_describe(ctx, b, tile.b, k_major=gemm.transpose_b))
+    statements.append(describe(ctx, b, tile.b, k_major=gemm.transpose_b))
 
     dtypes = (instruction.a.dtype, instruction.b.dtype, instruction.c.dtype)
     operation = _operation(tile.n, instruction.shape[2], *dtypes, forms, tile.positions is not None)
@@ -168,11 +168,11 @@ def _refusal(ctx: Context, tiling: Tiling) -> str | None:
     if ctx.options.plugin.get("tl.disable_wgmma"):
         return "TL_DISABLE_WGMMA is set"
     gemm = tiling.gemm
-    of_a = _operand_refusal(ctx, gemm.a, not gemm.transpose_a, _M, tiling.depth("a"))
-    return of_a or _operand_refusal(ctx, gemm.b, gemm.transpose_b, tiling.width, tiling.depth("b"))
+    of_a = operand_refusal(ctx, gemm.a, not gemm.transpose_a, _M, tiling.depth("a"))
+    return of_a or operand_refusal(ctx, gemm.b, gemm.transpose_b, tiling.width, tiling.depth("b"))
 
 
-def _operand_refusal(ctx: Context, part: ir.Region, k_major: bool, span: int, k: int) -> str | None:
+def operand_refusal(ctx: Context, part: ir.Region, k_major: bool, span: int, k: int) -> str | None:
     """Why no descriptor can give an operand, of which each instruction reads `span` along M or N."""
     tile = part.buffer
     if tile.memory == ir.FRAGMENT:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from tilelang_core import ir
 from tilelang_core.analysis import matrix_tiling, ownership, thread_groups
 from tilelang_core.analysis.thread_groups import Threads
@@ -16,7 +18,7 @@ def find_seeds(ctx: Context, body: ir.Block) -> tuple[ir.Block, Seeds]:
     """The fixed layouts, and the body with copies wherever a gemm needs another layout than the one fixed first."""
     seeds = _annotated(ctx, body)
     _replicate_for_threads(ctx, body, seeds)
-    body = ctx.rewrite(body, lambda stmt, team: _for_gemm(ctx, stmt, team, seeds))
+    body = ctx.rewrite(body, lambda stmt, team: _for_gemm(ctx, stmt, team, seeds) or _for_copy(ctx, stmt, team, seeds))
     return body, seeds
 
 
@@ -56,6 +58,8 @@ def _for_gemm(ctx: Context, gemm: ir.Stmt, team: Threads, seeds: Seeds) -> list[
         given = matrix_tiling.region(gemm, side)
         if side in matrix_tiling.INPUTS and given.buffer.memory != ir.FRAGMENT:
             continue
+        if matrix_tiling.is_in_place(tiling.row, gemm, side):
+            continue
         dtype = ir.as_dtype(matrix_tiling.operand(tiling.row, side).dtype)
         wanted = tiling.layout(side)
         aliases_result = side != "c" and given.buffer is gemm.c.buffer
@@ -74,6 +78,24 @@ def _for_gemm(ctx: Context, gemm: ir.Stmt, team: Threads, seeds: Seeds) -> list[
             after.append(tile_loops.copy_loop(ctx, used, given))
         gemm = matrix_tiling.with_region(gemm, side, used)
     return [*before, gemm, *after]
+
+
+def _for_copy(ctx: Context, copy: ir.Stmt, team: Threads, seeds: Seeds) -> list[ir.Stmt] | None:
+    """The same for an instruction that moves a fragment to another memory, or back."""
+    if not isinstance(copy, ir.Copy) or not copy.instruction:
+        return None
+    instruction = next(each for each in ctx.chip.copy_instructions if each.name == copy.instruction)
+    loads = instruction.destination == ir.FRAGMENT
+    given, tile = (copy.dst, copy.src) if loads else (copy.src, copy.dst)
+    wanted = instruction.registers(tile.buffer, team.size) if instruction.registers else None
+    if wanted is None or _claim(given, tile.buffer.dtype, wanted, seeds):
+        return None
+    stand_in = ctx.temporary(f"{given.buffer.name}_moving", wanted.shape, tile.buffer.dtype, ir.FRAGMENT)
+    seeds[stand_in] = wanted
+    used = ir.Region.whole(stand_in)
+    if loads:
+        return [dataclasses.replace(copy, dst=used), tile_loops.copy_loop(ctx, used, given)]
+    return [tile_loops.copy_loop(ctx, given, used), dataclasses.replace(copy, src=used)]
 
 
 def _claim(operand: ir.Region, dtype: ir.DType, wanted: Layout, seeds: Seeds) -> bool:

@@ -19,7 +19,7 @@ from tilelang_core import ir
 from tilelang_core.analysis import copy_vectors, dataflow, engines
 from tilelang_core.analysis.thread_groups import Threads
 from tilelang_core.layout import Layout
-from tilelang_core.passes.common import gather_loops, tile_loops
+from tilelang_core.passes.common import gather_loops, producers, tile_loops
 from tilelang_core.passes.common.software_pipeline import stages_of
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.layout import coalesce, staging
@@ -38,7 +38,7 @@ def select_copies(ctx: Context, body: ir.Block) -> ir.Block:
     loops = _gathers(ctx, body)
     body = ir.replace_statements(body, {loop: gather for gather, loop in loops.items()})
     chooser = _Chooser(ctx, body)
-    choices = chooser.choose_all(_why_no_producer(ctx, body))
+    choices = chooser.choose_all(producers.why_none(ctx, body))
     producer_code = chooser.producer_code(choices)
     if producer_code and not any(isinstance(stmt, ir.For) and stmt.stages for stmt in producer_code):
         choices = chooser.choose_all("no pipelined loop would use a producer")
@@ -46,12 +46,10 @@ def select_copies(ctx: Context, body: ir.Block) -> ir.Block:
 
     changed = _stored_by_whole_block(ctx, body, choices)
     if producer_code:
-        # The producer computes for itself the variables that steer its copies.
-        for variable in dataflow.locals_behind(body, producer_code):
-            changed[variable] = dataclasses.replace(variable, replayed=True)
+        changed |= producers.replayed(body, producer_code)
 
     def apply(stmt: ir.Stmt, team: Threads) -> ir.Block | None:
-        if not isinstance(stmt, ir.Copy):
+        if not isinstance(stmt, ir.Copy) or stmt.instruction:
             return None
         instruction, passed_over = choices[stmt]
         name = instruction.name if instruction else "loads and stores"
@@ -122,29 +120,6 @@ def _split_among_warps(ctx: Context, copy: ir.Copy, layout: Layout) -> ir.Block:
     return tuple(parts)
 
 
-def _why_no_producer(ctx: Context, body: ir.Block) -> str | None:
-    launch = ctx.launch
-    statements = list(ir.walk(body))
-    if launch.by_hand or launch.cluster > 1:
-        return "its author counts on the block's threads"
-    if not ctx.options.specialize:
-        return "the options forbid producer warps"
-    if not ctx.fit.producer:
-        return "its buffers would not fit"
-    if not dataflow.contains(body, ir.Gemm):
-        return "the kernel multiplies no matrices"
-    if launch.threads + ctx.lanes.width > ctx.lanes.max_threads:
-        return "the block has no room for a producer warp"
-    if launch.thread_shape[0] != launch.threads or launch.threads % ctx.lanes.width:
-        return "the threads are not one row of whole warps"
-    if any(isinstance(stmt, ir.Jump) and stmt.kind == "return" for stmt in statements):
-        return "threads return early"
-    sees_whole_block = (ir.operations.EXTERN, ir.operations.SYNC_GRID)
-    if any(isinstance(stmt, ir.Call) and stmt.operation in sees_whole_block for stmt in statements):
-        return "the kernel counts on the block's size"
-    return None
-
-
 class _Chooser:
     """Finds the first instruction of the table against which nothing speaks."""
 
@@ -154,16 +129,13 @@ class _Chooser:
         self.paths = {stmt: path for stmt, path in dataflow.paths(body) if isinstance(stmt, ir.Copy)}
         self.written = ir.writes(body)
         self.hazards = StoreHazards(ctx, body)
-        computed = [buffer for buffer in self.written if buffer.memory != ir.LOCAL]
-        # A tensor at a computed address is bound to the main threads' own variables.
-        at_addresses = [buffer for buffer in ir.touches(body) if buffer.pointer is not None]
-        self.unknown_to_producer = dataflow.tainted(body, [ctx.launch.thread, *computed, *at_addresses], results=True)
+        self.unknown_to_producer = producers.unknown_values(ctx, body)
 
     def choose_all(self, no_producer: str | None) -> dict[ir.Copy, _Choice]:
         """`no_producer` is the reason why the kernel cannot have one, if there is such a reason."""
         choices: dict[ir.Copy, _Choice] = {}
         for stmt, team in self.ctx.walk(self.body):
-            if isinstance(stmt, ir.Copy):
+            if isinstance(stmt, ir.Copy) and not stmt.instruction:
                 choices[stmt] = self.choose(stmt, team, no_producer)
         return choices
 
@@ -248,9 +220,8 @@ class _Chooser:
             return "it fills only part of a buffer"
         if dataflow.depends_on((copy.src, *around), self.unknown_to_producer):
             return "where or whether it reads depends on values that the kernel computes"
-        for outer in around:
-            if isinstance(outer, ir.Team) or (isinstance(outer, dataflow.Loop) and dataflow.leaves_early(outer.body)):
-                return "it is in a loop that may end early"
+        if producers.cannot_follow(around):
+            return "it is in a loop that may end early"
         block, position = path[-1]
         user = next((stmt for stmt in block[position + 1 :] if tile in ir.touches([stmt])), None)
         if user is None or not dataflow.needs_old_value([user], tile):

@@ -49,6 +49,8 @@ class _Product:
                 self.loaded[side] = ctx.temporary(f"{source.name}_operand", layout.shape, dtype, ir.FRAGMENT, layout)
 
     def expand(self) -> ir.Block:
+        if self.gemm.c.buffer.memory != ir.FRAGMENT:
+            return self.ctx.repeat("k", self.tiling.steps, self.step)
         total = self.gemm.c.buffer.registers
         in_parts = matrix_tiling.sums_in_parts(self.ctx, self.instruction, self.gemm)
         opening: list[ir.Stmt] = []
@@ -161,6 +163,9 @@ class _Product:
         return self.ctx.parallel(fragment.shape, element, fragment.held)
 
     def result(self, m: ir.Expr, n: ir.Expr) -> ir.Address:
+        if self.gemm.c.buffer.memory != ir.FRAGMENT:
+            rows, columns, _ = self.instruction.shape
+            return ir.Address(self.gemm.c.buffer, _shifted(self.gemm.c, (m * rows, n * columns)), "rw", 0)
         _, across = self.tiling.repeats
         return self.registers("c", self.gemm.c.buffer, m * across + n, "rw", self.blocks_per_call)
 

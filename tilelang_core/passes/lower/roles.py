@@ -32,21 +32,23 @@ from tilelang_core.plugin.chip import Producer
 
 def split_roles(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
     producer = ctx.chip.producer
-    if (
-        producer
-        and not ctx.launch.by_hand
-        and any(ctx.chip.engine(stmt.engine).role == producer.role for stmt in ir.walk(body))
-    ):
-        return _with_producer(ctx, body, producer)
+    used = {ctx.chip.engine(stmt.engine).role for stmt in ir.walk(body)}
+    _, *others = dict.fromkeys(engine.role for engine in ctx.chip.engines)
+    if producer and not ctx.launch.by_hand and (added_roles := [role for role in others if role in used]):
+        return _with_producer(ctx, body, producer, added_roles)
     ctx.prover.learn_index(ctx.warp, ir.as_expr(-(-ctx.launch.threads // ctx.lanes.width)))
     return (*_open_channels(ctx, body, ctx.launch.thread), *_concrete(ctx, body, ctx.everyone))
 
 
-def _with_producer(ctx: Context, body: ir.Block, producer: Producer) -> ir.Launch:
-    """Adds the producer's threads after the program's own. The first of them issues all but the copiers' work."""
+def _with_producer(ctx: Context, body: ir.Block, producer: Producer, added_roles: list[str]) -> ir.Launch:
+    """Adds the producer's threads after the program's own. Each role has a warp of them, or else all the copiers."""
     main = ctx.chip.engine("").role
     threads = ctx.launch.threads
     added, producer_opening, main_opening = producer.plan(ctx, body)
+    sizes = dict.fromkeys(added_roles, ctx.lanes.width)
+    if any(engines.is_run_by_copiers(ctx, stmt.engine) for stmt in ir.walk(body)):
+        sizes[producer.role] = producer.copiers
+    added = max(added, sum(sizes.values()))
     roles = (ir.Role(main, 0, threads), ir.Role(producer.role, threads, added))
     ctx = dataclasses.replace(ctx, launch=dataclasses.replace(ctx.launch, roles=roles))
     ctx.prover.learn_index(ctx.thread, ir.as_expr(threads + added))
@@ -54,9 +56,14 @@ def _with_producer(ctx: Context, body: ir.Block, producer: Producer) -> ir.Launc
     text = f"{added} more threads load ahead of the kernel's {threads}"
     ctx.remark("schedule.producer", text, ctx.launch.span, count=added)
 
-    work = _concrete(ctx, _fence_copiers(ctx, project(ctx, body, main)), ctx.everyone)
-    # Both programs have the loops and named values, and a variable may be bound only once.
-    loads = _loading(ctx, ir.clone(project(ctx, body, producer.role)), Threads(threads, added))
+    work = _concrete(ctx, _fence_copiers(ctx, project(ctx, body, main), body), ctx.everyone)
+    loads: ir.Block = ()
+    first = threads
+    for role, size in sizes.items():
+        # All programs have the loops and named values, and a variable may be bound only once.
+        program = ir.clone(_fence_copiers(ctx, project(ctx, body, role), body))
+        loads += _loading(ctx, program, Threads(first, size), is_alone=size == added)
+        first += size
     split = ir.If(
         ctx.warp < threads // ctx.lanes.width,
         (ir.Team(0, threads, (*main_opening, *work), main),),
@@ -70,8 +77,8 @@ def _with_producer(ctx: Context, body: ir.Block, producer: Producer) -> ir.Launc
     return dataclasses.replace(ctx.launch, body=(*_open_channels(ctx, body, ctx.thread), *whole))
 
 
-def _loading(ctx: Context, loads: ir.Block, team: Threads) -> ir.Block:
-    """The producer's program. Unless its threads copy together, the first runs it alone."""
+def _loading(ctx: Context, loads: ir.Block, team: Threads, is_alone: bool) -> ir.Block:
+    """An added role's program. Unless its threads copy together, the first runs it alone."""
     shared = dict.fromkeys(stmt.engine for stmt in ir.walk(loads) if engines.is_run_by_copiers(ctx, stmt.engine))
     if not shared:
         alone = _concrete(ctx, loads, Threads(team.first, 1))
@@ -84,12 +91,13 @@ def _loading(ctx: Context, loads: ir.Block, team: Threads) -> ir.Block:
 
     # A thread stays until its copies have landed and arrived.
     closing = [step for engine in shared for step in (ir.Commit(engine), ir.Wait(engine, 0))]
-    return (*ir.rewrite(_concrete(ctx, loads, team), stmt=by_first_thread), *closing)
+    program = (*ir.rewrite(_concrete(ctx, loads, team), stmt=by_first_thread), *closing)
+    return program if is_alone else (ir.If(ctx.warp < team.end // ctx.lanes.width, (ir.Team(*team, program),)),)
 
 
-def _fence_copiers(ctx: Context, work: ir.Block) -> ir.Block:
+def _fence_copiers(ctx: Context, work: ir.Block, body: ir.Block) -> ir.Block:
     """Copiers do not wait for their copies, so those who do pass the fences that other engines need after them."""
-    users = engines.users(work)
+    users = engines.users(body)
 
     def fence(wait: ir.Stmt) -> ir.Block | None:
         if not isinstance(wait, ir.Await) or not engines.is_run_by_copiers(ctx, wait.channel.sender):
@@ -183,8 +191,9 @@ def turn_rings(ctx: Context, body: ir.Block) -> ir.Block:
                 return _advance(ring, phases[ring])
             case ir.Await(channel, buffers=(first, *_)):
                 parity = _parity(channel, first, phases[channel.ring])
-                return dataclasses.replace(stmt, slot=slot_of(first), phase=parity)
-            case ir.Signal(buffers=(first, *_)):
+                slot = slot_of(first) if first.ring is channel.ring else ir.ZERO
+                return dataclasses.replace(stmt, slot=slot, phase=parity)
+            case ir.Signal(channel, buffers=(first, *_)) if first.ring is channel.ring:
                 return dataclasses.replace(stmt, slot=slot_of(first))
         return None
 
@@ -202,7 +211,7 @@ def _advance(ring: ir.Ring, phase: ir.Load) -> ir.Block:
 
 def _parity(channel: ir.Channel, buffer: ir.Buffer, phase: ir.Load) -> ir.Expr:
     """Of the phase that hands over this version of a buffer. A primed channel runs one phase behind its ring."""
-    behind = -buffer.ahead
+    behind = -buffer.ahead if buffer.ring is channel.ring else 0
     is_of_last_lap = ir.cast(channel.ring.slot < behind, ir.INT32) if behind else ir.ZERO
     return phase ^ int(channel.primed) ^ is_of_last_lap
 

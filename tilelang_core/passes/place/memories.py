@@ -3,14 +3,14 @@
 Its edges are the chip's copy instructions. Besides those, a `Parallel` loop can move a value between any two memories
 that are `within_reach`. For example:
 
-    with lanes       [global, shared, fragment]
+    with lanes       [global, shared, fragment]      fragment <-> accumulators
     without lanes    [global, workbench]      global -> buffer -> operand      accumulator -> global
 """
 
 from __future__ import annotations
 
 from tilelang_core import ir
-from tilelang_core.plugin.chip import Chip, MatrixOperand
+from tilelang_core.plugin.chip import Chip, CopyInstruction, MatrixOperand
 
 
 def within_reach(chip: Chip) -> tuple[str, ...]:
@@ -23,6 +23,18 @@ def within_reach(chip: Chip) -> tuple[str, ...]:
 def sources(chip: Chip, memory: str) -> list[str]:
     """The memories from which an instruction copies to `memory`, the best first."""
     return [copy.source for copy in chip.copy_instructions if copy.destination == memory]
+
+
+def mover(chip: Chip, source: str, destination: str) -> CopyInstruction | None:
+    """The instruction with which threads move a fragment to a memory out of their reach, or back."""
+    rows = (each for each in chip.copy_instructions if each.registers)
+    return next((each for each in rows if (each.source, each.destination) == (source, destination)), None)
+
+
+def copy(chip: Chip, src: ir.Region, dst: ir.Region) -> ir.Copy:
+    """It has its instruction already if that decides the layout of a fragment."""
+    found = mover(chip, src.buffer.memory, dst.buffer.memory)
+    return ir.Copy(src, dst, found.name, engine=found.engine) if found else ir.Copy(src, dst)
 
 
 def way_to(chip: Chip, memory: str) -> list[str]:

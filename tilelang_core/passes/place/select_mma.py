@@ -20,16 +20,17 @@ from tilelang_core.errors import UnsupportedError
 from tilelang_core.ir import explicit, sparsity
 from tilelang_core.passes.common import arrangement, hoisting, scaled_products, sparse_products
 from tilelang_core.passes.context import Context
-from tilelang_core.passes.place import memories
+from tilelang_core.passes.place import accumulators, memories
 from tilelang_core.plugin.chip import MatrixInstruction
 
 
 def select_mma(ctx: Context, body: ir.Block) -> ir.Block:
     body = _arrange_tiles(ctx, body)
-    body = ctx.rewrite(body, lambda stmt, team: _select(ctx, stmt, team) if isinstance(stmt, ir.Gemm) else None)
+    held = accumulators.HeldTiles(ctx, body)
+    body = ctx.rewrite(body, lambda stmt, team: _select(ctx, stmt, team, held) if isinstance(stmt, ir.Gemm) else None)
     if ctx.chip.lanes:
         body = hoisting.hoist_invariant(ctx, body, _moves_operand_out_of_registers)
-    return _fold_clearing(ctx, body)
+    return held.move_in(_fold_clearing(ctx, body))
 
 
 def _arrange_tiles(ctx: Context, body: ir.Block) -> ir.Block:
@@ -65,23 +66,26 @@ def _accessed_across_rows(body: ir.Block, multiplies: bool) -> list[ir.Buffer]:
     return [buffer for buffer in dict.fromkeys(found) if buffer not in by_hand and len(buffer.shape) > 1]
 
 
-def _select(ctx: Context, gemm: ir.Gemm, team: Threads) -> list[ir.Stmt]:
+def _select(ctx: Context, gemm: ir.Gemm, team: Threads, held: accumulators.HeldTiles) -> list[ir.Stmt]:
     passed_over: list[str] = []
     for instruction in _candidates(ctx, gemm):
         name = instruction.name
         copies, moved = _move_inputs(ctx, gemm, instruction)
-        if reason := _refusal(ctx, moved, instruction, team):
+        reason = _refusal(ctx, moved, instruction, team)
+        if not reason and ctx.chip.lanes and accumulators.is_held(instruction):
+            reason = held.claim(gemm, moved, instruction)
+        if reason:
             passed_over.append(f"{name}: {reason}")
             continue
         ctx.remark("instruction.gemm", f"gemm uses {name}", gemm.span, instruction=name, passed_over=tuple(passed_over))
         return [*copies, dataclasses.replace(moved, instruction=name, engine=instruction.engine)]
     if gemm.positions:
         expansion, dense = sparse_products.expanded(ctx, gemm, tuple(passed_over))
-        return [expansion, *_select(ctx, dense, team)]
+        return [expansion, *_select(ctx, held.stands_for(dense, gemm), team, held)]
     if gemm.scalings:
         *expansions, plain = scaled_products.expanded(ctx, gemm, tuple(passed_over))
         assert isinstance(plain, ir.Gemm)
-        return [*expansions, *_select(ctx, plain, team)]
+        return [*expansions, *_select(ctx, held.stands_for(plain, gemm), team, held)]
     types = f"{gemm.a.buffer.dtype} × {gemm.b.buffer.dtype} into {gemm.c.buffer.dtype}"
     raise UnsupportedError("\n  ".join([f"{ctx.chip.name} cannot multiply {types}", *passed_over]), gemm.span)
 
@@ -125,12 +129,14 @@ def _move_inputs(ctx: Context, gemm: ir.Gemm, instruction: MatrixInstruction) ->
     copies: list[ir.Stmt] = []
     if not ctx.chip.lanes:
         return copies, gemm  # Routing does it, once tiles have their memories.
+    if instruction.adapt:
+        instruction = instruction.adapt(gemm)
     for side in INPUTS:
         source = matrix_tiling.region(gemm, side)
         for memory in memories.stops(ctx.chip, source.buffer.memory, matrix_tiling.operand(instruction, side)):
             tile = ctx.temporary(f"{source.buffer.name}_moved", source.extents[-2:], source.buffer.dtype, memory)
             moved = ir.Region.whole(arrangement.arrange(ctx, tile))
-            copies.append(ir.Copy(source, moved))
+            copies.append(memories.copy(ctx.chip, source, moved))
             gemm = matrix_tiling.with_region(gemm, side, moved)
             source = moved
     return copies, gemm

@@ -35,7 +35,7 @@ def expand_tiles(ctx: Context, body: ir.Block) -> ir.Block:
                 # The regions may overlap, so everything is read before anything is written.
                 held = ir.Region.whole(ctx.temporary("held", src.shape, src.buffer.dtype, ir.FRAGMENT))
                 return [tile_loops.copy_loop(ctx, src, held), tile_loops.copy_loop(ctx, held, dst)]
-            case ir.Copy(src, dst) if ir.FRAGMENT in (src.buffer.memory, dst.buffer.memory):
+            case ir.Copy(src, dst, instruction="") if ir.FRAGMENT in (src.buffer.memory, dst.buffer.memory):
                 return [tile_loops.copy_loop(ctx, src, dst)]
             case ir.Fill(dst, value):
                 return [tile_loops.fill_loop(ctx, dst, value)]

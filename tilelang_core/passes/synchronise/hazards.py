@@ -129,7 +129,7 @@ class Hazards:
         storage = access.buffer.storage
         # An author's signal can overtake the thread's loads, and the engine that it sets off would overwrite them.
         is_exposed = access.writes or (access.engine == self.main and storage in self._reloaded)
-        if self.chip.lanes and not (is_exposed and self.chip.memory(access.buffer.memory)):
+        if self.chip.lanes and not (is_exposed and access.buffer.memory == ir.SHARED):
             return None
         if (storage, access.engine) not in self._fences:
             names = []
@@ -194,6 +194,8 @@ class Hazards:
     def _fence_between(self, earlier: Footprint, later: Footprint) -> str | None:
         if earlier.is_private or (self.chip.lanes and not earlier.writes):
             return None
+        if (memory := self.chip.memory(earlier.buffer.memory)) and memory.arrange:
+            return None  # the instructions that reach it bring their own
         rule = self.chip.rule(earlier.engine, later.engine)
         return rule.fence if rule else None
 

@@ -32,9 +32,9 @@ def overlap_products(ctx: Context, body: ir.Block) -> ir.Block:
 def _overlapped(ctx: Context, loop: ir.For) -> ir.Block | None:
     main = engines.main_agent(ctx)
     others = {engines.agent_of(ctx, stmt.engine) for stmt in ir.walk(loop.body)} - {main}
-    own_loop = _loop_of(ctx, loop, main)
+    own_loop = loop_of(ctx, loop, main)
     gemms = [s for s in own_loop.body if isinstance(s, ir.Gemm) and engines.completion_of(ctx, s) == "counted"]
-    if len(gemms) < 2 or len(others) > 1 or not _can_stand_alone(ctx, own_loop):
+    if len(gemms) < 2 or len(others) > 1 or not can_stand_alone(ctx, own_loop):
         return None
     pipeline = _assign_lags(own_loop, gemms[0], gemms[-1])
     if pipeline is None or software_pipeline.violation(ctx, pipeline):
@@ -48,11 +48,11 @@ def _overlapped(ctx: Context, loop: ir.For) -> ir.Block | None:
 
     pipelined = software_pipeline.build(ctx, pipeline)
     # Another role's statements keep the loop as it is.
-    unchanged = tuple(_loop_of(ctx, loop, agent) for agent in others)
+    unchanged = tuple(loop_of(ctx, loop, agent) for agent in others)
     return (*ir.clone(unchanged), *pipelined)
 
 
-def _loop_of(ctx: Context, loop: ir.For, agent: str) -> ir.For:
+def loop_of(ctx: Context, loop: ir.For, agent: str) -> ir.For:
     """The loop with only one agent's statements. Each role counts its own way round the rings."""
     body: list[ir.Stmt] = []
     for stmt in loop.body:
@@ -63,7 +63,7 @@ def _loop_of(ctx: Context, loop: ir.For, agent: str) -> ir.For:
     return dataclasses.replace(loop, body=tuple(body))
 
 
-def _can_stand_alone(ctx: Context, loop: ir.For) -> bool:
+def can_stand_alone(ctx: Context, loop: ir.For) -> bool:
     """Whether the main agent's loop can be taken apart from the other's, and is not yet pipelined in another way."""
     main = engines.main_agent(ctx)
     if any(engines.agent_of(ctx, stmt.engine) != main for stmt in ir.walk(loop.body)):

@@ -50,7 +50,7 @@ def hand_over(
     allocation = ctx.launch.allocation
     for resource, role in _resources(ctx, body, leave_alone, only_within_roles):
         passing = _Passing(ctx, resource, role)
-        body = passing.descend(body, in_loop=False)
+        body = passing.lend(body) if passing.is_lent(body) else passing.descend(body, in_loop=False)
         allocation = buffer_sizes.appended(ctx, allocation, passing.states)
     return dataclasses.replace(ctx.launch, body=body, allocation=allocation)
 
@@ -93,6 +93,11 @@ def _journey(buffer: ir.Buffer, uses: _Uses) -> object:
     (first, first_path), *later = uses
     if not isinstance(first, ir.Copy):
         return buffer
+    if first.src.buffer.memory == ir.FRAGMENT:
+        # An operand that threads put beside an accumulator goes with that, unless the two take turns differently.
+        reader, _ = later[-1]
+        sums = reader.c.buffer if isinstance(reader, ir.Gemm) and len(later) == 1 else buffer
+        return sums if sums.ring is buffer.ring else buffer
     stops: list[object] = []
     for stmt, path in later:
         # Another load into a ring's buffer is a statement of its own for each buffer, so its block stands for it.
@@ -139,6 +144,24 @@ class _Passing:
             return []
         return [engines.agent_of(self.ctx, inner.engine) for inner in ir.walk([stmt]) if self.is_used_by(inner)]
 
+    def is_lent(self, body: ir.Block) -> bool:
+        """Whether the threads themselves load ahead into the ring, and so are busy with several slots at once."""
+        writers = (stmt for stmt in ir.walk(body) if not ir.blocks_of(stmt) and self.resource[0] in ir.writes([stmt]))
+        first = next(writers, None)
+        return bool(self.shared_ring and first and engines.completion_of(self.ctx, first) == "counted")
+
+    def lend(self, block: ir.Block) -> ir.Block:
+        """The threads keep the ring, and hand over its current slot for just as long as another agent uses it."""
+        main = engines.main_agent(self.ctx)
+        result: list[ir.Stmt] = []
+        for stmt in block:
+            agents = set(self.agents(stmt))
+            if agents <= {main}:
+                result.append(stmt)
+            else:
+                result += [ir.map_blocks(stmt, self.lend)] if main in agents else self.pass_along((stmt,), home=main)
+        return tuple(result)
+
     def descend(self, block: ir.Block, in_loop: bool) -> ir.Block:
         """Goes down to the blocks along which the resource is passed, and adds the signals there."""
         if self.is_passed_along(block):
@@ -182,8 +205,11 @@ class _Passing:
             handovers.append((stretches[-1], stretches[0]))
 
         # A resource without a ring gets one of a single slot, which only counts its channels' phases.
-        ring = self.resource[0].ring or ir.Ring(self.name, 1)
-        channels = self.shared_channels if self.shared_ring else {}
+        # So do the hand-overs within one step of a shared ring.
+        is_within_step = bool(home and self.shared_ring)
+        given_ring = None if is_within_step else self.resource[0].ring
+        ring = given_ring or ir.Ring(self.name, 1)
+        channels = self.shared_channels if self.shared_ring and given_ring else {}
         before: dict[int, ir.Block] = defaultdict(tuple)
         after: dict[int, ir.Block] = defaultdict(tuple)
         for number, (sender, receiver) in enumerate(handovers):
@@ -202,7 +228,7 @@ class _Passing:
         for position, stmt in enumerate(statements):
             result += [*before[position], stmt, *after[position]]
         result += before[len(block)]
-        if not self.resource[0].ring:
+        if not given_ring:
             result.append(ir.Advance(ring))
         return tuple(result)
 
@@ -215,13 +241,21 @@ class _Passing:
             if not agents:
                 continue
             holders[position] = agents[0]
+            # A result stays with the engine that makes it until it is needed, so that nobody waits for it sooner.
+            if self.ctx.chip.lanes and self.is_product(stmt, agents[-1]):
+                holders[position] = agents[-1]
             # A copy that reports its bytes needs its signal beside it, and not in a loop or branch that follows.
             if self.ctx.chip.signals.counts_bytes and previous is not None and len(set(agents)) > 1:
                 continues_copy = isinstance(block[previous], ir.Copy) and holders[previous] == agents[0]
-                if continues_copy:
+                if continues_copy and agents[0] != engines.main_agent(self.ctx):
                     holders[position] = engines.main_agent(self.ctx)
             previous = position
         return holders
+
+    def is_product(self, stmt: ir.Stmt, agent: str) -> bool:
+        """Whether the agent accumulates into the resource anywhere in the statement."""
+        gemms = (inner for inner in ir.walk([stmt]) if isinstance(inner, ir.Gemm) and inner.engine == agent)
+        return any(gemm.c.buffer.storage in self.resource for gemm in gemms)
 
     def new_channel(self, ring: ir.Ring, sender: str, receiver: str, primed: bool) -> ir.Channel:
         chip = self.ctx.chip

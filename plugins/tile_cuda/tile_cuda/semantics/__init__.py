@@ -3,7 +3,7 @@
 All of it follows the PTX manual and none of it the compiler's tables, so that a wrong row gives a wrong result.
 """
 
-from tile_cuda.semantics import conversions, copies, matrices, reductions, warpgroups
+from tile_cuda.semantics import conversions, copies, matrices, reductions, tensor_memory, warpgroups
 from tilelang_core.simulate.semantics import Semantics
 
 SEMANTICS = Semantics()
@@ -12,6 +12,7 @@ for _pattern, _meaning in {
     **copies.MEANINGS,
     **matrices.MEANINGS,
     **reductions.MEANINGS,
+    **tensor_memory.MEANINGS,
     **warpgroups.MEANINGS,
 }.items():
     SEMANTICS.means(_pattern)(_meaning)

@@ -73,7 +73,8 @@ def _is_in_block_of(ctx: Context, use: ir.Stmt, path: dataflow.Path, load_path: 
     if len(path) < depth or path[depth - 1][0] is not load_path[-1][0]:
         return False
     # With lanes, a ring's channels count laps, so a second load must also happen exactly once in each.
-    must_run_once = ctx.chip.lanes is not None and engines.completion_of(ctx, use) == "signalled"
+    is_load = isinstance(use, ir.Copy) and engines.completion_of(ctx, use) == "signalled"
+    must_run_once = ctx.chip.lanes is not None and is_load
     return len(path) == depth or not must_run_once
 
 

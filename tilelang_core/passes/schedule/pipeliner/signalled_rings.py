@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from tilelang_core import ir
+from tilelang_core.analysis import engines
 from tilelang_core.passes.common import software_pipeline, versions
 from tilelang_core.passes.context import Context
 
@@ -40,7 +41,7 @@ class SignalledRings:
         def visit(block: ir.Block) -> ir.Block:
             loaders = self._loaders(block, tiles)
             if loaders:
-                ring, storage = self._ring_for(loaders, slots, busy)
+                ring, storage = self._ring_for(block, loaders, slots, busy)
                 busy.add(ring)
                 announce(self.ctx, loop, list(loaders), ring)
                 block = (*ir.substitute(block, dict(zip(loaders, storage, strict=True))), ir.Advance(ring))
@@ -59,12 +60,15 @@ class SignalledRings:
         return loaders
 
     def _ring_for(
-        self, loaders: dict[ir.Buffer, list[str]], slots: int, busy: set[ir.Ring]
+        self, block: ir.Block, loaders: dict[ir.Buffer, list[str]], slots: int, busy: set[ir.Ring]
     ) -> tuple[ir.Ring, list[ir.Buffer]]:
         """A ring that is not `busy`, and its buffer for each tile."""
-        forms = tuple((tuple(engines), tile.shape, tile.dtype, tile.layout) for tile, engines in loaders.items())
-        # Without lanes, the tiles of two loops may go on to different pipes.
-        alike = self.made[forms, slots] if self.ctx.chip.lanes else {}
+        forms = tuple((tuple(names), tile.shape, tile.dtype, tile.layout) for tile, names in loaders.items())
+        # Loops that share a ring share its channels, so their tiles must go on to the same agent.
+        users = engines.users(block)
+        uses = (stmt for tile in loaders for stmt, _ in users[tile] if stmt.engine not in loaders[tile])
+        readers = frozenset(engines.agent_of(self.ctx, stmt.engine) for stmt in uses)
+        alike = self.made[forms, slots, readers] if self.ctx.chip.lanes and len(readers) == 1 else {}
         for ring, storage in alike.items():
             if ring not in busy:
                 return ring, storage

@@ -1,4 +1,4 @@
-"""Blackwell's `tcgen05`, in the forms that Triton's PTX has confirmed: one block, 128 rows, and a row to a thread.
+"""Blackwell's `tcgen05`, in the forms that Triton's PTX has confirmed: one block, and 64 or 128 rows.
 
 A product runs when the mbarrier of a commit is needed, and a store when its warp waits for it. A load's registers
 can be used at once, since the hardware tracks them, but its cells must stay as they are until the wait.
@@ -26,9 +26,13 @@ _DEPTH_BYTES = 32
 _SWIZZLES = {0: 0, 2: 128, 4: 64, 6: 32}
 _OPERAND_TYPES = {
     "kind::f16": {0: "f16", 1: "bf16"},
+    "kind::tf32": {2: "tf32"},
+    "kind::f8f6f4": {0: "e4m3", 1: "e5m2"},
+    "kind::i8": {0: "u8", 1: "s8"},
     "kind::mxf8f6f4": {0: "e4m3", 1: "e5m2"},
     "kind::mxf4nvf4": {1: "e2m1"},
 }
+_RESULT_TYPES = {1: "f32", 2: "s32"}
 _E2M1 = np.array([sign * magnitude for sign in (1, -1) for magnitude in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 _PRODUCTS = "tcgen05.mma"
 
@@ -96,10 +100,22 @@ def _check_unchanged(loaded: Array, now: Array) -> None:
         raise Fault("tensor memory was written before a load from it was waited for")
 
 
+def cells_of(shape: str, repeats: int) -> tuple[Array, Array]:
+    """The lane and the column of each thread's registers, counted from the address."""
+    per_repeat = {"32x32b": 1, "16x128b": 2, "16x256b": 4}[shape]
+    thread, register = np.indices((32, repeats * per_repeat))
+    if shape == "32x32b":
+        return thread, register
+    if shape == "16x128b":
+        return thread // 4 + register % 2 * 8, register // 2 * 4 + thread % 4
+    return thread // 4 + register // 2 % 2 * 8, register // 4 * 8 + thread % 4 * 2 + register % 2
+
+
 def _transfer(instruction: Instruction) -> Step:
     instruction.needs_whole_warp()
-    instruction.take_matching("32x32b")
-    count = int(instruction.take_matching(r"x(\d+)")[1])
+    shape = instruction.take_matching("32x32b|16x128b|16x256b")[0]
+    lanes, columns = cells_of(shape, int(instruction.take_matching(r"x(\d+)")[1]))
+    height, count = int(lanes.max()) + 1, int(columns.max()) + 1
     loads = instruction.name == "tcgen05.ld"
     registers, location = instruction.operands if loads else reversed(instruction.operands)
     address = instruction.address(location, "tensor")
@@ -108,18 +124,20 @@ def _transfer(instruction: Instruction) -> Step:
 
     def step(warp: Warp) -> None:
         matrices.require_all_lanes(warp)
-        memory, first = warp.block.tensor_memory, warp.number % 4 * 32
-        where = slice(first, first + 32), _columns(memory, int(address(warp)[0]), count, first)
+        memory, start = warp.block.tensor_memory, int(address(warp)[0])
+        first = warp.number % 4 * 32 + (start >> 16 & 32 - height)
+        where = slice(first, first + height), _columns(memory, start, count, first)
         if loads:
             read = _reader(memory, where)
             loaded = read()
-            for write, values in zip(writes, loaded.T, strict=True):
+            for write, values in zip(writes, loaded[lanes, columns].T, strict=True):
                 write(warp, values)
             warp.groups[instruction.name].open.append(lambda: _check_unchanged(loaded, read()))
             return
         if memory.products[where[1]].any():
             raise Fault("a store to tensor memory overtakes a product that writes there")
-        stored = np.stack([each(warp) for each in reads], axis=1)
+        stored = np.empty((height, count), np.uint32)
+        stored[lanes, columns] = np.stack([each(warp) for each in reads], axis=1)
         memory.cells[where] = ALL_LANES
         warp.groups[instruction.name].open.append(functools.partial(np.copyto, memory.cells[where], stored))
 
@@ -151,6 +169,11 @@ def scales_of(cells: Array, rows: int, first_byte: int, blocks: int, is_e8m0: bo
     return np.where(octets == 255, np.nan, 2 ** (octets - 127.0)) if is_e8m0 else matrices.numbers(octets, "e4m3")
 
 
+def lanes_of(rows: int) -> Array:
+    """Where the rows of a product lie. Each quarter of the lanes starts with a quarter of them."""
+    return np.arange(_ROWS).reshape(4, -1)[:, : rows // 4].ravel()
+
+
 def _multiply(instruction: Instruction) -> Step:
     instruction.take_matching("cta_group::1")
     types = _OPERAND_TYPES[instruction.take_matching("|".join(_OPERAND_TYPES))[0]]
@@ -167,9 +190,11 @@ def _multiply(instruction: Instruction) -> Step:
         d, a, b, form, *scales = (int(read(warp)[lane]) % 2**64 for read in reads)
         adds, n = read_adds(warp)[lane], 8 * _field(form, 17, 6)
         a_type, b_type = (types.get(_field(form, first, 3), "") for first in (7, 10))
-        is_float32 = block_size or _field(form, 4, 2) == 1
-        if not (a_type and b_type and is_float32) or 16 * _field(form, 24, 5) != _ROWS or form & 0x600F:
+        m, d_type = 16 * _field(form, 24, 5), "f32" if block_size else _RESULT_TYPES.get(_field(form, 4, 2))
+        if not (a_type and b_type and d_type) or m not in (64, _ROWS) or form & 0x600F:
             raise UnsupportedError(f"the PTX interpreter does not know the instruction descriptor {form:#010x}")
+
+        lanes = lanes_of(m)
 
         def shared(word: int, rows: int, transposed: int) -> Callable[[], Array]:
             return SharedOperand(block, addresses(descriptor_of(word), 0, rows, _DEPTH_BYTES, bool(transposed))).read
@@ -177,19 +202,20 @@ def _multiply(instruction: Instruction) -> Step:
         def held(address: int, count: int) -> Callable[[], Array]:
             return _reader(memory, (slice(None), _columns(memory, address, count)))
 
-        left = shared(a, _ROWS, _field(form, 15, 1)) if a_is_shared else held(a, _DEPTH_BYTES // 4)
+        left = shared(a, m, _field(form, 15, 1)) if a_is_shared else held(a, _DEPTH_BYTES // 4)
         right = shared(b, n, _field(form, 16, 1))
         factors = [held(address, -(-rows // 32)) for address, rows in zip(scales, (_ROWS, n), strict=False)]
         columns = _columns(memory, d, n)
         memory.products[columns] += 1
 
         def complete() -> None:
-            operands = [_numbers(left().view(np.uint8), a_type), _numbers(right(), b_type)]
+            rows = left() if a_is_shared else left()[lanes]
+            operands = [_numbers(rows.view(np.uint8), a_type), _numbers(right(), b_type)]
             for values, read, first in zip(operands, factors, (29, 4), strict=False):
                 blocks, is_e8m0 = values.shape[1] // block_size, bool(_field(form, 23, 1))
                 values *= scales_of(read(), len(values), _field(form, first, 2), blocks, is_e8m0).repeat(block_size, 1)
-            result = memory.cells.view(TYPES["f32"])[:, columns]
-            result[:] = operands[0] @ operands[1].T + (result if adds else 0)
+            result = memory.cells.view(TYPES[d_type])
+            result[lanes, columns] = operands[0] @ operands[1].T + (result[lanes, columns] if adds else 0)
             memory.products[columns] -= 1
 
         # Several commits may cover one product.
@@ -219,6 +245,7 @@ TABLE: Table = {
     "tcgen05.alloc": _allocate,
     "tcgen05.dealloc": _deallocate,
     "tcgen05.relinquish_alloc_permit": nothing,
+    **dict.fromkeys(("tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync"), nothing),
     **dict.fromkeys(("tcgen05.ld", "tcgen05.st"), _transfer),
     **dict.fromkeys(("tcgen05.wait::ld", "tcgen05.wait::st"), _wait),
     "tcgen05.mma": _multiply,

@@ -1,0 +1,118 @@
+"""`tcgen05` from plain source, in the simulator and in the PTX interpreter. No card has run any of it."""
+
+import functools
+
+import pytest
+import torch
+
+import tilelang
+from examples import plain_kernels
+from plugins.tile_cuda.tests.blackwell_kernels import WAYS, plain, product, steered_by_data
+
+SIMULATOR, INTERPRETER = "sim:sm_100a", "host:sm_100a"
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+TARGETS = pytest.mark.parametrize("target", [SIMULATOR, slow(INTERPRETER)])
+
+
+def instructions(kernel):
+    return {remark.instruction.split(".")[0] for remark in kernel.report if remark.code == "instruction.gemm"}
+
+
+def codes(kernel):
+    return {remark.code for remark in kernel.report}
+
+
+def check(program, target, instruction="tcgen05", **options):
+    """Small integers make every sum exact."""
+    kernel = tilelang.compile(program, out_idx=-1, target=target, **options)
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randint(-2, 3, param.dims, generator=generator) for param in program.params[:2])
+    dtype = getattr(torch, str(program.params[0].dtype))
+    assert torch.equal(kernel(a.to(dtype), b.to(dtype)).double(), a.double() @ b.double().T)
+    assert instructions(kernel) == {instruction}
+    return kernel
+
+
+@TARGETS
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_to_use_an_accumulator(way, target):
+    check(product(WAYS[way]), target)
+
+
+@pytest.mark.slow
+@TARGETS
+@pytest.mark.parametrize("way", WAYS)
+def test_the_same_without_tma(way, target):
+    check(product(WAYS[way]), target, pass_configs={"tl.disable_tma_lower": True})
+
+
+@TARGETS
+def test_threads_lend_the_tiles_that_they_load_ahead(target):
+    """There is no room for copiers."""
+    program = product(plain, k=160, bn=112, threads=896)
+    kernel = check(program, target, pass_configs={"tl.disable_tma_lower": True})
+    assert "cp.async" in {remark.instruction for remark in kernel.report} and "schedule.loaded_ahead" in codes(kernel)
+
+
+@TARGETS
+@pytest.mark.parametrize(
+    "bm, bn, threads",
+    [(64, 48, 128), slow(64, 64, 256), slow(192, 32, 384), slow(256, 32, 128), slow(128, 272, 256), slow(128, 96, 768)],
+)
+@pytest.mark.parametrize("way", ["written_by_threads", "from_registers"])
+def test_shapes_of_tiles_and_blocks(way, bm, bn, threads, target):
+    check(product(WAYS[way], k=160, bm=bm, bn=bn, bk=96 if threads == 768 else 32, threads=threads), target)
+
+
+@TARGETS
+@pytest.mark.parametrize(
+    "dtype, result", [("float8_e4m3fn", "float32"), slow("bfloat16", "float32"), ("int8", "int32")]
+)
+def test_types(dtype, result, target):
+    check(product(plain, dtype=dtype, result=result), target)
+
+
+@TARGETS
+def test_float32_needs_consent(target):
+    check(product(plain, k=64, dtype="float32"), target, pass_configs=plain_kernels.FAST_MATH)
+    check(product(plain, k=64, dtype="float32"), SIMULATOR, "mma")
+
+
+@pytest.mark.parametrize(
+    "program, target, reason",
+    [
+        (product(steered_by_data, k=64), SIMULATOR, "depends on values that the kernel computes"),
+        (product(plain, k=64, bm=32), SIMULATOR, "does not divide evenly"),
+        (product(plain, k=64, threads=64), SIMULATOR, "64 threads cannot share out"),
+        slow(product(plain, k=64, bm=256, bn=272, threads=512), SIMULATOR, "no room"),
+    ],
+)
+def test_what_it_cannot_take_keeps_mma_sync(program, target, reason):
+    kernel = check(program, target, "mma")
+    assert any(reason in entry for remark in kernel.report for entry in remark.passed_over)
+
+
+def test_chips_without_the_instruction():
+    check(product(plain, k=64, dtype="int8", result="int32"), "sim:sm_103a", "mma")
+    check(product(plain, k=64), "sim:sm_100", "mma")
+    check(product(plain, k=64), SIMULATOR, "mma", pass_configs={"tl.disable_wgmma": True})
+
+
+@pytest.mark.parametrize("target", [SIMULATOR, INTERPRETER])
+def test_the_plain_gemm_at_ragged_sizes(target):
+    kernel = tilelang.compile(plain_kernels.gemm.get_tir(300, 264, 328), out_idx=-1, target=target)
+    a, b = (torch.randint(-2, 3, shape).half() for shape in ((300, 328), (328, 264)))
+    assert torch.equal(kernel(a, b).float(), a.float() @ b.float())
+    assert {"schedule.persistent", "schedule.two_accumulators"} <= codes(kernel)
+
+
+@pytest.mark.parametrize("target", [SIMULATOR, INTERPRETER])
+@pytest.mark.parametrize("causal, bm, threads", [(True, 128, 256), slow(False, 64, 128), slow(True, 128, 128)])
+def test_attention(causal, bm, threads, target):
+    program = plain_kernels.attention.get_tir(1, 1, 300, 64, causal, bm=bm, bn=64, threads=threads)
+    kernel = tilelang.compile(program, out_idx=-1, target=target, pass_configs=plain_kernels.FAST_MATH)
+    inputs = torch.randn(3, 1, 1, 300, 64, generator=torch.Generator().manual_seed(0)).half()
+    inputs[1, ..., 128:256, :] /= 4  # So in some steps no row has a new maximum.
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs.float(), is_causal=causal)
+    torch.testing.assert_close(kernel(*inputs).float(), expected, atol=2e-3, rtol=2e-3)
+    assert {"schedule.overlap", "schedule.rescaling"} <= codes(kernel)

@@ -1,0 +1,35 @@
+"""What the tables of `sm_100a` and `sm_103a` have beyond those of `sm_100` with TMA: tensor memory and its engines."""
+
+from __future__ import annotations
+
+from tile_cuda import tcgen05, tensor_memory
+from tilelang_core.plugin import Chip, Engine, SyncRule
+
+ARCHITECTURES = ("sm_100a", "sm_103a")
+
+_MOVERS = (tensor_memory.LOAD_ENGINE, tensor_memory.STORE_ENGINE)
+_ENGINES = (
+    Engine(name=tcgen05.ENGINE, completion="signalled", role=tcgen05.ROLE, one_thread=True),
+    *(Engine(name=name, completion="counted") for name in _MOVERS),
+)
+
+
+def with_tensor_memory(chip: Chip, capability: int) -> Chip:
+    (shared,) = chip.memories
+    # Like `wgmma`, it reads shared memory through the asynchronous proxy.
+    rules = [rule.model_copy(update={"then": tcgen05.ENGINE}) for rule in chip.sync_rules if _is_before_wgmma(rule)]
+    rules += [SyncRule(first=name, then=tcgen05.ENGINE, fence=tensor_memory.FENCE) for name in _MOVERS]
+    rules.append(SyncRule(first=tcgen05.ENGINE, then=tcgen05.ENGINE, in_order=True))
+    additions = {
+        "memories": (shared.model_copy(update={"reserved": tensor_memory.reserved_bytes}), tensor_memory.MEMORY),
+        "engines": (*chip.engines, *_ENGINES),
+        "matrix_instructions": (*tcgen05.instructions(capability), *chip.matrix_instructions),
+        "copy_instructions": (*chip.copy_instructions, tensor_memory.LOAD, tensor_memory.STORE),
+        "sync_rules": (*chip.sync_rules, *rules),
+        "passes": (*chip.passes, ("lower", tensor_memory.allocate)),
+    }
+    return Chip(**{**dict(chip), **additions})
+
+
+def _is_before_wgmma(rule: SyncRule) -> bool:
+    return rule.then == "wgmma" and rule.fence is not None

@@ -1,0 +1,135 @@
+"""Blackwell's `tcgen05`: allocations of tensor memory, threads' loads and stores there, and products."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from tile_cuda.semantics.copies import swizzled
+from tile_cuda.semantics.matrices import TYPES, WARP, as_input
+from tilelang_core import ir
+from tilelang_core.simulate.semantics import Instruction, Pointer, multiply_add
+
+_MEMORY = "tensor"
+_LANES = 128
+_COLUMN_BYTES = 4 * _LANES
+_K_BYTES = 32
+_SWIZZLES = {2: 128, 4: 64, 6: 32}
+_OPERAND_TYPES = {"f16": {0: "f16", 1: "bf16"}, "tf32": {2: "tf32"}, "f8f6f4": {0: "e4m3", 1: "e5m2"}}
+_OPERAND_TYPES["i8"] = {0: "u8", 1: "s8"}
+_RESULT_TYPES = {1: ir.FLOAT32, 2: ir.INT32}
+
+
+def _field(word: int, first: int, bits: int) -> int:
+    return word >> first & (1 << bits) - 1
+
+
+def _allocate(instruction: Instruction, word: Pointer) -> None:
+    columns = int(instruction.fields[0])
+    if instruction.converge(WARP) != 1 or columns not in (32, 64, 128, 256, 512) or _MEMORY in instruction.state:
+        instruction.fail("one warp must allocate, once, a power of two from 32 to 512 columns")
+    instruction.state[_MEMORY] = columns, {}
+    word.where([0]).write(np.zeros(1, np.uint32))
+
+
+def _free(instruction: Instruction, base: Any) -> None:
+    """It counts as writing all that was used, since another block may then have the columns."""
+    allocated, used = instruction.state.pop(_MEMORY)
+    if instruction.converge(WARP) != 1 or int(instruction.fields[0]) != allocated:
+        instruction.fail(f"one warp must free the {allocated} columns that were allocated")
+    for addresses in used.values():
+        instruction.pointer(_MEMORY, instruction.threads[:1], addresses.reshape(1, -1)).write(addresses.ravel() * 0)
+
+
+def _cells(instruction: Instruction, start: Pointer, offsets: Any) -> Pointer:
+    """So many bytes past each thread's address."""
+    allocated, used = instruction.state.get(_MEMORY, (0, {}))
+    addresses = start.addresses[:, None] + offsets
+    if addresses.max() >= allocated * _COLUMN_BYTES:
+        instruction.fail(f"out-of-bounds access to {start.buffer.name}: the block has {allocated} columns")
+    used[int(addresses.flat[0]), addresses.size] = addresses.astype(np.int32)
+    return start.spread(addresses)
+
+
+def _move(instruction: Instruction, registers: Pointer, base: Any, start: Pointer) -> None:
+    direction, bits, repeats = instruction.fields
+    warps = instruction.converge(WARP)
+    addresses = start.addresses.reshape(warps, WARP)
+    first_lanes = addresses[:, 0] % _COLUMN_BYTES // 4 - instruction.threads[::WARP] // WARP % 4 * WARP
+    if (addresses != addresses[:, :1]).any() or not set(first_lanes.tolist()) <= {0, 16}:
+        instruction.fail("a warp must name one address, in its own quarter of the lanes")
+    lane, register = instruction.threads[:, None] % WARP, np.arange(int(repeats) * int(bits) // 64)
+    if bits == "256":
+        row, column = lane // 4 + 8 * (register // 2 % 2), 8 * (register // 4) + 2 * (lane % 4) + register % 2
+    else:
+        row, column = lane // 4 + 8 * (register % 2), 4 * (register // 2) + lane % 4
+    cells = _cells(instruction, start, 4 * row + _COLUMN_BYTES * column)
+    if direction == "ld":
+        registers.write(cells.read(1, ir.UINT32).reshape(row.shape))
+    else:
+        cells.write(registers.read(len(register), ir.UINT32).ravel())
+
+
+@functools.cache
+def _matrix_offsets(rows: int, columns: int) -> Any:
+    """With 64 rows, each quarter of the lanes has 16."""
+    row = np.arange(rows)[:, None]
+    lane = row if rows == _LANES else row // 16 * 32 + row % 16
+    return (4 * lane + _COLUMN_BYTES * np.arange(columns)).ravel()
+
+
+def _matrix(instruction: Instruction, start: Pointer, rows: int, columns: int) -> Pointer:
+    start.require_aligned(_COLUMN_BYTES)
+    return _cells(instruction, start, _matrix_offsets(rows, columns))
+
+
+@functools.lru_cache(maxsize=4096)
+def _pieces(descriptor: int, rows: int, element_bytes: int, k_major: bool) -> Any:
+    """The addresses of an operand's 16-byte pieces, in row-major order: as rows×K if `k_major`, else as K×rows."""
+    start, leading, stride = (16 * _field(descriptor, first, 14) for first in (0, 16, 32))
+    span = _SWIZZLES[descriptor >> 61]
+    if k_major:
+        row, byte = np.ogrid[:rows, :_K_BYTES:16]
+        offsets = row % 8 * span + row // 8 * stride + byte
+    else:
+        k, byte = np.ogrid[: _K_BYTES // element_bytes, : rows * element_bytes : 16]
+        offsets = byte % span + byte // span * leading + k % 8 * span + k // 8 * stride
+    return swizzled(start + offsets, span).reshape(1, -1)
+
+
+def _from_shared(instruction: Instruction, descriptor: int, kind: str, rows: int, k_major: bool) -> Any:
+    dtype = TYPES[kind]
+    if _field(descriptor, 46, 15) != 1 or descriptor >> 61 not in _SWIZZLES or not (k_major or dtype.bits < 32):
+        instruction.fail(f"the descriptor {descriptor:#018x} has another version, or a swizzle that does not suit")
+    pieces = instruction.pointer(ir.SHARED, instruction.threads, _pieces(descriptor, rows, dtype.bytes, k_major))
+    values = as_input(pieces.read(16 // dtype.bytes, dtype), kind)
+    return values.reshape(rows, -1) if k_major else values.reshape(-1, rows).T
+
+
+def _multiply(instruction: Instruction, base: Any, c: Pointer, a: Any, b: Any, forms: Any, accumulate: Any) -> None:
+    form = int(forms[0])
+    m, n = 16 * _field(form, 24, 5), 8 * _field(form, 17, 6)
+    a_kind, b_kind = (_OPERAND_TYPES[instruction.fields[0]].get(_field(form, first, 3)) for first in (7, 10))
+    dtype = _RESULT_TYPES.get(_field(form, 4, 2))
+    if len(instruction.threads) != 1:
+        instruction.fail("one thread must issue it")
+    if not (a_kind and b_kind and dtype) or m not in (64, 128) or n not in range(16, 257, 16):
+        instruction.fail(f"PTX has no such instruction descriptor: {form:#010x}")
+    if isinstance(a, Pointer):
+        left = _matrix(instruction, a, m, _K_BYTES // 4).read(4 // TYPES[a_kind].bytes, TYPES[a_kind]).reshape(m, -1)
+    else:
+        left = _from_shared(instruction, int(a[0]), a_kind, m, not _field(form, 15, 1))
+    right = _from_shared(instruction, int(b[0]), b_kind, n, not _field(form, 16, 1))
+    cells = _matrix(instruction, c, m, n)
+    old = cells.read(1, dtype).reshape(m, n) if accumulate[0] else None
+    cells.write(multiply_add(left, right.T, old, dtype).ravel())
+
+
+MEANINGS: dict[str, Any] = {
+    r"tcgen05_alloc_(\d+)": _allocate,
+    r"tcgen05_dealloc_(\d+)": _free,
+    r"tcgen05_(ld|st)_16x(128|256)b_x(\d+)_\w+": _move,
+    r"tcgen05_mma_(\w+)_[st]s": _multiply,
+}

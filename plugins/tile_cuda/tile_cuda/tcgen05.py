@@ -1,0 +1,137 @@
+"""Blackwell's matrix instruction. One thread issues it, and it multiplies into tensor memory.
+
+B is in shared memory, laid out as for `wgmma`. So is A, unless it comes from registers, by way of tensor memory. The
+engine tells of its progress on an mbarrier, so it has a warp of its own that runs ahead of the threads:
+
+    await(a_b_ready)
+    for k in unrolled(steps):
+        tcgen05_mma_f16_ss(tensor_base, &c_held[0, 0], descriptor(a, k), descriptor(b, k), form, accumulate)
+    signal(a_b_free)
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+from tile_cuda import mma, ptx, tensor_memory, wgmma
+from tilelang_core import ir
+from tilelang_core.lowering import Context, MatrixTile, Tiling
+from tilelang_core.plugin import MatrixInstruction, MatrixOperand
+
+ENGINE = "tcgen05"
+ROLE = "issuer"
+_NARROWEST_N = 16
+_WIDEST_N = 256
+_K_BITS = 256
+"""One instruction's K, whatever the type."""
+_KINDS = {
+    ir.FLOAT16: ("f16", 0),
+    ir.BFLOAT16: ("f16", 1),
+    ir.FLOAT32: ("tf32", 2),
+    ir.FLOAT8_E4M3: ("f8f6f4", 0),
+    ir.FLOAT8_E5M2: ("f8f6f4", 1),
+    ir.UINT8: ("i8", 0),
+    ir.INT8: ("i8", 1),
+}
+"""The kind of instruction that takes each type, and the type's number there."""
+_RESULTS = {ir.FLOAT32: 1, ir.INT32: 2}
+_VERSION = 1 << 46
+"""In a descriptor of shared memory, which is otherwise Hopper's."""
+
+COMMIT = ptx.function(
+    "tl_arrive_after_products",
+    "unsigned long long* barrier",
+    [
+        ptx.asm(
+            "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];",
+            (),
+            ['"r"(tl_shared(barrier))'],
+        )
+    ],
+)
+
+
+def instruction_descriptor(m: int, n: int, a: str, b: str, c: str, a_is_k_major: bool, b_is_k_major: bool) -> int:
+    """The word that tells one instruction its shape and types."""
+    types = _RESULTS[ir.as_dtype(c)] << 4 | _KINDS[ir.as_dtype(a)][1] << 7 | _KINDS[ir.as_dtype(b)][1] << 10
+    return types | (not a_is_k_major) << 15 | (not b_is_k_major) << 16 | n // 8 << 17 | m // 16 << 24
+
+
+@functools.cache
+def _operation(kind: str, a_is_shared: bool) -> ir.Operation:
+    a_type, a_operand, a_input = ("long long", "%1", '"l"(a)') if a_is_shared else ("int", "[%1]", '"r"(base + a)')
+    text = f"tcgen05.mma.cta_group::1.kind::{kind} [%0], {a_operand}, %2, %3, p;"
+    inputs = ['"r"(base + c)', a_input, '"l"(b)', '"r"(form)', '"r"(accumulate)']
+    return ptx.operation(
+        f"tcgen05_mma_{kind}_{'s' if a_is_shared else 't'}s",
+        f"unsigned base, unsigned c, unsigned {a_type} a, unsigned long long b, unsigned form, int accumulate",
+        ptx.asm(f"{{.reg .pred p; setp.ne.b32 p, %4, 0; {text}}}", (), inputs),
+    )
+
+
+def _expand(ctx: Context, tile: MatrixTile) -> list[ir.Stmt]:
+    instruction, gemm = tile.row, tile.gemm
+    statements: list[ir.Stmt] = []
+
+    def operand(name: str, part: ir.Address | ir.Region, k_major: bool) -> ir.Expr:
+        assert isinstance(part, ir.Region)
+        if part.buffer.memory == tensor_memory.NAME:
+            return ir.Address(part.buffer, part.origin, "r", 0)
+        descriptor = ir.Var(f"{name}_descriptor", ir.UINT64)
+        statements.append(wgmma.describe(ctx, descriptor, part, k_major))
+        return ir.binary("bitor", descriptor, ir.Const(_VERSION, ir.UINT64))
+
+    majors = not gemm.transpose_a, gemm.transpose_b
+    a, b = operand("a", tile.a, majors[0]), operand("b", tile.b, majors[1])
+    dtypes = (instruction.a.dtype, instruction.b.dtype, instruction.c.dtype)
+    form = ir.Const(instruction_descriptor(instruction.shape[0], tile.n, *dtypes, *majors), ir.UINT32)
+    operation = _operation(_KINDS[ir.as_dtype(instruction.a.dtype)][0], not isinstance(a, ir.Address))
+    return [*statements, ir.Call(operation, (tensor_memory.BASE, tile.c, a, b, form, tile.accumulate), engine=ENGINE)]
+
+
+def _refusal(ctx: Context, tiling: Tiling) -> str | None:
+    if ctx.options.plugin.get("tl.disable_wgmma"):
+        return "TL_DISABLE_WGMMA is set"
+    gemm = tiling.gemm
+    operands = ((gemm.a, not gemm.transpose_a, tiling.row.shape[0]), (gemm.b, gemm.transpose_b, tiling.width))
+    for part, k_major, span in operands:
+        if part.buffer.memory != ir.SHARED:
+            continue
+        if reason := wgmma.operand_refusal(ctx, part, k_major, span, tiling.row.shape[2]):
+            return reason
+    return None
+
+
+def _adapt(a: str, b: str, c: str, gemm: ir.Gemm) -> MatrixInstruction:
+    is_in_registers = gemm.a.buffer.memory in (ir.FRAGMENT, tensor_memory.NAME)
+    # Only 16-bit elements lie in a thread's registers as the result of a product does.
+    through_tensor_memory = is_in_registers and not gemm.transpose_a and ir.as_dtype(a).bits == 16
+    return _instruction(a, b, c, tensor_memory.rows_at_once(gemm.sizes[0]), through_tensor_memory)
+
+
+@functools.cache
+def _instruction(a: str, b: str, c: str, m: int = 128, through_tensor_memory: bool = False) -> MatrixInstruction:
+    k = _K_BITS // ir.as_dtype(a).bits
+    return MatrixInstruction(
+        name=f"tcgen05.k{k}.{mma.type_suffix(a, b, c)}",
+        shape=(m, _NARROWEST_N, k),
+        max_n=_WIDEST_N,
+        engine=ENGINE,
+        a=MatrixOperand(dtype=a, memories=(tensor_memory.NAME if through_tensor_memory else ir.SHARED,)),
+        b=MatrixOperand(dtype=b, memories=(ir.SHARED,)),
+        c=MatrixOperand(dtype=c, memories=(tensor_memory.NAME,)),
+        overwrites=True,
+        truncates=a == ir.FLOAT32,
+        refuses=_refusal,
+        adapt=functools.partial(_adapt, a, b, c),
+        expand=_expand,
+    )
+
+
+def instructions(capability: int) -> list[MatrixInstruction]:
+    pairs = [(dtype, dtype) for dtype in (ir.FLOAT16, ir.BFLOAT16, ir.FLOAT32)]
+    table = [_instruction(a, b, ir.FLOAT32) for a, b in (*pairs, *itertools.product(mma.FLOAT8S, repeat=2))]
+    if capability != 103:
+        table += [_instruction(dtype, dtype, ir.INT32) for dtype in mma.INT8S]
+    return table

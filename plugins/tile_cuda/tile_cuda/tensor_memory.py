@@ -1,0 +1,202 @@
+"""Blackwell's tensor memory: 128 lanes by 512 columns of 32-bit cells, which hold the accumulators of `tcgen05`.
+
+The core sees it as bytes, column after column. Threads reach it only by copies of 16 lanes at a time, which leave a
+fragment in the layout of `mma.sync`. Warp w reaches the 32 lanes from 32 * (w % 4).
+
+    copy(c_held, c)      ->      tcgen05_ld_16x256b_x8(&c[0], tensor_base, &c_held[this warp's row, 0]); ...
+                                 wait; fence
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+
+from tile_cuda import ptx
+from tile_cuda.ptx import WARP, WARPGROUP
+from tilelang_core import ir
+from tilelang_core.layout import Layout
+from tilelang_core.lowering import Context
+from tilelang_core.plugin import CopyInstruction, Memory
+
+NAME = "tensor"
+LOAD_ENGINE = "tcgen05_ld"
+STORE_ENGINE = "tcgen05_st"
+FENCE = "before_thread_sync"
+"""What threads pass between their accesses and a signal. Its counterpart is printed after each `Await`."""
+
+LANES = 128
+COLUMNS = 512
+_CELL_BYTES = 4
+COLUMN_BYTES = LANES * _CELL_BYTES
+_FEWEST_COLUMNS = 32
+"""Of an allocation, which is a power of two."""
+_STRIP = 16
+"""The lanes that one instruction moves."""
+_STEP = 8
+"""The elements of a row that each repeat of it moves."""
+_MOST_REPEATS = 8
+"""That is 32 registers, which a block of any size can spare."""
+_CORE_SHARED_BYTES = 228 * 1024
+
+BASE = ir.Var("tensor_base", ir.UINT32)
+"""The address of the block's first column, which `allocate` binds."""
+CELL = ptx.function(
+    "tl_cell",
+    "unsigned byte",
+    [f"return byte % {COLUMN_BYTES} / {_CELL_BYTES} << 16 | byte / {COLUMN_BYTES};"],
+    "unsigned",
+)
+"""The hardware's address of a byte, counted from `BASE`."""
+
+
+def rows_at_once(rows: int) -> int:
+    """The M of the instructions that cover so many rows."""
+    return LANES if rows % LANES == 0 else LANES // 2
+
+
+def tile_layout(rows: int, columns: int, element_bytes: int) -> Layout:
+    """A row has a lane, and narrow elements share a cell. Instructions of 64 rows use half of each warp's lanes."""
+    m = rows_at_once(rows)
+    packed = _CELL_BYTES // element_bytes
+    lanes = [(m // 4, 0, 1), (LANES // m, None, 0), (4, 0, m // 4)]
+    return Layout.memory((rows, columns), [(packed, 1, 1), *lanes, (columns // packed, 1, packed), (rows // m, 0, m)])
+
+
+def register_layout(rows: int, columns: int, threads: int) -> Layout | None:
+    """How threads hold a tile that they copy. Warpgroups take different rows if they can, so that warps reduce them."""
+    m = rows_at_once(rows)
+    groups, stray_threads = divmod(threads, WARPGROUP)
+    if stray_threads:
+        return None
+    tiles, strips = rows // m, m // 4 // _STRIP
+    by_tile = math.gcd(groups, tiles)
+    by_strip = math.gcd(groups // by_tile, strips)
+    across = groups // by_tile // by_strip
+    if columns % (across * _STEP):
+        return None
+    width = columns // across
+    warps = [(4, 0, m // 4), (by_strip, 0, _STRIP), (by_tile, 0, m), (across, 1, width)]
+    repeats = [(width // _STEP, 1, _STEP), (strips // by_strip, 0, _STRIP), (tiles // by_tile, 0, m * by_tile)]
+    return Layout.registers((rows, columns), [(4, 1, 2), (8, 0, 1), *warps], [(2, 1, 1), (2, 0, 8), *repeats])
+
+
+def _arrange(tile: ir.Buffer) -> Layout | None:
+    rows, columns = tile.dims
+    if rows % rows_at_once(rows) or columns % _STEP or tile.dtype.bits not in (16, 32):
+        return None
+    return tile_layout(rows, columns, tile.dtype.bytes)
+
+
+def _registers(tile: ir.Buffer, threads: int) -> Layout | None:
+    rows, columns = tile.dims
+    return register_layout(rows, columns, threads) if tile.layout else None
+
+
+@functools.cache
+def _move(loads: bool, dtype: ir.DType, repeats: int) -> ir.Operation:
+    shape = f"16x{_STEP * dtype.bits}b"
+    words = repeats * _STEP * _STRIP // WARP * dtype.bits // 32
+    word, constraint = ("float", "f") if dtype == ir.FLOAT32 else ("unsigned", "r")
+    opcode = f"tcgen05.{'ld' if loads else 'st'}.sync.aligned.{shape}.x{repeats}.b32"
+    address = '"r"(base + cell)'
+    if loads:
+        text = f"{opcode} {ptx.operands(0, words)}, [%{words}];"
+        body = ptx.asm(text, ptx.registers(f"={constraint}", "words", words), [address])
+    else:
+        text = f"{opcode} [%0], {ptx.operands(1, words)};"
+        body = ptx.asm(text, (), [address, *ptx.registers(constraint, "words", words)])
+    name = f"tcgen05_{'ld' if loads else 'st'}_{shape}_x{repeats}_{dtype}"
+    parameters = "void* registers, unsigned base, unsigned cell"
+    return ptx.operation(name, parameters, f"{word}* words = ({word}*)registers;", body)
+
+
+def _expand(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[ir.Stmt]:
+    loads = copy.src.buffer.memory == NAME
+    tile, fragment = (copy.src, copy.dst.buffer) if loads else (copy.dst, copy.src.buffer)
+    engine = LOAD_ENGINE if loads else STORE_ENGINE
+    layout = fragment.held
+    slots_per_repeat = _STEP * _STRIP // WARP
+    first_lane = ctx.warp % (layout.threads // WARP) * WARP
+    across = next((each.extent for each in layout.on("slot") if (each.dim, each.stride) == (1, _STEP)), 1)
+    repeats = math.gcd(across, _MOST_REPEATS)
+    slots = repeats * slots_per_repeat
+
+    def move(number: ir.Expr) -> list[ir.Stmt]:
+        corner = [ctx.prover.simplify(each) for each in layout.coordinates(first_lane, number * slots)]
+        registers = ir.Address(fragment.registers, (number * slots,), "w" if loads else "r", slots)
+        cell = ir.Address(tile.buffer, tile.at(corner), "r" if loads else "w", 0)
+        return [ir.Call(_move(loads, fragment.dtype, repeats), (registers, BASE, cell), engine=engine)]
+
+    yield from ctx.repeat("part", layout.slots // slots, move)
+    loaded = (ir.Address(fragment.registers, (ir.ZERO,), "rw", layout.slots),) if loads else ()
+    yield from (ir.Commit(engine), ir.Wait(engine, 0, may_settle=loaded), ir.Fence(FENCE))
+
+
+MEMORY = Memory(name=NAME, capacity=COLUMNS * COLUMN_BYTES, alignment=16 * COLUMN_BYTES, arrange=_arrange)
+LOAD = CopyInstruction(
+    name="tcgen05.ld", source=NAME, destination=ir.FRAGMENT, engine="", registers=_registers, expand=_expand
+)
+STORE = CopyInstruction(
+    name="tcgen05.st", source=ir.FRAGMENT, destination=NAME, engine="", registers=_registers, expand=_expand
+)
+
+
+@functools.cache
+def _allocation(columns: int) -> tuple[ir.Operation, ir.Operation]:
+    """The operations that take so many columns, and give them back."""
+    take = f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], {columns};"
+    no_more = "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;"
+    give = f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, {columns};"
+    taking = ptx.asm(take, (), ['"r"(tl_shared(base))']), ptx.asm(no_more)
+    return (
+        ptx.operation(f"tcgen05_alloc_{columns}", "unsigned* base", *taking),
+        ptx.operation(f"tcgen05_dealloc_{columns}", "unsigned base", ptx.asm(give, (), ['"r"(base)'])),
+    )
+
+
+def _columns(ctx: Context) -> int:
+    """How many the block allocates."""
+    (used,) = ir.as_ints([ctx.launch.allocation.memory_use[NAME]])
+    return used and max(_FEWEST_COLUMNS, 1 << (used // COLUMN_BYTES - 1).bit_length())
+
+
+def reserved_bytes(body: ir.Block) -> int:
+    """Of shared memory, for the word in which an allocation leaves its address."""
+    return 16 if any(buffer.memory == NAME for buffer in ir.touches(body)) else 0
+
+
+def allocate(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
+    """Has the first warp take the block's columns before the opening barrier, and give them back after a last one."""
+    columns = _columns(ctx)
+    if not columns:
+        return body
+    word = ir.Buffer("tensor_base_word", (ir.ONE,), ir.UINT32, ir.SHARED)
+    is_first_warp = ir.equal(ctx.warp, 0)
+    taking, giving = _allocation(columns)
+    take = ir.If(is_first_warp, (ir.Call(taking, (ir.Address(word, (ir.ZERO,), "w", 1),)),))
+    give = ir.If(is_first_warp, (ir.Call(giving, (BASE,)),))
+    opened = next(at for at, stmt in enumerate(body) if isinstance(stmt, ir.Barrier)) + 1
+
+    def close(stmt: ir.Stmt) -> ir.Stmt | None:
+        if not isinstance(stmt, ir.Team) or stmt.role != ctx.launch.roles[0].name:
+            return None
+        # These threads have waited for every product.
+        return dataclasses.replace(stmt, body=(*stmt.body, ir.Barrier(ir.ZERO, ir.as_expr(stmt.count)), give))
+
+    body = (take, *body[:opened], ir.Let(BASE, word[0]), *ir.rewrite(body[opened:], stmt=close))
+    allocation = _with_word(ctx.launch.allocation, word, columns)
+    return dataclasses.replace(ctx.launch, body=ir.located(body, body[opened]), allocation=allocation)
+
+
+def _with_word(allocation: ir.Allocation, word: ir.Buffer, columns: int) -> ir.Allocation:
+    """It also pads shared memory, so that no more blocks share a core than can have their columns.
+
+    Another would wait in `tcgen05.alloc`, and hang a block that waits for it.
+    """
+    address = ir.ceildiv(allocation.memory_use[ir.SHARED], _CELL_BYTES) * _CELL_BYTES
+    used = ir.binary("max", address + _CELL_BYTES, _CORE_SHARED_BYTES // (COLUMNS // columns + 1))
+    addresses = {**allocation.addresses, word: address}
+    return ir.Allocation(addresses, allocation.packed, {**allocation.memory_use, ir.SHARED: used})
