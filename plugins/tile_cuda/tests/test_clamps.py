@@ -42,3 +42,8 @@ def test_a_known_sign_survives_a_short_shift(shift, is_lost):
         return list(clamps.code_sections(toolchain.build(source, "sm_90a", Options()).code))
 
     assert (code(f"if (x <= {shift}) X[0] = 1;") == code("")) == is_lost
+
+
+def test_geforce_fuses_no_comparison_and_is_built_once():
+    binary = toolchain.build(kernel("least > 0 ? least : 0"), "sm_120a", Options())
+    assert not clamps.is_suspect(binary.code) and not binary.warnings

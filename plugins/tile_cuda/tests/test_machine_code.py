@@ -12,6 +12,7 @@ import torch
 import tilelang
 import tilelang.language as T
 from examples import plain_kernels
+from examples.gemm_microscaled import gemm_microscaled
 
 pytestmark = pytest.mark.filterwarnings("error::tilelang_core.errors.TileLangWarning")  # serialised wgmma is one
 
@@ -51,6 +52,25 @@ def test_warp_wide_path(build, arch):
     assert counts["HMMA"] and counts["LDSM"] and not counts["FFMA"]
     assert bool(counts["LDGSTS"]) == (arch != "sm_75")
     assert counts["STG"] == counts["STG.E.128"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_120a", "sm_121a"])
+@pytest.mark.parametrize(
+    ("program", "instruction"),
+    [
+        (lambda: plain_kernels.gemm.get_tir(4000, 4000, 4000), "HMMA"),
+        (lambda: plain_kernels.attention.get_tir(1, 16, 4096, 128, True, bn=32), "HMMA"),
+        (lambda: plain_kernels.attention.get_tir(1, 16, 4096, 64, False), "HMMA"),
+        (lambda: gemm_microscaled.get_tir(4096, 4096, 4096, bk=128), "QMMA"),
+        (lambda: gemm_microscaled.get_tir(4096, 4096, 4096, "float4_e2m1fn", 16, bk=256), "OMMA"),
+    ],
+    ids=["gemm", "wide attention", "attention", "mxfp8", "nvfp4"],
+)
+def test_geforce_path(build, program, instruction, arch):
+    _, counts = build(program(), arch, pass_configs=plain_kernels.FAST_MATH)
+    assert counts[instruction] and counts["LDSM"] and counts["UTMALDG"]
+    assert not counts["CALL.ABS.NOINC"]  # What TMA to `shared::cluster` becomes.
 
 
 @pytest.mark.parametrize(
