@@ -154,13 +154,38 @@ def test_padding_outputs_and_later_launches_survive_the_merge():
     assert t.tolist() == [9, 9, 9, 9, 4, 5, 6, 7]
 
 
-def test_a_bundle_refuses_what_it_has_no_variant_for(tmp_path):
-    tilelang.compile(double_rows, target="cpu").export(tmp_path / "kernel")
-    kernel, x = tilelang.load(tmp_path / "kernel"), torch.ones(3, 8)
+def exported(program, folder):
+    tilelang.compile(program, target="cpu").export(folder / "kernel")
+    tilelang.load(folder / "kernel").export(folder / "again")
+    return tilelang.load(folder / "again")
+
+
+def test_a_bundle_works_in_place_if_it_reads_before_it_writes(tmp_path):
+    kernel, x = exported(double_rows, tmp_path), torch.ones(3, 8)
     kernel(x[:, :4], x[:, 4:])
     assert x[:, 4:].eq(2).all()
+    for want in (4, 8):
+        kernel(x[:, 4:], x[:, 4:])
+        assert x[:, 4:].eq(want).all() and x[:, :4].eq(1).all()
+    with pytest.raises(ArgumentError, match="Y overlaps itself, and an exported kernel has no variant"):
+        kernel(x[:1, :4].expand(3, 4), x[:1, 4:].expand(3, 4))
+
+
+@T.prim_func
+def reads_again(X: T.Tensor((1,), "float32"), Y: T.Tensor((1,), "float32")):
+    with T.Kernel(1, threads=1):
+        Y[0] = X[0] + 1
+        Y[0] = X[0] + 1
+
+
+@pytest.mark.parametrize(
+    ("program", "views"), [(running, lambda t: (t[:8], t[1:])), (reads_again, lambda t: (t[0, :1], t[0, :1]))]
+)
+def test_a_bundle_refuses_overlap_that_it_could_notice(tmp_path, program, views):
+    x = torch.zeros(9, 32)
     with pytest.raises(ArgumentError, match="X overlaps Y, and an exported kernel has no variant"):
-        kernel(x[:, :4], x[:, :4])
+        exported(program, tmp_path)(*views(x))
+    assert not x.any()
 
 
 def test_torch_compile_keeps_overlapping_arguments_together():

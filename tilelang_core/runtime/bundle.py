@@ -44,6 +44,8 @@ class _Manifest(Model):
     code_bytes: tuple[NonNegativeInt, ...]
     made_by: dict[str, str] = Field(default_factory=dict)
     """The versions of the core and the plugin, by which a later release can tell what conventions the code has."""
+    copyable: tuple[str, ...] = ()
+    """The inputs for which a copy will do, where a call has them overlap a written tensor."""
 
 
 class Contents(NamedTuple):
@@ -51,6 +53,7 @@ class Contents(NamedTuple):
     variants: Sequence[Built]
     """The last is the general one."""
     made_by: Mapping[str, str]
+    copyable: tuple[str, ...]
 
 
 def installed_versions(target: Target) -> dict[str, str]:
@@ -63,7 +66,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
 
 
 def packed(contents: Contents) -> bytes:
-    target, variants, made_by = contents
+    target, variants, made_by, copyable = contents
     codes = [built.binary.code for built in variants]
     manifest = _Manifest(
         kind=target.kind,
@@ -71,6 +74,7 @@ def packed(contents: Contents) -> bytes:
         variants=tuple(_as_text(built.with_code(b"")) for built in variants),
         code_bytes=tuple(map(len, codes)),
         made_by=dict(made_by),
+        copyable=copyable,
     )
     body = zlib.compress(b"".join([manifest.model_dump_json().encode(), b"\n", *codes]))
     return _HEADER.pack(_MARK, VERSION, hashlib.sha256(body).digest()) + body
@@ -108,7 +112,7 @@ def unpacked(data: bytes, path: str | os.PathLike[str]) -> Contents:
     except (ValueError, zlib.error) as error:
         raise BundleError(f"{path} is damaged: its manifest is not valid: {error}", fix=again) from None
     try:
-        return Contents(_runnable_target(manifest), variants, manifest.made_by)
+        return Contents(_runnable_target(manifest), variants, manifest.made_by, manifest.copyable)
     except TargetError as error:
         raise TargetError(f"{path} was built for {manifest.arch}, but {error.cause}", fix=error.fix) from None
 

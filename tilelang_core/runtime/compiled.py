@@ -30,6 +30,8 @@ class CompiledKernel:
     """Call it with its arguments in order, leaving out its outputs."""
 
     _made_by: Mapping[str, str] | None = None
+    _copyable: tuple[str, ...] = ()
+    """The inputs that it has read before it writes any argument."""
     _takes_overlap = False
     """It was compiled for the overlap that its calls have, so it need not look for any."""
     _is_superseded = False
@@ -188,7 +190,7 @@ class CompiledKernel:
                 fix="compile it for a backend or an architecture, which needs no device",
             )
         made_by = bundle.installed_versions(self.target) if self._made_by is None else self._made_by
-        return bundle.Contents(self.target, built, made_by)
+        return bundle.Contents(self.target, built, made_by, self._copyable)
 
     def _launch_first(self, arguments: Sequence[Any], routed: bool = False) -> Any:
         """Compiling needs no torch, so the launcher waits for the first call."""
@@ -226,9 +228,9 @@ def load(path: str | os.PathLike[str]) -> CompiledKernel:
 
 
 def opened(contents: bundle.Contents) -> CompiledKernel:
-    target, built, made_by = contents
+    target, built, made_by, copyable = contents
     kernel = CompiledKernel(target, built[0].variant(target), lambda: built[-1].variant(target))
-    kernel._made_by = made_by
+    kernel._made_by, kernel._copyable = made_by, copyable
     return kernel
 
 

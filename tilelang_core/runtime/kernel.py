@@ -80,6 +80,14 @@ class JITKernel(CompiledKernel):
     def params(self) -> list[KernelParam]:
         return [param_of(param) for param in self.prim_func.params]
 
+    @functools.cached_property
+    def _copyable(self) -> tuple[str, ...]:  # type: ignore[override]
+        from tilelang_core.analysis.early_reads import read_before_any_write
+
+        early = read_before_any_write(self.prim_func)
+        params = zip(self.prim_func.params, self._signature.params, strict=True)
+        return tuple(param.name for declared, param in params if declared in early)
+
     def get_tuner_result(self) -> dict[str, Any]:
         """`latency`, `config` and `ref_latency` as one dict."""
         if self.config is None:

@@ -1,7 +1,7 @@
 """Calls in which a written tensor shares memory with another argument, or with itself.
 
 A launcher compares ranges of addresses, and comes here when two meet. If elements really do, the call goes to a kernel
-in which those tensors are one.
+in which those tensors are one. A kernel from a bundle gets copies of its inputs instead, where that means the same.
 """
 
 from __future__ import annotations
@@ -78,12 +78,7 @@ class Overlaps:
         if not groups:
             return _Verdict()
         if not isinstance(kernel, JITKernel):
-            first, *others = (self._inputs[place.position].label for place in groups[0])
-            raise ArgumentError(
-                f"{kernel._signature.label}: {first} overlaps {' and '.join(others) or 'itself'}, "
-                "and an exported kernel has no variant for that",
-                fix="pass tensors that share no memory, or compile the kernel here",
-            )
+            return _Verdict(launch=self._on_copies(groups))
         program = kernel.prim_func
         declared = {name: value for value, name in name_all([*program.params, *program.sizes]).items()}
         buffers = [declared[param.name] for param in self._inputs]
@@ -92,6 +87,23 @@ class Overlaps:
             check(numbers)  # before anything is compiled
         # The interpreter that defines the language assumes nothing about its arguments.
         return _Verdict(check, None if kernel.target == REFERENCE else self._launcher(kernel, groups, buffers))
+
+    def _on_copies(self, groups: list[list[_Place]]) -> Launch:
+        """An exported kernel cannot compile a variant, but may be known to give the same results on copies."""
+        kernel, copied = self._kernel, []
+        for places in groups:
+            staying = [place for place in places if self._inputs[place.position].name not in kernel._copyable]
+            if len(staying) > 1 or any(place.repeats for place in staying):
+                first, *others = (self._inputs[place.position].label for place in staying)
+                raise ArgumentError(
+                    f"{kernel._signature.label}: {first} overlaps {' and '.join(others) or 'itself'}, "
+                    "and an exported kernel has no variant for that",
+                    fix="pass tensors that share no memory, or compile the kernel here",
+                )
+            copied += [place.position for place in places if place not in staying]
+        return lambda arguments: kernel._launch(
+            [_copy_of(given) if position in copied else given for position, given in enumerate(arguments)], True
+        )
 
     def _groups(self, arguments: Sequence[Any]) -> list[list[_Place]]:
         signature = self._kernel._signature
@@ -192,6 +204,12 @@ def _reach(tensor: torch.Tensor) -> int:
     """The bytes from its first element to the end of its last."""
     last = sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, and only as much of the storage as they span."""
+    spanned = tensor.detach().as_strided((_reach(tensor) // tensor.element_size(),), (1,))
+    return spanned.clone().as_strided(tensor.shape, tensor.stride())
 
 
 def may_repeat(tensor: torch.Tensor) -> bool:
