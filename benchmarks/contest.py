@@ -93,11 +93,13 @@ def _others(problem: Problem) -> dict[str, Mapping[str, Runner]]:
 
 
 def _check(runner: Runner, problem: Problem, tolerance: float, is_ours: bool) -> None:
-    with _empty_tensors_hold_nan() if is_ours else contextlib.nullcontext():
-        outputs = runner()
-    for number, (actual, expected) in enumerate(zip(_listed(outputs), _listed(problem.expected), strict=is_ours)):
-        # Some rivals round more often than we do, and would otherwise be lost.
-        timing.require_close(f"output {number}", actual, expected, tolerance if is_ours else 4 * tolerance)
+    # The mode that gives NaNs also chooses other gradients than those that are timed, so both are checked.
+    for mode in [_empty_tensors_hold_nan] * is_ours + [contextlib.nullcontext]:
+        with mode():
+            outputs = runner()
+        for number, (actual, expected) in enumerate(zip(_listed(outputs), _listed(problem.expected), strict=is_ours)):
+            # Some rivals round more often than we do, and would otherwise be lost.
+            timing.require_close(f"output {number}", actual, expected, tolerance if is_ours else 4 * tolerance)
 
 
 def _listed(tensors: object) -> list[torch.Tensor]:

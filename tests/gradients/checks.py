@@ -1,11 +1,27 @@
 """Compares a kernel's gradients with torch's."""
 
+import contextlib
 import dataclasses
+from unittest import mock
 
 import torch
 
 import tilelang
 from tilelang_core import ir
+from tilelang_core.transforms.gradient import saving
+from tilelang_core.transforms.gradient.arrange import exchange, sizes, walk
+
+
+@contextlib.contextmanager
+def as_if_large(smallest_side=2):
+    """Tiny programs get all that is otherwise worth doing only to large ones."""
+    with (
+        mock.patch.multiple(saving, WORK_PER_BYTE=0),
+        mock.patch.multiple(exchange, FEWEST_MEETING=2),
+        mock.patch.multiple(sizes, ENOUGH_BLOCKS=1, SMALLEST_SIDE=smallest_side, MOST_REGISTERS=0, STREAMING_SHARE=0),
+        mock.patch.multiple(walk, STREAMING_BLOCKS=1, BLOCKS_TO_MULTIPLY=8, MOST_TURNS=2, FEWEST_TURNS=2),
+    ):
+        yield
 
 
 def gradients(function, inputs, seed=0):
@@ -16,7 +32,10 @@ def gradients(function, inputs, seed=0):
     results = function(*given)
     results = [results] if torch.is_tensor(results) else list(results)
     generator = torch.Generator().manual_seed(seed)
-    loss = sum((each.double() * torch.randn(each.shape, generator=generator).double()).sum() for each in results)
+    loss = sum(
+        (each.double() * torch.randn(each.shape, generator=generator).to(each.device).double()).sum()
+        for each in results
+    )
     found = torch.autograd.grad(loss, leaves, allow_unused=True) if loss.requires_grad else [None] * len(leaves)
     found = [torch.zeros_like(leaf) if each is None else each for leaf, each in zip(leaves, found, strict=True)]
     return [each.detach() for each in results], found

@@ -151,5 +151,5 @@ def test_products_stay_on_the_matrix_unit_in_pipelined_loops(name):
     instructions = [remark.instruction for remark in derived.report if remark.code == "instruction.gemm"]
     assert instructions and all("mma" in instruction for instruction in instructions)
     statements = list(ir.walk(stmt for launch in derived.prim_func.launches for stmt in launch.body))
-    assert sum(isinstance(stmt, ir.Gemm) for stmt in statements) == {"gemm_bias_gelu": 3, "causal": 7}[name]
+    assert sum(isinstance(stmt, ir.Gemm) for stmt in statements) == {"gemm_bias_gelu": 3, "causal": 9}[name]
     assert all(stmt.stages > 1 for stmt in statements if isinstance(stmt, ir.For))

@@ -1,11 +1,35 @@
-"""Random programs have torch's gradients."""
+"""Random programs have torch's gradients, however they are arranged into launches.
+
+Many more run with `python -m tests.gradients.test_random_programs TARGET FIRST_SEED END_SEED`.
+"""
+
+import contextlib
+import sys
+from unittest import mock
 
 import pytest
 import torch
 
 import tilelang
-from tests.gradients.checks import assert_matches
+from tests.gradients.checks import as_if_large, assert_matches, gradients
 from tests.gradients.programs import random_program
+from tests.gradients.tiled_programs import tiled_program
+from tilelang_core.plugin.targets import device_type_of
+from tilelang_core.transforms.gradient import launches, saving
+
+
+@contextlib.contextmanager
+def settings_of(seed):
+    torch.use_deterministic_algorithms(seed % 4 == 3)
+    try:
+        with as_if_large() if seed % 5 else contextlib.nullcontext():
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def on_its_device(kernel, arguments):
+    return [each.to(device_type_of(kernel.target)) if torch.is_tensor(each) else each for each in arguments]
 
 
 def check(seed, target):
@@ -13,15 +37,27 @@ def check(seed, target):
     print(source)
     kernel = tilelang.compile(program, target=target)
 
-    def call(*arguments):
+    def call(*given):
+        arguments = on_its_device(kernel, given)
         kernel(*arguments)
-        return arguments[3:-3]
+        return [each.cpu() for each in arguments[3:-3]]
 
-    torch.use_deterministic_algorithms(seed % 4 == 3)
-    try:
+    with settings_of(seed):
         assert_matches(call, reference, inputs, 1e-9)
-    finally:
-        torch.use_deterministic_algorithms(False)
+
+
+def check_tiled(seed, target):
+    source, program, inputs = tiled_program(seed)
+    print(source)
+    with (
+        mock.patch.object(launches, "arranged", lambda space, whole, *_: [whole]),
+        mock.patch.object(saving, "has_long_loop", lambda launch: False),
+    ):
+        expected = gradients(tilelang.compile(program, -1, target="reference"), inputs)
+    kernel = tilelang.compile(program, -1, target=target)
+    with settings_of(seed):
+        actual = gradients(lambda *given: kernel(*on_its_device(kernel, given)).cpu(), inputs)
+    torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-8)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -29,8 +65,19 @@ def test_a_few(seed):
     check(seed, "reference")
 
 
+@pytest.mark.parametrize("seed", range(1, 7))
+def test_a_few_tiled(seed):
+    check_tiled(seed, "reference")
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", [check, check_tiled])
 @pytest.mark.parametrize(("target", "count"), [("reference", 1000), ("cpu", 100), ("sim:sm_90a", 100)])
-def test_many(target, count):
+def test_many(kind, target, count):
     for seed in range(count):
-        check(seed, target)
+        kind(seed, target)
+
+
+if __name__ == "__main__":
+    for number in range(*map(int, sys.argv[2:])):
+        check(number, sys.argv[1])

@@ -31,6 +31,8 @@ class Call(NamedTuple):
     same: tuple[tuple[int, int], ...]
     obstacle: str
     """Why this call has no derivative, even if its kernel has."""
+    saved: Sequence[torch.Tensor] = ()
+    """What the call has kept for the derived kernel, beside its inputs."""
 
 
 def line_of(kernel: CompiledKernel) -> Span:
@@ -51,7 +53,7 @@ def _is_zero(gradient: torch.Tensor) -> bool:
 
 def derived(call: Call, arriving: Tensors, wanted: Sequence[int]) -> Tensors:
     if not torch_internals.is_recording() or torch.is_grad_enabled():
-        return _derived(call, arriving, wanted)
+        return _derived(call, arriving, wanted, may_share=True)
     # torch.compile traces the backward pass ahead, whether or not that will ever run. So it gets one operator, which
     # derives and compiles only then.
     params = call.kernel._signature.params
@@ -64,13 +66,18 @@ def derived(call: Call, arriving: Tensors, wanted: Sequence[int]) -> Tensors:
     results = torch.ops.tilelang.gradient(
         *(call.kernel._token, call.obstacle, [at for pair in call.same for at in pair], list(wanted), tensors),
         *([*numbers, *floats], integers, list(floats.values()), list(arriving), list(arriving.values())),
+        list(call.saved),
     )
     return dict(zip(wanted, results, strict=True))
 
 
-def _derived(call: Call, arriving: Tensors, wanted: Sequence[int]) -> Tensors:
+def _derived(call: Call, arriving: Tensors, wanted: Sequence[int], may_share: bool = False) -> Tensors:
+    # What was saved has no history, so a second derivative would miss the way through it.
+    saved = () if torch.is_grad_enabled() else call.saved
+    is_ordered = torch.are_deterministic_algorithms_enabled()
+    request = Request(tuple(arriving), tuple(wanted), is_ordered, call.same, bool(saved), may_share)
     try:
-        kernel = _kernel_for(call, tuple(arriving), tuple(wanted))
+        kernel, positions = _kernel_for(call, request)
     except TileLangError as error:
         # Autograd also sends zeros, to results that the loss does not use. Those are no obstacle.
         others = {position: gradient for position, gradient in arriving.items() if not _is_zero(gradient)}
@@ -79,12 +86,13 @@ def _derived(call: Call, arriving: Tensors, wanted: Sequence[int]) -> Tensors:
         return _derived(call, others, wanted) if others else _blanks(call.arguments, wanted, torch.zeros)
     params = call.kernel._signature.params
     inputs = [_as_declared(params[position], given) for position, given in call.arguments.items()]
-    results = kernel(*inputs, *(gradient.resolve_neg().contiguous() for gradient in arriving.values()))
-    pairs = zip(wanted, [results] if len(wanted) == 1 else results, strict=True)
+    results = kernel(*inputs, *(gradient.resolve_neg().contiguous() for gradient in arriving.values()), *saved)
+    results = [results] if isinstance(results, torch.Tensor) else results
+    pairs = zip(wanted, map(results.__getitem__, positions), strict=True)
     return {at: each if isinstance(params[at], Tensor) else _like(each, call.arguments[at]) for at, each in pairs}
 
 
-def _kernel_for(call: Call, of: tuple[int, ...], wrt: tuple[int, ...]) -> JITKernel:
+def _kernel_for(call: Call, request: Request) -> tuple[JITKernel, Sequence[int]]:
     kernel, obstacle = call.kernel, call.obstacle
     if kernel._is_superseded:
         cause = f"a gradient has reached {kernel._signature.label}, which has changed since torch traced this graph"
@@ -94,7 +102,7 @@ def _kernel_for(call: Call, of: tuple[int, ...], wrt: tuple[int, ...]) -> JITKer
         cause = f"a gradient has reached {kernel._signature.label}, which has no derivative: {reason}"
         raise UnsupportedError(cause, line_of(kernel), "pass torch tensors that share no memory" if obstacle else FIX)
     with torch_internals.without_dispatch_modes():
-        return kernel._derivatives.kernel(Request(of, wrt, torch.are_deterministic_algorithms_enabled(), call.same))
+        return kernel._derivatives.kernel(request), kernel._derivatives.positions[request]
 
 
 def _as_declared(param: Tensor | Scalar, given: Any) -> Any:
@@ -122,11 +130,12 @@ def _run_operator(
     floats: list[float],
     of: list[int],
     gradients: list[torch.Tensor],
+    saved: list[torch.Tensor],
 ) -> list[torch.Tensor]:
     kernel = tracing.enrolled(token)
     given = {**dict(enumerate(tensors)), **dict(zip(numbered, [*integers, *floats], strict=True))}
     arguments = {position: each for position, each in given.items() if position not in kernel._signature.outputs}
-    call = Call(kernel, arguments, tuple(zip(same[::2], same[1::2], strict=True)), obstacle)
+    call = Call(kernel, arguments, tuple(zip(same[::2], same[1::2], strict=True)), obstacle, saved)
     with torch.no_grad():
         return list(_derived(call, dict(zip(of, gradients, strict=True)), wanted).values())
 
@@ -137,7 +146,7 @@ def _fake_operator(token: str, obstacle: str, same: Any, wanted: Any, tensors: A
 
 _library.define(
     "gradient(str token, str obstacle, int[] same, int[] wanted, Tensor?[] tensors, int[] numbered, SymInt[] integers,"
-    " float[] floats, int[] of, Tensor[] gradients) -> Tensor[]",
+    " float[] floats, int[] of, Tensor[] gradients, Tensor[] saved) -> Tensor[]",
     tags=(torch_internals.KEEP_STRIDES,),
 )
 _library.impl("gradient", _run_operator, "CompositeExplicitAutograd")

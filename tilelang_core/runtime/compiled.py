@@ -203,6 +203,10 @@ class CompiledKernel:
                 )
         return self._launch(arguments, routed)
 
+    def _in_its_place(self, other: CompiledKernel) -> CompiledKernel:
+        """What a graph launches, where it has `other` do this kernel's work."""
+        return other
+
     def _adapted(self, launch: Callable[..., Any]) -> Callable[..., Any]:
         return launch
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilelang_core import forks, ir
-from tilelang_core.errors import ArgumentError, CompilerBug, TileLangError, UnsupportedError
+from tilelang_core.errors import ArgumentError, CompilerBug, ResourceError, TileLangError, UnsupportedError
 from tilelang_core.runtime.configs import options_of
 from tilelang_core.runtime.kernel import JITKernel
 from tilelang_core.transforms import gradient
@@ -25,6 +25,10 @@ class Request(NamedTuple):
     deterministic: bool = False
     same: tuple[tuple[int, int], ...] = ()
     """Pairs of parameters that are given one tensor. The second stands for both."""
+    is_saved: bool = False
+    """The call ran `Derivatives.keeper`, whose further results the derived kernel takes after the gradients."""
+    may_share: bool = False
+    """Gradients that are equal may be one tensor."""
 
 
 def _merged(launch: ir.Launch, tensors: Mapping[ir.Buffer, ir.Buffer]) -> ir.Launch:
@@ -39,8 +43,11 @@ def _merged(launch: ir.Launch, tensors: Mapping[ir.Buffer, ir.Buffer]) -> ir.Lau
 class Derivatives:
     def __init__(self, kernel: JITKernel) -> None:
         self._program, self._target = kernel.prim_func, kernel.target
+        self._forward_options = kernel._options
         self._options = kernel._options.model_copy(update={"barriers": True})
         self._made: dict[Request, JITKernel | TileLangError] = {}
+        self.positions: dict[Request, Sequence[int]] = {}
+        """For a kernel that has been made: which of its results each of `wrt` is."""
         self._making = threading.Lock()
 
     @functools.cached_property
@@ -49,11 +56,41 @@ class Derivatives:
         tensors = gradient.values_read(self._program)
         return {position for position, param in enumerate(self._program.params) if param in tensors}
 
+    @functools.cached_property
+    def _saved(self) -> list[gradient.Saved]:
+        return [] if self._program.pointers else gradient.worth_saving(self._program)
+
+    @functools.cached_property
+    def _keeper(self) -> JITKernel | None:
+        if not self._saved:
+            return None
+        try:
+            return JITKernel._of(gradient.keeping(self._program, self._saved), self._target, self._forward_options)
+        except ResourceError:
+            return None
+
+    def keeper(self) -> JITKernel | None:
+        """A forward kernel that also returns what would cost too much to compute again, if there is any."""
+        with forks.delayed(), self._making:
+            return self._keeper
+
+    def _compiled(self, request: Request, rearranges: bool = True) -> JITKernel:
+        derived = self._derived(request, rearranges)
+        self.positions[request] = range(len(request.wrt))
+        if request.may_share:
+            derived, self.positions[request] = gradient.without_repeats(derived)
+        try:
+            return JITKernel._of(derived, self._target, self._options)
+        except ResourceError:
+            if not rearranges:
+                raise
+        return self._compiled(request, rearranges=False)
+
     def kernel(self, request: Request) -> JITKernel:
         with forks.delayed(), self._making:
             if request not in self._made:
                 try:
-                    self._made[request] = JITKernel._of(self._derived(request), self._target, self._options)
+                    self._made[request] = self._compiled(request)
                 except gradient.Underivable as error:
                     cause = f"{self._program.name}, which has no derivative: {error.cause}"
                     fix = f"{error.fix}; or {FIX}" if error.fix else FIX
@@ -68,7 +105,7 @@ class Derivatives:
             raise type(made)(f"a gradient has reached {made.cause}", made.span, made.fix)
         return made
 
-    def _derived(self, request: Request) -> ir.Program:
+    def _derived(self, request: Request, rearranges: bool) -> ir.Program:
         program: Any = self._program
         params = program.params
         for param in (params[position] for position in (*request.of, *request.wrt)):
@@ -77,7 +114,8 @@ class Derivatives:
         merged = {params[one]: params[other] for one, other in request.same}
         program = dataclasses.replace(program, launches=tuple(_merged(each, merged) for each in program.launches))
         of, wrt = ([params[position] for position in chosen] for chosen in (request.of, request.wrt))
-        derived = gradient.derive(program, of, wrt, request.deterministic)
+        saved = self._saved if request.is_saved else ()
+        derived = gradient.derive(program, of, wrt, request.deterministic, saved, rearranges)
         # The author may have placed the forward program's barriers, but not these.
         configs = tuple(entry for entry in derived.pass_configs if options_of([entry], ()).barriers)
         return dataclasses.replace(derived, pass_configs=configs)

@@ -61,6 +61,7 @@ class TileLangKernel(torch.autograd.Function):
         ctx.save_for_backward(
             *(tensor for position, tensor in zip(plan.inputs, inputs, strict=True) if position in plan.kept),
             *(results[position] if position in returned else _copy(results[position]) for position in after),
+            *(each for position, each in results.items() if position >= len(plan.call.kernel._signature.params)),
         )
         return (*(results[position] for position in returned), *(ctx.forms[at].zeros() for at in plan.written))
 
@@ -95,7 +96,7 @@ class TileLangKernel(torch.autograd.Function):
             arriving = {at: ctx.forms[at].zeros() for at in plan.authors.positions("gradient")} | arriving
             gradients = plan.authors(call, dict(zip(ctx.after, saved, strict=True)), arriving, wanted)
         else:
-            gradients = backward.derived(call, arriving, wanted)
+            gradients = backward.derived(call._replace(saved=list(saved)), arriving, wanted)
         return None, None, *map(gradients.get, plan.inputs)
 
 
@@ -167,16 +168,27 @@ def call(kernel: CompiledKernel, launch: Callable[[], Any], arguments: Sequence[
     changed = sorted({same.get(at, at) for at, given in written.items() if given.is_floating_point()})
     plan = _Plan(backward.Call(kernel, forms, tuple(same.items()), obstacle), authors, list(inputs), kept, changed)
 
+    keeper = None if authors or same or obstacle else _keeper_of(kernel)
+
     def results() -> dict[int, torch.Tensor]:
-        returned = launch()
+        returned = keeper._launch(arguments) if keeper else launch()
         listed = [returned] if isinstance(returned, torch.Tensor) else returned or ()
-        return {**used, **dict(zip(signature.outputs, listed, strict=True))}
+        return {**used, **dict(zip((keeper or kernel)._signature.outputs, listed, strict=True))}
 
     joined = TileLangKernel.apply(plan, results, *inputs.values())  # type: ignore[no-untyped-call,unused-ignore]
     count = len(signature.outputs)
     for position, stand_in in zip(changed, joined[count:], strict=True):
         TileLangWrite.apply(used[position], stand_in)  # type: ignore[no-untyped-call,unused-ignore]
     return joined[0] if count == 1 else list(joined[:count])
+
+
+def _keeper_of(kernel: CompiledKernel) -> CompiledKernel | None:
+    """An exported graph is only the forward one, so it keeps nothing."""
+    if not isinstance(kernel, JITKernel) or torch_internals.is_exporting():
+        return None
+    with torch_internals.without_dispatch_modes():
+        keeper = kernel._derivatives.keeper()
+    return keeper and kernel._in_its_place(keeper)
 
 
 def _has_no_version(kernel: CompiledKernel, position: int, given: torch.Tensor) -> bool:

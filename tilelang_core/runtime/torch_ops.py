@@ -55,7 +55,16 @@ def _follower(kernel: CompiledKernel, look_up: Callable[[Sequence[Any]], Compile
                 _retired.append(_followers.pop(kernel._token))
             return current._launch(arguments, True)
 
-        vars(twin).update(vars(kernel), _token=tracing.enrol(twin), _launch=launch)
+        def in_its_place(other: CompiledKernel) -> CompiledKernel:
+            def unless_changed(arguments: Sequence[Any]) -> CompiledKernel:
+                if look_up(arguments) is not kernel:
+                    cause = f"{kernel._signature.label} has changed since torch traced this graph and its gradient"
+                    raise UnsupportedError(cause, fix="call torch.compiler.reset()")
+                return other
+
+            return _follower(other, unless_changed)
+
+        vars(twin).update(vars(kernel), _token=tracing.enrol(twin), _launch=launch, _in_its_place=in_its_place)
         _followers.setdefault(kernel._token, twin)
     return _followers[kernel._token]
 

@@ -7,12 +7,30 @@
 | `softmax`, `weights`, `guards` | Take a maximum that only keeps numbers in range out of the gradient's way |
 | `activity`, `reverse`, `rules` | What needs a gradient, the reverse sweep, and the derivative of each operator |
 | `owners`, `launches` | Which store to a tensor counts, and how the gradients of its reads are summed |
+| `saving`, `arrange/` | What the forward call keeps, and how the sweep is cut into fast launches |
 | `build`, `simplify`, `space` | Make and tidy flows, and answer questions about indices |
 | `emit`, `whole_tensors`, `replay`, `program` | From flows back to IR, launch by launch |
 """
 
 from tilelang_core.transforms.gradient.flow import Underivable
-from tilelang_core.transforms.gradient.program import derive, is_differentiable, values_read
+from tilelang_core.transforms.gradient.program import (
+    derive,
+    is_differentiable,
+    values_read,
+    without_repeats,
+    worth_saving,
+)
 from tilelang_core.transforms.gradient.replay import on
+from tilelang_core.transforms.gradient.saving import Saved, keeping
 
-__all__ = ["Underivable", "derive", "is_differentiable", "on", "values_read"]
+__all__ = [
+    "Saved",
+    "Underivable",
+    "derive",
+    "is_differentiable",
+    "keeping",
+    "on",
+    "values_read",
+    "without_repeats",
+    "worth_saving",
+]

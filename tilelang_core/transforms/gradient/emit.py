@@ -167,10 +167,10 @@ class _Scope:
         return None if waiting else ir.Region(buffer, ir.substitute(tuple(origin), self.homes), tuple(extents))
 
     def loop(self, loop: Loop) -> Iterator[ir.Stmt]:
-        extent = ir.substitute(loop.extent, self.homes)
+        start, extent = ir.substitute((loop.start, loop.extent), self.homes)
         if loop.backwards and not loop.is_branch and ir.loads_in(extent):
-            yield ir.Let(count := ir.Var("count", extent.dtype), extent)
-            extent = count
+            yield ir.Let(length := ir.Var("count", extent.dtype), extent)
+            extent = length
         inits = [each.init for each in loop.carried]
         if loop.is_branch:
             names = {each.init: each.inner for each in loop.carried}
@@ -182,7 +182,7 @@ class _Scope:
         states = [self.homes[each.inner] for each in loop.carried]
 
         var = ir.Var(loop.var.name, loop.var.dtype)
-        homes = {**self.homes, loop.var: ir.cast(extent - 1 - var, var.dtype) if loop.backwards else var}
+        homes = {**self.homes, loop.var: ir.cast(extent - 1 - var, var.dtype) if loop.backwards else start + var}
         inside = _Scope(self.space, self.in_order, homes, dict(self.constants), {each.inner for each in loop.carried})
         body = inside.block(loop.body, (each.next for each in loop.carried))
         moves = [(homes[each.next], state) for each, state in zip(loop.carried, states, strict=True)]
@@ -191,7 +191,8 @@ class _Scope:
         if loop.is_branch:
             yield from ir.when(extent, body)
         else:
-            yield ir.For(var, extent, tuple(body), "unrolled" if loop.unrolled else "serial", loop.stages)
+            count = self.space.facts.difference(extent, start)
+            yield ir.For(var, count, tuple(body), "unrolled" if loop.unrolled else "serial", loop.stages)
 
 
 def _fill(buffer: ir.Buffer, value: ir.Expr) -> ir.Stmt:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -131,6 +131,8 @@ class Carried(NamedTuple):
 class Loop(Node):
     """If `extent` is a condition, it is a branch: it runs once or not at all.
 
+    `var` runs from `start` up to `extent`. Only a loop that has been arranged starts anywhere but at 0.
+
     Loops may share `var` and the tiles that their bodies define, since those are visible only inside.
     """
 
@@ -141,6 +143,9 @@ class Loop(Node):
     stages: int = 0
     unrolled: bool = False
     backwards: bool = False
+    start: ir.Expr = ir.ZERO
+    part: ir.Var | None = None
+    """If set, the blocks along this axis share out a longer loop, and this is one block's part."""
 
     @property
     def is_branch(self) -> bool:
@@ -157,7 +162,7 @@ class Loop(Node):
 
     def _uses(self) -> set[Value]:
         own = {self.var, *(each.inner for each in self.carried)}
-        return (self.inner_uses - own) | values_in(self.extent) | {each.init for each in self.carried}
+        return (self.inner_uses - own) | values_in(self.start, self.extent) | {each.init for each in self.carried}
 
 
 class Site(NamedTuple):
@@ -229,7 +234,7 @@ def walk(flow: Flow) -> Iterator[Node]:
 def operands_of(node: Node) -> list[object]:
     """Without the nodes nested in it."""
     if isinstance(node, Loop):
-        return [node.extent, *(tile for each in node.carried for tile in (each.init, each.next))]
+        return [node.start, node.extent, *(tile for each in node.carried for tile in (each.init, each.next))]
     return [getattr(node, name) for name in _operands(node)]
 
 
@@ -262,6 +267,11 @@ def without_effects(flow: Flow) -> Flow:
     return map_effects(flow, lambda _: ())
 
 
+def work_for(flow: Flow, writes: Collection[Write]) -> Flow:
+    """Only these of its writes to tensors, and what they need."""
+    return pruned(map_effects(flow, lambda write: [write] * (write in writes)))
+
+
 def map_operands(node: Node, change: Callable[[Any], Any]) -> Node:
     """Applies `change` to the tuple of the operands of a node that is no loop."""
     names = _operands(node)
@@ -280,8 +290,8 @@ def renamed(flow: Flow, names: Mapping[Any, Any]) -> Flow:
             each._replace(init=names.get(each.init, each.init), next=names.get(each.next, each.next))
             for each in node.carried
         )
-        extent = ir.substitute(node.extent, names)
-        return dataclasses.replace(node, extent=extent, carried=carried, body=renamed(node.body, names))
+        start, extent = ir.substitute((node.start, node.extent), names)
+        return dataclasses.replace(node, start=start, extent=extent, carried=carried, body=renamed(node.body, names))
 
     return tuple(map(rename, flow))
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tilelang_core import ir
-from tilelang_core.transforms.gradient import activity, flow, owners, whole_tensors
+from tilelang_core.transforms.gradient import activity, flow, owners, saving, whole_tensors
+from tilelang_core.transforms.gradient.arrange.linear import with_rising_axes
+from tilelang_core.transforms.gradient.arrange.piece import Piece
+from tilelang_core.transforms.gradient.arrange.pieces import arranged
 from tilelang_core.transforms.gradient.emit import emit
 from tilelang_core.transforms.gradient.flow import Flow, Loop, Node, Site, Value, Write
 from tilelang_core.transforms.gradient.lift import lift
@@ -29,44 +32,65 @@ class Backward:
     final: Collection[ir.Buffer]
     """The tensors to whose gradients no earlier launch adds, so that those need not stay wide."""
     deterministic: bool
+    saved: Sequence[saving.Saved] = ()
+    rearranges: bool = True
 
-    def launches(self) -> list[ir.Launch]:
+    def sweep(self) -> Flow:
+        """The reverse sweep, with what it needs of the forward work."""
         self.space = space = Space(self.program, self.launch)
         written = ir.writes(self.launch.body)
-        seeds = {tensor: gradient for tensor, gradient in self.gradients.items() if tensor in written}
+        self.seeds = seeds = {tensor: gradient for tensor, gradient in self.gradients.items() if tensor in written}
         nodes = flow.map_effects(lift(space, self.launch), lambda write: [write] * (write.out.storage in seeds))
-        nodes = simplified(nodes)
+        self.forward = nodes = with_rising_axes(space, simplified(nodes))
         activity.refuse_hidden_paths(nodes, activity.active_in(nodes, self.active), self.launch.thread)
         nodes = simplified(with_fixed_maxima(space, nodes))
         active = activity.active_in(nodes, self.active)
-        owning = owners.Owners(space, nodes, active)
+        self.owning = owning = owners.Owners(space, nodes, active)
 
         def seed(write: Write) -> tuple[ir.Expr, ir.Expr]:
             return seen_as(seeds[write.out.storage], write.out)[write.indices], owning.counts(write)
 
-        result = [each for table in owning.workspaces() for each in whole_tensors.clear(table, self.launch.span)]
-        result += [self.emitted(each, ()) for each in owning.flows()]
-        turned = _tidy(reverse(nodes, Task(space, active, activity.wild_in(nodes), seed, self.scalars)))
-        sites: dict[ir.Buffer, list[Site]] = {tensor: [] for tensor in seeds if tensor in self.active}
-        for site in flow.sites(turned):
-            if site.write.op == "add":
-                sites.setdefault(site.write.out.storage, []).append(site)
-        for tensor in seeds:
+        return _tidy(reverse(nodes, Task(space, active, activity.wild_in(nodes), seed, self.scalars)))
+
+    def launches(self) -> list[ir.Launch]:
+        turned = self.sweep()
+        space, owning, span = self.space, self.owning, self.launch.span
+        whole = Piece(saving.restored(space, turned, self.saved), space.blocks, self.launch.threads)
+        pieces = arranged(space, whole, self.forward, self.deterministic) if self.rearranges else [whole]
+
+        result = [each for table in owning.workspaces() for each in whole_tensors.clear(table, span)]
+        result += [self.emitted(dataclasses.replace(whole, nodes=each), ()) for each in owning.flows()]
+        sites: dict[ir.Buffer, list[tuple[Space, Site]]] = {each: [] for each in self.seeds if each in self.active}
+        for piece in pieces:
+            for site in _sums(piece):
+                sites.setdefault(site.write.out.storage, []).append((space.with_blocks(piece.blocks), site))
+        for tensor in self.seeds:
             if tensor in owning.replaced or tensor not in self.active:
                 del self.gradients[tensor]
 
         stored: set[ir.Buffer] = set()
-        groups: dict[tuple[ir.Var, ...], set[ir.Buffer]] = {}
         for tensor, own in sites.items():
-            if len(own) == 1 and tensor not in self.gradients and owners.is_exclusive(space, own[0]):
+            if own and tensor not in self.gradients and owners.are_exclusive(own):
                 stored.add(tensor)
                 self.gradients[tensor] = out = self.new_gradient(tensor, is_narrow=tensor in self.final)
-                result += [] if owners.is_complete(space, own[0]) else whole_tensors.clear(out, self.launch.span)
+                result += [] if owners.is_complete(*own[0]) else whole_tensors.clear(out, span)
             elif own or (tensor in owning.tables and tensor in self.gradients):
                 result += self.start_sum(tensor, owning.tables.get(tensor))
-            if own:
-                groups.setdefault(self.shared_axes(own) if self.deterministic else (), set()).add(tensor)
-        return result + [self.emitted(self.resolved(turned, group, stored), axes) for axes, group in groups.items()]
+        for number, piece in enumerate(pieces):
+            result += self.launches_of(piece, stored, set().union(*(flow.needs(p.nodes) for p in pieces[number + 1 :])))
+        return result
+
+    def launches_of(self, piece: Piece, stored: set[ir.Buffer], passed: set[Value]) -> Iterator[ir.Launch]:
+        """One for each set of axes that a block must go along by itself. `passed` is what later pieces read."""
+        groups: dict[tuple[ir.Var, ...], set[ir.Buffer]] = {(): set()}
+        for tensor in dict.fromkeys(site.write.out.storage for site in _sums(piece)):
+            own = [site for site in _sums(piece) if site.write.out.storage is tensor]
+            is_ordered = self.deterministic and tensor not in stored
+            groups.setdefault(self.shared_axes(piece, own) if is_ordered else (), set()).add(tensor)
+        for axes, group in groups.items():
+            nodes = self.resolved(piece.nodes, group, stored, () if axes else passed)
+            if any(flow.sites(nodes)):
+                yield self.emitted(dataclasses.replace(piece, nodes=nodes), axes)
 
     def new_gradient(self, tensor: ir.Buffer, is_narrow: bool = False) -> ir.Buffer:
         return whole_tensors.dense(f"d{tensor.name}", tensor, tensor.dtype if is_narrow else flow.wide(tensor.dtype))
@@ -81,9 +105,9 @@ class Backward:
             return whole_tensors.copy(later, out, span)
         return whole_tensors.assign(out, lambda d, writer: ir.select(writer > 0, 0, d), later, table, span=span)
 
-    def shared_axes(self, sites: list[Site]) -> tuple[ir.Var, ...]:
+    def shared_axes(self, piece: Piece, sites: list[Site]) -> tuple[ir.Var, ...]:
         """The axes of the grid along which blocks may add to one element."""
-        blocks, (first, *others) = self.space.blocks, sites
+        blocks, (first, *others) = piece.blocks, sites
         view = first.write.out
         apart: set[ir.Var] = set()
         if (view.base is None or view.strides is None) and all(site.write.out is view for site in others):
@@ -93,7 +117,7 @@ class Backward:
                 apart |= self.space.determined(first.write.indices, first.write.vars, outer)
         return tuple(var for var in blocks if var not in apart)
 
-    def resolved(self, nodes: Flow, tensors: set[ir.Buffer], stored: set[ir.Buffer]) -> Flow:
+    def resolved(self, nodes: Flow, tensors: set[ir.Buffer], stored: set[ir.Buffer], passed: Collection[Value]) -> Flow:
         """Sends what is added to `tensors` to their gradients, and drops what is added to others."""
 
         def resolve(write: Write) -> Iterator[Node]:
@@ -105,27 +129,34 @@ class Backward:
                 op: flow.Update = "set" if tensor in stored else "add"
                 yield dataclasses.replace(write, out=out, value=ir.cast(write.value, out.dtype), op=op)
 
-        return flow.map_effects(
-            _tidy(flow.map_effects(nodes, lambda w: [w] * (w.op != "add" or w.out.storage in tensors))), resolve
-        )
+        nodes = flow.map_effects(nodes, lambda write: [write] * (write.op != "add" or write.out.storage in tensors))
+        return flow.map_effects(_tidy(nodes, passed), resolve)
 
-    def emitted(self, nodes: Flow, serial: tuple[ir.Var, ...]) -> ir.Launch:
+    def emitted(self, piece: Piece, serial: tuple[ir.Var, ...]) -> ir.Launch:
         """One block goes along the axes in `serial`, so that its sums have one order."""
-        launch, nodes = self.launch, simplified(nodes, final=True)
+        launch, nodes = self.launch, simplified(piece.nodes, final=True)
         for var in serial:
-            nodes = (Loop(var, self.space.blocks[var], (), nodes, span=launch.span),)
-        blocks = {var: ir.Var(var.name, var.dtype) for var in launch.blocks}
-        grid = tuple(ir.ONE if var in serial else extent for var, extent in zip(blocks, launch.grid, strict=True))
-        body = emit(self.space, nodes, blocks, self.deterministic)
-        indices, thread = tuple(blocks.values()), ir.Var("thread")
-        return ir.Launch(launch.name, grid, indices, launch.thread_shape, thread, body, launch.order, span=launch.span)
+            nodes = (Loop(var, piece.blocks[var], (), nodes, span=launch.span),)
+        axes = [(var, extent) for var, extent in piece.blocks.items() if var not in serial]
+        axes += [(ir.Var(name), ir.ONE) for name in ("bx", "by", "bz")[len(axes) :]]
+        (x, y, *rest), (width, height, *depths) = zip(*axes, strict=True)
+        blocks = tuple(ir.Var(var.name, var.dtype) for var in (x, y, rest[0]))
+        values = dict(zip((x, y, *rest), (*blocks[:2], *ir.unflatten(blocks[2], depths)), strict=True))
+        body = emit(self.space, nodes, values, self.deterministic)
+        grid, threads = (width, height, ir.product(depths)), (piece.threads, 1, 1)
+        order = launch.order if grid == launch.grid else None
+        return ir.Launch(launch.name, grid, blocks, threads, ir.Var("thread"), body, order, span=launch.span)
 
 
-def _tidy(nodes: Flow) -> Flow:
-    """Also drops the tapes that nothing reads."""
+def _sums(piece: Piece) -> list[Site]:
+    return [site for site in flow.sites(piece.nodes) if site.write.op == "add"]
+
+
+def _tidy(nodes: Flow, passed: Collection[Value] = ()) -> Flow:
+    """Also drops the tapes that nothing reads, here or in a later launch."""
     while True:
         nodes = simplified(nodes, final=True)
-        read = flow.needs(nodes)
+        read = flow.needs(nodes, passed)
         unread = {site.write for site in flow.sites(nodes) if site.write.op == "set" and site.write.out not in read}
         if not unread:
             return nodes

@@ -20,7 +20,7 @@ from tilelang_core.transforms.gradient import flow, hazards, subset
 from tilelang_core.transforms.gradient.build import At, Builder, both, either, without_repeats
 from tilelang_core.transforms.gradient.flow import Carried, Flow, Loop, Points, Underivable, Update, is_tensor
 from tilelang_core.transforms.gradient.jumps import without_jumps
-from tilelang_core.transforms.gradient.space import Space
+from tilelang_core.transforms.gradient.space import Space, State
 
 _MOST_UNROLLED = 4
 _LARGEST_INLINED = 48
@@ -148,7 +148,7 @@ class _Lifter:
             if isinstance(part, ir.Load):
                 return self.load(part.buffer, tuple(map(follow, part.indices)))
             if isinstance(part, ir.Op):
-                return ir.apply(part.op, *map(follow, part.args), dtype=part.dtype)
+                return _narrow_sum(ir.apply(part.op, *map(follow, part.args), dtype=part.dtype))
             return self.names.get(part, part)
 
         return follow(expr)
@@ -311,7 +311,7 @@ class _Lifter:
         self.guard = outside
 
     def loop(self, loop: ir.For) -> None:
-        extent = own = self.value(loop.extent)
+        extent = own = _narrow_length(self.space, self.value(loop.extent))
         count = ir.as_int(extent)
         if count is not None and count <= (1 if self.points is None else _MOST_UNROLLED):
             for step in range(count):
@@ -324,9 +324,19 @@ class _Lifter:
                 longest = flow.tile("longest", (), own.dtype)
                 extent = self.build.update(longest, None, (ir.ZERO,), own, self.points, "max", self.guard)[0]
                 self.space.bounds[extent] = own
-        var = self.names[loop.var] = self.space.count(ir.Var(loop.var.name, loop.var.dtype), extent)
+        var = self.space.count(
+            ir.Var(loop.var.name, loop.var.dtype if own.dtype == loop.extent.dtype else own.dtype), extent
+        )
+        self.names[loop.var] = ir.cast(var, loop.var.dtype)
         head = Loop(var, extent, (), (), loop.stages, loop.kind == "unrolled" and self.points is None, span=loop.span)
-        self.nested(head, loop.body, ir.TRUE if extent is own else var < own)
+        inner = self.nested(head, loop.body, ir.TRUE if extent is own else var < own)
+        outermost = [each.var if isinstance(each, ir.For) else None for each in self.launch.body]
+        if loop.var in outermost and not self.around:
+            # Until a reducer is finalised, each thread holds only its own share.
+            shares = {each.buffer.storage for each in ir.walk(self.launch.body) if isinstance(each, ir.Accumulate)}
+            for buffer in (inner.keys() & ir.writes(loop.body)) - shares:
+                if buffer.memory != ir.LOCAL:
+                    self.space.states[inner[buffer]] = State(outermost.index(loop.var), buffer)
 
     def changed(self, block: Iterable[ir.Stmt]) -> list[ir.Buffer]:
         written = ir.writes(block)
@@ -334,7 +344,8 @@ class _Lifter:
             written |= {box.values, box.is_written}
         return [buffer for buffer in self.current if buffer in written]
 
-    def nested(self, head: Loop, body: ir.Block, test: ir.Expr) -> None:
+    def nested(self, head: Loop, body: ir.Block, test: ir.Expr) -> dict[ir.Buffer, ir.Buffer]:
+        """Gives the tile that each changing buffer holds at the start of an iteration."""
         outside, before, around = self.build, dict(self.current), self.around
         inner = {buffer: flow.like(before[buffer]) for buffer in self.changed(body)}
         self.build = Builder(self.space, head.span)
@@ -346,6 +357,7 @@ class _Lifter:
         outside.add(dataclasses.replace(head, carried=tuple(carried.values()), body=tuple(self.build.nodes)))
         self.build, self.around = outside, around
         self.current = before | {buffer: each.result for buffer, each in carried.items()}
+        return inner
 
     # Tile operations
 
@@ -398,6 +410,31 @@ class _Lifter:
             terms, out = out, flow.like(out)
             self.build.add(flow.Scan(out, terms, src.axes.index(stmt.axis), stmt.op, stmt.reverse))
         self.write(stmt.dst, lambda at: out[at or (ir.ZERO,)])
+
+
+def _widened(expr: ir.Expr) -> ir.Expr | None:
+    """The int32 that an int64 is."""
+    if isinstance(expr, ir.Const) and expr.dtype == ir.INT64 and 0 <= expr.value <= ir.INT32.largest:
+        return ir.Const(expr.value, ir.INT32)
+    is_cast = isinstance(expr, ir.Op) and (expr.op, expr.dtype, expr.args[0].dtype) == ("cast", ir.INT64, ir.INT32)
+    return expr.args[0] if isinstance(expr, ir.Op) and is_cast else None
+
+
+def _narrow_length(space: Space, extent: ir.Expr) -> ir.Expr:
+    """A loop between two run-time bounds is traced in int64, which would hide how its index steps through tensors."""
+    if isinstance(extent, ir.Op) and extent.op == "sub" and not ir.loads_in(extent):
+        stop, start = map(_widened, extent.args)
+        if stop is not None and start is not None and space.facts.interval(start)[0] >= 0:
+            return stop - start
+    return extent
+
+
+def _narrow_sum(expr: ir.Expr) -> ir.Expr:
+    match expr:
+        case ir.Op("cast", (ir.Op("add", terms),)) if expr.dtype == ir.INT32:
+            one, other = map(_widened, terms)
+            return expr if one is None or other is None else one + other
+    return expr
 
 
 def _moving(at: At) -> At:

@@ -7,7 +7,8 @@ of its own finds the greatest at each element. That also shows which elements ke
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 
 from tilelang_core import ir
 from tilelang_core.transforms.gradient import flow, rules, whole_tensors
@@ -15,21 +16,47 @@ from tilelang_core.transforms.gradient.flow import Flow, Loop, Node, Site, Under
 from tilelang_core.transforms.gradient.space import Space
 
 
+def _counters(space: Space, site: Site) -> dict[ir.Var, ir.Expr]:
+    """The indices of its blocks and loops, with their extents. A loop that blocks share out counts as one."""
+    loops = {
+        each.var: each.extent if each.part is None else space.extents[each.var]
+        for each in site.loops
+        if not each.is_branch
+    }
+    parts = {each.part for each in site.loops}
+    return {var: extent for var, extent in space.blocks.items() if var not in parts} | loops
+
+
 def is_exclusive(space: Space, site: Site) -> bool:
     """Whether no two of its points, iterations or blocks reach one element."""
     write = site.write
-    outer = {*space.blocks, *(loop.var for loop in site.loops if not loop.is_branch)}
+    outer = _counters(space, site)
     guard = ir.all_of([write.guard, *(loop.extent for loop in site.loops if loop.is_branch)])
     may_repeat = write.out.base is not None and write.out.strides is not None
     return not may_repeat and space.determined(write.indices, write.vars, outer, guard) == {*outer, *write.vars}
 
 
+def are_exclusive(sites: Sequence[tuple[Space, Site]]) -> bool:
+    """Whether each is, and a constant index sets them apart, as with the queries, keys and values of one tensor."""
+
+    def are_apart(one: Write, other: Write) -> bool:
+        pairs = zip(one.indices, other.indices, strict=False)
+        return one.out is other.out and any(
+            a is not b and ir.is_constant((a, b)) and ir.as_int(a) != ir.as_int(b) for a, b in pairs
+        )
+
+    pairs = itertools.combinations((site.write for _, site in sites), 2)
+    return all(is_exclusive(*each) for each in sites) and all(are_apart(*pair) for pair in pairs)
+
+
 def is_complete(space: Space, site: Site) -> bool:
     """Whether it reaches every element."""
     write, out = site.write, site.write.out
-    if write.guard is not ir.TRUE or any(loop.is_branch for loop in site.loops):
+    if write.guard is not ir.TRUE or any(
+        loop.is_branch or (loop.start is not ir.ZERO and loop.part is None) for loop in site.loops
+    ):
         return False
-    points = {**space.blocks, **{loop.var: loop.extent for loop in site.loops}, **write.points}
+    points = _counters(space, site) | write.points
     is_whole = out.base is None or (out.strides is None and out.size is out.storage.size)
     return is_whole and space.covers(write.indices, out.shape, points)
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from tilelang_core import ir
-from tilelang_core.transforms.gradient import flow, replay, subset, whole_tensors
+from tilelang_core.transforms.gradient import flow, replay, saving, subset, whole_tensors
 from tilelang_core.transforms.gradient.flow import Underivable, Value, is_tensor
 from tilelang_core.transforms.gradient.launches import Backward
 
@@ -21,18 +24,48 @@ def values_read(program: ir.Program) -> set[ir.Buffer]:
     return set().union(*(subset.values_read(launch.body) for launch in program.launches))
 
 
-def derive(program: ir.Program, of: Sequence[ir.Buffer], wrt: Sequence[Value], deterministic: bool) -> ir.Program:
+def worth_saving(program: ir.Program) -> list[saving.Saved]:
+    """What the forward call should keep, if all its results and inputs get gradients."""
+    result: list[saving.Saved] = []
+    for number, launch in enumerate(program.launches):
+        if saving.has_long_loop(launch):
+            floats = [each for each in _used_by(launch) if isinstance(each, ir.Buffer) and is_differentiable(each)]
+            gradients = {each: whole_tensors.dense(each.name, each, each.dtype) for each in floats if is_tensor(each)}
+            active = gradients.keys() & subset.values_read(launch.body)
+            backward = Backward(program, launch, active, gradients, {}, (), False)
+            with contextlib.suppress(Underivable, RecursionError):
+                nodes = backward.sweep()
+                result += saving.worth_saving(backward.space, nodes, number)
+    return result
+
+
+def derive(
+    program: ir.Program,
+    of: Sequence[ir.Buffer],
+    wrt: Sequence[Value],
+    deterministic: bool,
+    saved: Sequence[saving.Saved] = (),
+    rearranges: bool = True,
+) -> ir.Program:
     """A program from the inputs of `program`, and the gradients of the results `of`, to those of the inputs `wrt`.
 
     An input that `program` writes is given as it was before. A scalar's gradient is a tensor of one element.
+    What was `saved` comes after the gradients. Unless it `rearranges`, each launch keeps its grid and its tiles.
     """
     try:
-        return _derive(program, of, wrt, deterministic)
+        return _derive(program, of, wrt, deterministic, saved, rearranges)
     except RecursionError:
         raise Underivable("a chain of its values is too long to follow", program.span, "keep some in tiles") from None
 
 
-def _derive(program: ir.Program, of: Sequence[ir.Buffer], wrt: Sequence[Value], deterministic: bool) -> ir.Program:
+def _derive(
+    program: ir.Program,
+    of: Sequence[ir.Buffer],
+    wrt: Sequence[Value],
+    deterministic: bool,
+    saved: Sequence[saving.Saved],
+    rearranges: bool,
+) -> ir.Program:
     _refuse_addresses(program)
     scalars: dict[ir.Expr, ir.Buffer] = {
         var: ir.Buffer(var.name, (ir.ONE,), flow.wide(var.dtype), ir.GLOBAL) for var in wrt if isinstance(var, ir.Var)
@@ -45,7 +78,10 @@ def _derive(program: ir.Program, of: Sequence[ir.Buffer], wrt: Sequence[Value], 
         if seeded and not actives[number].isdisjoint(_used_by(launch)):
             earlier = set().union(*map(_used_by, program.launches[:number]))
             final = {each for each in wrt if isinstance(each, ir.Buffer) and each not in earlier}
-            backward = Backward(program, launch, actives[number], gradients, scalars, final, deterministic)
+            own = [each for each in saved if each.launch == number]
+            backward = Backward(
+                program, launch, actives[number], gradients, scalars, final, deterministic, own, rearranges
+            )
             launches += (replay.on(each, again.before[number]) for each in backward.launches())
         else:
             gradients = {tensor: each for tensor, each in gradients.items() if tensor not in seeded}
@@ -65,7 +101,8 @@ def _derive(program: ir.Program, of: Sequence[ir.Buffer], wrt: Sequence[Value], 
     launches = [replay.on(each, names) for each in (*again.needed_by(launches), *launches)]
 
     name = f"{program.name}_gradient"
-    params = (*(param for param in program.params if param not in program.outputs), *arriving.values(), *outputs)
+    inputs = (param for param in program.params if param not in program.outputs)
+    params = (*inputs, *arriving.values(), *(each.place.buffer for each in saved), *outputs)
     used = dict.fromkeys(each.storage for launch in launches for each in ir.buffers_in(launch.body))
     return dataclasses.replace(
         program,
@@ -76,6 +113,32 @@ def _derive(program: ir.Program, of: Sequence[ir.Buffer], wrt: Sequence[Value], 
         workspaces=tuple(each for each in used if is_tensor(each) and each not in params),
         mentioned=tuple(outputs),
     )
+
+
+def without_repeats(program: ir.Program) -> tuple[ir.Program, list[int]]:
+    """Outputs that get the same copy, as the terms of a sum do, become one. Gives where each of them is then."""
+    statements = [stmt for launch in program.launches for stmt in ir.walk(launch.body)]
+    blocks = [*(launch.body for launch in program.launches), *(b for stmt in statements for b in ir.blocks_of(stmt))]
+    uses = Counter(each.storage for stmt in statements for each in ir.parts(stmt) if isinstance(each, ir.Buffer))
+    once = {output for output in program.outputs if uses[output] == 1}
+    firsts: dict[ir.Buffer, ir.Buffer] = {}
+    dropped: dict[ir.Stmt, ir.Block] = {}
+    for one, other in (pair for block in blocks for pair in itertools.pairwise(block)):
+        if isinstance(one, ir.Copy) and isinstance(other, ir.Copy) and {one.dst.buffer, other.dst.buffer} <= once:
+            a, b = ((each.src, each.dst.origin, each.dst.buffer.shape, each.dst.buffer.dtype) for each in (one, other))
+            if a == b:
+                firsts[other.dst.buffer], dropped[other] = firsts.get(one.dst.buffer, one.dst.buffer), ()
+    outputs = tuple(each for each in program.outputs if each not in firsts)
+    result = dataclasses.replace(
+        program,
+        params=tuple(each for each in program.params if each not in firsts),
+        launches=tuple(
+            dataclasses.replace(each, body=ir.replace_statements(each.body, dropped)) for each in program.launches
+        ),
+        outputs=outputs,
+        mentioned=outputs,
+    )
+    return result, [outputs.index(firsts.get(each, each)) for each in program.outputs]
 
 
 def _used_by(launch: ir.Launch) -> set[Value]:

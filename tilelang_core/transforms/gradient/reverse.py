@@ -59,8 +59,10 @@ class _Sweep:
         self.gradients: dict[ir.Buffer, ir.Buffer] = {}
         """What each tile has received so far."""
         self.taping: dict[Node, Loop] = {}
+        self.makers: dict[ir.Buffer, Write] = {}
 
     def run(self, nodes: Flow) -> Flow:
+        self.makers = {node.out: node for node in nodes if isinstance(node, Write) and node.is_dense}
         for node in reversed(nodes):
             self.build.span = node.span
             if isinstance(node, Loop):
@@ -106,6 +108,8 @@ class _Sweep:
 
     def pull_back(self, node: Write, seed: ir.Expr, counts: ir.Expr = ir.TRUE) -> None:
         leaves = rules.pull_back(node.value, seed, both(node.guard, counts), self.active, node.span)
+        if node.is_dense and isinstance(node.value, ir.Op) and node.value.op in rules.FROM_RESULT:
+            leaves = {leaf: ir.substitute(d, {node.value: node.out[node.indices]}) for leaf, d in leaves.items()}
         # The terms of a sum have one gradient, which is computed once.
         counts_of = Counter(leaves.values())
         repeated = (each for each, count in counts_of.items() if count > 1 and not is_exact(each))
@@ -189,13 +193,20 @@ class _Sweep:
             return region
 
         def element(at: At) -> ir.Expr:
-            value = tile[_in_matrix(region, at)]
-            is_finite = (
-                ir.apply("isfinite", ir.cast(value, flow.wide(tile.dtype))) if tile in self.task.wild else ir.TRUE
-            )
-            return ir.select(is_finite, ir.cast(value, dtype), 0)
+            value = self.before_narrowing(tile, dtype)[_in_matrix(region, at)]
+            is_finite = ir.apply("abs", ir.cast(value, flow.wide(value.dtype))) <= tile.dtype.largest
+            return ir.select(is_finite, value, 0) if tile in self.task.wild and tile.dtype.is_float else value
 
         return ir.Region.whole(self.build.define(flow.tile(tile.name, region.extents[-2:], dtype, ir.SHARED), element))
+
+    def before_narrowing(self, tile: ir.Buffer, dtype: ir.DType) -> ir.Buffer:
+        """The wide tile that was only cast to give this one, if it is to be cast to the same type again."""
+        maker = self.makers.get(tile)
+        loads = ir.loads_in(maker.value) if maker and tile.dtype == dtype else []
+        if maker and len(loads) == 1 and maker.value is ir.cast(loads[0], dtype) and loads[0].indices == maker.indices:
+            source = loads[0].buffer
+            return source if source.dtype == flow.wide(dtype) and source.memory == ir.FRAGMENT else tile
+        return tile
 
     def multiply(
         self, node: Product, operand: ir.Region, a: ir.Region, b: ir.Region, flip_a: bool, flip_b: bool

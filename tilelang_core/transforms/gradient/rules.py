@@ -92,6 +92,8 @@ _PARTIALS: dict[str, _Partials] = {
     ),
 }
 """From the result and the operands, the derivative by each operand."""
+FROM_RESULT = frozenset({"exp", "exp2", "exp10", "tanh"})
+"""Their derivative needs only their result, which is dear to compute again."""
 _TIMES_RESULT = frozenset({("div", 1), ("fast_rcp", 0)})
 """These are also multiplied by the result, which comes first: the two factors of `log(1 / b)` would underflow."""
 _NEVER_VANISH = frozenset({"cast", "neg", "add", "sub", "mul", "fma", "max", "min"})
@@ -112,11 +114,23 @@ class _Gradient(NamedTuple):
         return ir.select(both(self.guard, is_sound), self.value, 0)
 
     def times(self, factor: ir.Expr) -> _Gradient:
+        (value, one), (other, two) = _split(self.value), _split(factor)
         if isinstance(factor, ir.Const) and math.isfinite(factor.value):
-            product = _neg(self.value) if factor.value == -1 else self.value * factor
-            return self._replace(value=self.value if factor.value == 1 else product)
+            return self._replace(value=_scaled(value, one * factor.value))
         live = both(self.live, ir.binary("ne", self.value, 0)) if self.may_vanish else self.live
-        return _Gradient(self.guard, self.value * factor, False, live)
+        return _Gradient(self.guard, _scaled(self.value * other, two), False, live)
+
+
+def _split(value: ir.Expr) -> tuple[ir.Expr, float]:
+    """Takes off a last constant factor, so that it can be joined with the next."""
+    match value:
+        case ir.Op("mul", (rest, ir.Const(number))) if 2**-10 < abs(number) < 2**10:
+            return rest, number
+    return value, 1
+
+
+def _scaled(value: ir.Expr, number: float) -> ir.Expr:
+    return value if number == 1 else _neg(value) if number == -1 else value * ir.Const(number, value.dtype)
 
 
 def _factored(conditions: list[ir.Expr]) -> tuple[ir.Expr, list[ir.Expr]]:

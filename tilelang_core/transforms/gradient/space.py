@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -22,12 +23,23 @@ class Reach(NamedTuple):
     own: Interval
 
 
+class State(NamedTuple):
+    """One of the author's buffers, as it is after the loop at some position in the launch's body."""
+
+    position: int
+    buffer: ir.Buffer
+
+
 class Space:
     def __init__(self, program: ir.Program, launch: ir.Launch) -> None:
         self.facts = Facts()
         self.extents: dict[ir.Var, ir.Expr] = {}
         self.bounds: dict[ir.Expr, ir.Expr] = {}
         """For the greatest of some values, which a tile holds: the expression of those values."""
+        self.states: dict[ir.Buffer, State] = {}
+        """By the `inner` tile of what such a loop carries."""
+        self.mirrored: dict[ir.Var, ir.Expr] = {}
+        """For an axis whose blocks the flow numbers from the other end: either number, from the other."""
         self.host = {*program.sizes, *(param for param in program.params if isinstance(param, ir.Var))}
         """The variables that are known before the launch."""
         for size in program.sizes:
@@ -36,6 +48,12 @@ class Space:
         self.blocks = {var: extent for var, extent in grid if extent is not ir.ONE}
         for var, extent in self.blocks.items():
             self.count(var, extent)
+
+    def with_blocks(self, blocks: dict[ir.Var, ir.Expr]) -> Space:
+        """For a launch with another grid, whose variables this one has counted."""
+        other = copy.copy(self)
+        other.blocks = blocks
+        return other
 
     def count(self, var: ir.Var, extent: ir.Expr) -> ir.Var:
         self.extents[var] = extent
@@ -173,16 +191,24 @@ class Space:
                 if len(term) != 1 or term[0] not in unused or factor != step * (ir.as_int(extent) or 0):
                     return False
                 step, extent = factor, unused.pop(term[0])
-            if not self._spans(extent, step, size):
+            if not self.spans(extent, step, size):
                 return False
         return all((ir.as_int(extent) or 0) > 0 for extent in unused.values())
 
-    def _spans(self, count: ir.Expr, step: int, size: ir.Expr) -> bool:
+    def spans(self, count: ir.Expr, step: int, size: ir.Expr) -> bool:
         """Whether `count * step >= size`."""
         if isinstance(count, ir.Const) and isinstance(size, ir.Const):
             return bool(count.value * step >= size.value)
-        while isinstance(count, ir.Op) and count.op == "cast" and count.dtype in (ir.INT32, ir.INT64):
-            count = count.args[0]
+        match count:
+            case ir.Op("cast", (inner,)) if count.dtype in (ir.INT32, ir.INT64):
+                return self.spans(inner, step, size)
+            case ir.Op("max", args) if any(self.spans(each, step, size) for each in args):
+                return True
+            case ir.Op("mul", (inner, ir.Const(times))) if times > 0 and self.spans(inner, step * int(times), size):
+                return True
+            case ir.Op("floordiv", (ir.Op("add", (inner, ir.Const(rest))), ir.Const(divisor))):
+                if rest == divisor - 1 and step % divisor == 0 and self.spans(inner, step // int(divisor), size):
+                    return True
         if isinstance(count, ir.Op) and count.op == "floordiv" and ir.as_int(count.args[1]) == step:
             return ir.as_int(self.facts.difference(count.args[0], size)) == step - 1
         return count is size
