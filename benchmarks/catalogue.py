@@ -8,9 +8,16 @@ import platform
 
 import torch
 
-from benchmarks import contest, kernels, models, plain
+from benchmarks import contest, kernels, models, plain, ranking, training
 
-GROUPS = {"table": plain.WORKS, "others": plain.OTHERS, "examples": kernels.WORKS, "models": models.WORKS}
+GROUPS = {
+    "table": plain.WORKS,
+    "others": plain.OTHERS,
+    "examples": kernels.WORKS,
+    "models": models.WORKS,
+    "training": training.WORKS,
+    "ranking": ranking.WORKS,
+}
 WORKS = {work.name: work for works in GROUPS.values() for work in works}
 
 

@@ -13,7 +13,7 @@ import torch
 
 import tilelang
 import tilelang.language as T
-from benchmarks import contest, document, kernels, plain, report, rivals
+from benchmarks import contest, document, kernels, plain, ranking, report, rivals, training
 from benchmarks.__main__ import isolated
 from benchmarks.work import tiles
 from tilelang_core.runtime import isolation
@@ -59,11 +59,14 @@ def idle_after(M, N, K, rows):
         kernels.mla(1, 8, 64),
         kernels.rms(4, 256),
         kernels.convolution_3x3(1, 8, 8, 16),
+        training.bias_gelu(32, 32, 64),
+        ranking.topk("routing", 4, 16, 2, tiles("bm threads", (4, 128))),
     ],
     ids=lambda work: work.name,
 )
 def test_a_row_is_measured_beside_its_rival(work, monkeypatch):
     monkeypatch.setattr(rivals, "compiled", functools.partial)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     result = contest.contest(dataclasses.replace(work, tiles=work.tiles[:1]), "cpu", rounds=1)
     assert result.failures == []
     assert result.speed() == result.ms[result.rival] / result.ms[contest.OURS]
