@@ -230,7 +230,9 @@ def test_copy_instruction_of_each_vector_size(trial, rng, instruction, width):
 
     kernel, x = trial.compile(main), small(rng, (20, width), limit=99)
     if any(2 * width % size == 0 for size in instruction.vector_bytes):
-        require(trial, kernel, instruction, "X" if instruction.source == "global" else "Y")
+        # A kernel without products has no producer, and so takes the same operation on another engine.
+        alike = [other for other in COPY_INSTRUCTIONS if other.vector is instruction.vector]
+        require(trial, kernel, instruction, "X" if instruction.source == "global" else "Y", alike)
     same(kernel(X=x)["Y"], padded(x, (0, 0), (24, width)))
 
 
