@@ -48,3 +48,19 @@ def test_only_a_real_conflict_is_converted(body):
     kernel, x = tilelang.compile(main, out_idx=-1, target="sim:sm_80"), torch.randn(SHAPE)
     assert torch.equal(kernel(x), x + (x.flip(1) if body is mirrored else x))
     assert any(remark.topic == "conversion" for remark in kernel.report) == (body is mirrored)
+
+
+def test_a_row_that_a_loop_broadcasts_is_held_by_all_who_read_it():
+    @T.prim_func
+    def main(X: T.Tensor((4, 16), "float32"), Y: T.Tensor((4, 16), "float32")):
+        with T.Kernel(1, threads=128):
+            rows, sums = T.alloc_fragment((4, 16), "float32"), T.alloc_fragment((4, 16), "float32")
+            T.copy(X, rows)
+            for k in T.unroll(15):
+                for i, j in T.Parallel(4, 16):
+                    sums[i, j] += rows[i, k] * j
+            T.copy(sums, Y)
+
+    kernel, x = tilelang.compile(main, out_idx=-1, target="sim:sm_80"), torch.randint(9, (4, 16)).float()
+    assert torch.equal(kernel(x), x[:, :15].sum(1, keepdim=True) * torch.arange(16))
+    assert not any(remark.topic == "conversion" for remark in kernel.report)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _LARGEST_TABLE = 1 << 22
 """More entries would slow compilation noticeably. Such an access is taken to be remote."""
+_MOST_SLOTS = 32
+"""Holding more of a fragment than a thread needs is worth so many registers."""
 
 
 class Touch(NamedTuple):
@@ -71,8 +73,12 @@ def _all_points(shape: tuple[int, ...]) -> tables.Table:
 
 def _plain_dims(loop: ir.Parallel, touch: Touch) -> list[int | None] | None:
     """The loop dimension that runs along each of the fragment's, when the indices are just the loop's variables."""
+    return _dims_along(loop, touch.indices, touch.fragment.shape)
+
+
+def _dims_along(loop: ir.Parallel, indices: tuple[ir.Expr, ...], shape: tuple[ir.Expr, ...]) -> list[int | None] | None:
     dims: list[int | None] = []
-    for index, extent in zip(touch.indices, touch.fragment.shape, strict=True):
+    for index, extent in zip(indices, shape, strict=True):
         dim = loop.vars.index(index) if index in loop.vars else None
         if dim is not None and loop.extents[dim] is extent:
             if dim in dims:
@@ -94,7 +100,19 @@ def fragment_layout(ctx: Context, loop: ir.Parallel, layout: Layout, team: Threa
     if not points:
         return None
     table = np.stack(points).reshape(len(points), layout.threads, -1)
-    return tables.fit(touch.fragment.dims, tables.distinct_slots(table))
+    return tables.fit(touch.fragment.dims, tables.distinct_slots(table)) or _with_whole_rows(loop, layout, touch)
+
+
+def _with_whole_rows(loop: ir.Parallel, layout: Layout, touch: Touch) -> Layout | None:
+    """For `f[i, k]` under `for i, j`, where `k` takes only some values: each thread holds all of its rows."""
+    *rows, column = touch.indices
+    dims = _dims_along(loop, tuple(rows), touch.fragment.shape[:-1])
+    if not rows or dims is None or touch.writes or touch.accumulates or not ir.vars_in(column).isdisjoint(loop.vars):
+        return None
+    held, length = layout.select(dims), touch.fragment.dims[-1]
+    if held.slots * length > _MOST_SLOTS:
+        return None
+    return Layout.registers(touch.fragment.dims, held.spec(THREAD), [(length, len(rows), 1), *held.spec(SLOT)])
 
 
 def loop_layout(ctx: Context, loop: ir.Parallel, touch: Touch, held: Layout) -> Layout | None:

@@ -37,6 +37,8 @@ class Transfer(Stmt):
     """If set, each aligned run of so many threads has a leader, and a copy of its own. Otherwise the team has one."""
     multicast: int = 0
     """A mask of ranks in the cluster, which all name the same source. The lowest may load it for all of them."""
+    eviction: str = ""
+    """As for a `Copy`."""
     instruction: str = field(default="", kw_only=True)
     """The name of its `CopyInstruction`. Without one, the leader copies element by element."""
 

@@ -198,6 +198,8 @@ class Copy(Stmt):
     multicast: int = 0
     """If set, a mask of ranks in the cluster. Those blocks all run this copy, and share out the work of filling
     `dst` in every one of them."""
+    eviction: str = field(default="", kw_only=True)
+    """A hint: the lines that it reads should be the `"first"` or the `"last"` to leave the cache."""
 
     def operands(self) -> Iterable[Access]:
         return Access(self.src, False), Access(self.dst, True)

@@ -10,6 +10,7 @@ from tilelang_core import ir
 from tilelang_core.ir import explicit
 from tilelang_core.language import barriers
 from tilelang_core.language.buffers import Buffer, Tile, region_of, shown
+from tilelang_core.language.copies import eviction
 from tilelang_core.language.diagnostics import invalid
 from tilelang_core.language.multicast import senders_source
 from tilelang_core.language.pairing import paired
@@ -17,7 +18,9 @@ from tilelang_core.language.trace import current, emit
 from tilelang_core.language.values import Value, expression
 
 
-def start_copy(src: Tile, dst: Tile, barrier: Tile | None, group: int = 0, multicast: int = 0) -> None:
+def start_copy(
+    src: Tile, dst: Tile, barrier: Tile | None, group: int = 0, multicast: int = 0, eviction_policy: str | None = None
+) -> None:
     """Records a `Transfer`: a load that reports to `barrier`, or a store."""
     trace = current()
     trace.require_collective("An asynchronous copy")
@@ -37,7 +40,7 @@ def start_copy(src: Tile, dst: Tile, barrier: Tile | None, group: int = 0, multi
 
     barriers.ordered_by_hand()
     channel, slot = (None, ir.ZERO) if barrier is None else barriers.barrier_slot(barrier)
-    emit(explicit.Transfer(source, destination, channel, slot, group, multicast))
+    emit(explicit.Transfer(source, destination, channel, slot, group, multicast, eviction(eviction_policy)))
 
 
 def _require_one_dtype(src: ir.Region, dst: ir.Region) -> None:
@@ -60,6 +63,40 @@ def start_fetch(src: Value, dst: Value, count: int, valid: ir.Expr) -> None:
     _require_one_dtype(source, destination)
     barriers.ordered_by_hand()
     emit(explicit.Fetch(source, destination, valid))
+
+
+@contextmanager
+def fetching() -> Iterator[None]:
+    """In a kernel that is ordered by hand, vector loops of the `with` block that only load a tile become `Fetch`es."""
+    trace = current()
+    trace.open()
+    yield
+    block = trace.close()
+    trace.splice(ir.rewrite(block, stmt=_as_fetches) if trace.kernel().by_hand else block)
+
+
+def _as_fetches(loop: ir.Stmt) -> ir.Block | None:
+    if not isinstance(loop, ir.For) or loop.kind != "vectorized" or not ir.as_int(loop.extent):
+        return None
+    fetches: list[ir.Stmt] = []
+    for store in loop.body:
+        if not isinstance(store, ir.Store) or not isinstance(store.value, ir.Load):
+            return None
+        src, dst = _vector(loop, store.value, ir.GLOBAL), _vector(loop, store.buffer[store.indices], ir.SHARED)
+        if src is None or dst is None:
+            return None
+        fetches.append(explicit.Fetch(src, dst, span=store.span))
+    return tuple(fetches)
+
+
+def _vector(loop: ir.For, element: ir.Load, memory: str) -> ir.Region | None:
+    """The neighbours in a row that `element` runs through."""
+    origin = ir.substitute(element.indices, {loop.var: ir.Const(0, loop.var.dtype)})
+    if element.buffer.memory != memory or not origin or element.indices != (*origin[:-1], origin[-1] + loop.var):
+        return None
+    if any(load.buffer.storage in ir.writes(loop.body) for load in ir.loads_in(origin)):
+        return None
+    return ir.Region(element.buffer, origin, (*[ir.ONE] * (len(origin) - 1), loop.extent))
 
 
 @contextmanager

@@ -53,7 +53,8 @@ def copy(
         dst: What is written.
         coalesced_width: A hint. No hint changes the result.
         disable_tma: A hint.
-        eviction_policy: A hint.
+        eviction_policy: A hint: what a load reads should leave the cache first (`"evict_first"`) or last
+            (`"evict_last"`).
         prefer_instruction: A hint.
         loop_layout: Which thread moves each element.
         annotations: More hints.
@@ -84,7 +85,11 @@ def copy(
         _load_part(pairing, loop_layout)
         return
     for source, destination in pairing.cases():
-        _copy(source, destination, loop_layout)
+        _copy(source, destination, loop_layout, eviction(eviction_policy))
+
+
+def eviction(policy: str | None) -> str:
+    return {"evict_first": "first", "evict_last": "last"}.get(policy or "", "")
 
 
 def _is_per_thread(*regions: ir.Region) -> bool:
@@ -126,7 +131,7 @@ def within_buffer(element: ir.Load) -> ir.Expr:
     return ir.all_of(tests)
 
 
-def _copy(source: ir.Region, destination: ir.Region, layout: Fragment | None) -> None:
+def _copy(source: ir.Region, destination: ir.Region, layout: Fragment | None, eviction: str = "") -> None:
     if _is_per_thread(source, destination):
         move(source, destination)
     elif layout is not None and layout.shape == tuple(map(ir.as_int, source.shape)):
@@ -134,7 +139,8 @@ def _copy(source: ir.Region, destination: ir.Region, layout: Fragment | None) ->
             for offsets in each_point(src.shape, layout=layout):
                 store(dst.buffer, dst.at(offsets), Value(ir.Load(src.buffer, src.at(offsets))))
     elif ir.is_constant(source.shape):
-        emit(ir.Copy(source, destination))  # If they overlap, each target knows best where to hold the source.
+        # If they overlap, each target knows best where to hold the source.
+        emit(ir.Copy(source, destination, eviction=eviction))
     else:
         for src, dst in safe_pieces(source, destination, per_thread=False):
             emit(ir.Copy(src, dst))

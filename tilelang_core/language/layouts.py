@@ -13,6 +13,8 @@ from tilelang_core.language.values import Scalar, Value, constant, index, plain
 if TYPE_CHECKING:
     from tilelang_core.language.buffers import Buffer
 
+_WIDTHS = (128, 64, 32)
+
 
 def _listed(result: Any) -> list[Any]:
     return list(result) if isinstance(result, list | tuple) else [result]
@@ -44,6 +46,12 @@ class Layout:
         places = dict(zip(self._indices, map(index, indices), strict=True))
         return [plain(each) for each in ir.substitute(self._physical, places)]
 
+    def expand(self, leading_shape: Scalar | Sequence[Scalar]) -> Layout:
+        """The layout of a stack of such tiles, one after another."""
+        leading = _listed(leading_shape)
+        rank = len(leading)
+        return Layout([*leading, *self.shape], lambda *at: [*at[:rank], *self.map_forward_index(at[rank:])])
+
     def position(self, indices: Sequence[ir.Expr]) -> ir.Expr:
         """The offset at which an element is stored."""
         physical = self.map_forward_index([Value(each) for each in indices])
@@ -51,10 +59,12 @@ class Layout:
 
 
 class SharedLayout:
-    """One of the stock arrangements of a shared tile. The compiler chooses its own, so this is only a hint."""
+    """One of the stock arrangements of a shared tile. It is only a hint, unless foreign code is given the tile."""
 
-    def __init__(self, swizzled: bool) -> None:
+    def __init__(self, swizzled: bool, widths: Sequence[int] = ()) -> None:
         self.swizzled = swizzled
+        self.widths = widths
+        """The bytes in a row of a swizzled panel: the first of these that divides the tile's rows."""
 
 
 class Fragment:
@@ -147,12 +157,23 @@ class Fragment:
 
 def make_swizzled_layout(buffer: Buffer, k_major: bool = True, allow_pad: bool = True) -> SharedLayout:
     """An arrangement of a shared tile that avoids bank conflicts."""
-    return SharedLayout(swizzled=True)
+    is_padded = not k_major and allow_pad and ir.as_dtype(buffer.dtype).bits == 8
+    return SharedLayout(True, () if is_padded else _WIDTHS)
 
 
 def make_bank_swizzled_layout(*shape: object, **details: object) -> SharedLayout:
-    """An arrangement of a shared tile that avoids bank conflicts. The compiler picks the swizzle's width."""
-    return SharedLayout(swizzled=True)
+    """An arrangement of a shared tile that avoids bank conflicts. Its panels are as wide as can be."""
+    return SharedLayout(True, _WIDTHS)
+
+
+def make_half_bank_swizzled_layout(*shape: object, **details: object) -> SharedLayout:
+    """An arrangement of a shared tile in swizzled panels of 64 bytes."""
+    return SharedLayout(True, (64,))
+
+
+def make_quarter_bank_swizzled_layout(*shape: object, **details: object) -> SharedLayout:
+    """An arrangement of a shared tile in swizzled panels of 32 bytes."""
+    return SharedLayout(True, (32,))
 
 
 def make_linear_layout(buffer: Buffer) -> SharedLayout:

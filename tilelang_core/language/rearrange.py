@@ -8,6 +8,10 @@ from collections.abc import Mapping
 from tilelang_core import ir
 from tilelang_core.errors import KernelError, UnsupportedError
 from tilelang_core.language.layouts import Layout, SharedLayout
+from tilelang_core.layout import algebra
+
+_PIECE = 16
+_SWIZZLED_ROWS = 8
 
 
 def rearranged(body: ir.Block, layouts: Mapping[ir.Buffer, Layout | SharedLayout]) -> ir.Block:
@@ -21,12 +25,37 @@ def rearranged(body: ir.Block, layouts: Mapping[ir.Buffer, Layout | SharedLayout
         if isinstance(layout, Layout):
             body = _apply(body, buffer, layout)
         elif layout.swizzled:
-            raise UnsupportedError(
-                f"The swizzled layout of {buffer.name} would be visible, and stock swizzles are only hints here.",
-                pointed[buffer].span if buffer in pointed else buffer.span,
-                "Spell the arrangement out with T.Layout(shape, function).",
-            )
+            stock = _swizzled(buffer, layout) if _is_seen_by_foreign_code_only(body, buffer) else None
+            if stock is None:
+                raise UnsupportedError(
+                    f"The swizzled layout of {buffer.name} would be visible. Only foreign code may see one, in a "
+                    "shared tile with no views, whose rows come in eights and fill whole panels.",
+                    pointed[buffer].span if buffer in pointed else buffer.span,
+                    "Spell the arrangement out with T.Layout(shape, function).",
+                )
+            body = ir.replace_buffers(body, {buffer: dataclasses.replace(buffer, layout=stock)})
     return body
+
+
+def _is_seen_by_foreign_code_only(body: ir.Block, tile: ir.Buffer) -> bool:
+    own = [stmt for stmt in ir.walk(body) if not (isinstance(stmt, ir.Call) and stmt.operation == ir.operations.EXTERN)]
+    is_pointed = any(isinstance(part, ir.Address) and part.buffer is tile for part in ir.parts(*own))
+    return not is_pointed and not any(buffer.base is tile for buffer in ir.buffers_in(body))
+
+
+def _swizzled(tile: ir.Buffer, layout: SharedLayout) -> algebra.Layout | None:
+    """Each matrix is cut into panels of all its rows. A 16-byte piece's number is XORed with that of its line."""
+    if tile.memory != ir.SHARED or tile.base or not ir.is_constant(tile.shape) or tile.dtype.bits not in (8, 16, 32):
+        return None
+    shape, size, last = tile.dims, tile.dtype.bytes, len(tile.shape) - 1
+    panel = next((width for width in layout.widths if shape[-1] * size % width == 0), None)
+    if panel is None or last < 1 or shape[-2] % _SWIZZLED_ROWS:
+        return None
+    width = panel // size
+    matrix = [(width, last, 1), (shape[-2], last - 1, 1), (shape[-1] // width, last, width)]
+    bits, base, shift = (count.bit_length() - 1 for count in (panel // _PIECE, _PIECE // size, _SWIZZLED_ROWS))
+    stack = [(shape[dim], dim, 1) for dim in reversed(range(last - 1))]
+    return algebra.Layout.memory(shape, [*matrix, *stack], algebra.Swizzle(bits, base, shift))
 
 
 def _apply(body: ir.Block, buffer: ir.Buffer, layout: Layout) -> ir.Block:

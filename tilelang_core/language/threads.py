@@ -10,6 +10,7 @@ from typing import Any
 
 from tilelang_core import ir
 from tilelang_core.ir import operations
+from tilelang_core.language.asynchronous import fetching
 from tilelang_core.language.buffers import Buffer, Slice, element_of, store
 from tilelang_core.language.diagnostics import invalid, require_one_of, unsupported
 from tilelang_core.language.dtypes import element_type
@@ -179,10 +180,11 @@ class comm_reducer:
 def attr(node: object, attr_key: str, value: object) -> Iterator[None]:
     """`with T.attr(reducer, "reduce_scope", ...)` chooses the reducer of `T.tvm_thread_allreduce`.
 
-    The key "async_scope" is a hint: the stores of its block are finished at once, which no wait can tell.
+    The key "async_scope" lets the vector loads of a kernel that is ordered by hand run ahead, as by `T.ptx_cp_async`.
     """
     if attr_key == "async_scope":
-        yield
+        with fetching():
+            yield
         return
     if attr_key != "reduce_scope" or not isinstance(node, comm_reducer):
         raise unsupported(f"T.attr with the key {attr_key!r} is not supported yet.", "Leave it out.")

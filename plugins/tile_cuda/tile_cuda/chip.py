@@ -11,10 +11,10 @@ from tile_cuda import (
     budgets,
     clock,
     cp_async,
-    float8_pairs,
     l2_prefetch,
     mma,
     multicast,
+    pairs,
     ping_pong,
     producer,
     ptx,
@@ -161,8 +161,8 @@ def _passes(arch: str) -> tuple[Pass, ...]:
         passes = (*passes, *_TMA_PASSES)
     if capability >= warp_reductions.SINCE:
         passes = (*passes, ("lower", warp_reductions.reduce_at_once))
-    if capability >= float8_pairs.SINCE:
-        passes = (*passes, ("lower", float8_pairs.convert_in_pairs))
+    if capability >= pairs.SINCE:
+        passes = (*passes, ("lower", pairs.convert_in_pairs))
     return (*passes, ("lower", shifts.hide_signs))
 
 

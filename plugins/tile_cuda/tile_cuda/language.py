@@ -39,13 +39,13 @@ def tma_copy(
         barrier: For a load, the barrier that it reports to.
         cluster_mask: The ranks of blocks that all make this load, from one source. One of them reads it for all.
         leader_scope_threads: Each run of so many threads makes a copy of its own.
-        eviction_policy: A hint.
+        eviction_policy: As for `T.copy`.
         annotations: More hints.
     """
     group = constant(leader_scope_threads or 0, "leader_scope_threads")
     if group < 0 or group % _WARP:
         raise invalid(f"leader_scope_threads is {group}, which is not whole warps.", "Use a multiple of 32.")
-    dialect.start_copy(src, dst, barrier, group, constant(cluster_mask or 0, "cluster_mask"))
+    dialect.start_copy(src, dst, barrier, group, constant(cluster_mask or 0, "cluster_mask"), eviction_policy)
     if barrier is None:
         tma_store_arrive()
 

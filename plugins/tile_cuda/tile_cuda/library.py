@@ -110,10 +110,18 @@ FOREIGN_HEADERS = """
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
+#ifdef CUTLASS_HOST_DEVICE  // Source that uses CUTLASS expects its types.
+#include <cutlass/numeric_types.h>
+using half_t = cutlass::half_t;
+using bfloat16_t = cutlass::bfloat16_t;
+using fp8_e4_t = cutlass::float_e4m3_t;
+using fp8_e5_t = cutlass::float_e5m2_t;
+#else
 using half_t = __half;
 using bfloat16_t = __nv_bfloat16;
 using fp8_e4_t = __nv_fp8_e4m3;
 using fp8_e5_t = __nv_fp8_e5m2;
+#endif
 using int8_t = signed char;
 using int16_t = short;
 using int32_t = int;

@@ -6,7 +6,20 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
-from tile_cuda import accumulators, arithmetic, clamps, library, negations, ptx, shifts, tcgen05, tensor_memory, wgmma
+from tile_cuda import (
+    accumulators,
+    arithmetic,
+    clamps,
+    halves,
+    library,
+    negations,
+    offsets,
+    ptx,
+    shifts,
+    tcgen05,
+    tensor_memory,
+    wgmma,
+)
 from tile_cuda.architectures import capability_of
 from tilelang_core import ir
 from tilelang_core.emit import Code, Precedence, Printer
@@ -68,6 +81,19 @@ class _CudaPrinter(Printer):
         self.capability = capability
         self.require(ptx.SHARED_ADDRESS)
 
+    def function(self, kernel: ir.Kernel) -> Iterator[str]:
+        self.counters = offsets.unrolled_counters(kernel.body)
+        self.arrays_of_words = halves.arrays_of_words(kernel.body)
+        return super().function(kernel)
+
+    def element(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> str:
+        text = super().element(buffer, indices)
+        if buffer.memory == ir.SHARED and indices and (terms := offsets.of_swizzled(indices[0], self.counters)):
+            self.require(offsets.FROM)
+            array = text.removesuffix(f"[{self.expr(indices[0])}]")
+            return f"tl_from({array}, {self.expr(terms[0])})[{self.expr(terms[1])}]"
+        return text
+
     def conversions(self, dtype: ir.DType) -> str:
         return library.conversions(dtype, self.capability) or super().conversions(dtype)
 
@@ -118,6 +144,9 @@ class _CudaPrinter(Printer):
         return self.operand(operand, Precedence.COMPARISON)
 
     def cast(self, source: ir.Expr, dtype: ir.DType) -> Code:
+        if isinstance(source, ir.Load) and source.buffer in self.arrays_of_words:
+            self.require(halves.WIDEN)
+            return Code(f"tl_widen_at({self.name(source.buffer)}, {self.expr(source.indices[0])})")
         if negations.must_hide_source(source, dtype):
             self.require(negations.HIDDEN)
             return self.narrowed(Code(f"tl_hidden({self.expr(source)})"), dtype)
@@ -383,6 +412,8 @@ class _CudaPrinter(Printer):
 
     def foreign_call(self, call: ir.Call) -> str:
         """The author's CUDA knows narrow floats by their names in the toolkit's headers."""
+        if "cutlass::" in self.kernel.prelude:
+            self.require("#include <cutlass/cutlass.h>")
         self.require(library.FOREIGN_HEADERS, portable.BITS_AS)
 
         def argument(arg: ir.Expr | str) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from tilelang_core import ir
-from tilelang_core.layout import Layout, Swizzle
+from tilelang_core.layout import ADDRESS, Layout, Swizzle
 from tilelang_core.lowering import Context
 
 SWIZZLED_ROWS = 8
@@ -48,6 +48,20 @@ def panel_bytes(ctx: Context, tile: ir.Buffer) -> int:
     """The length of a swizzled row; 0 for a plain tile."""
     layout = tile.storage.layout
     return _PIECE_BYTES << layout.swizzle.bits if layout and layout.swizzle else 0
+
+
+def to_next_panel(ctx: Context, tile: ir.Buffer) -> int:
+    """The bytes from a swizzled panel to the one beside it. A stock swizzle keeps each matrix of a stack together."""
+    panel = panel_bytes(ctx, tile)
+    elements = step(tile, len(tile.dims) - 1, panel // tile.dtype.bytes)
+    return elements * tile.dtype.bytes or math.prod(tile.dims[:-1]) * panel
+
+
+def step(tile: ir.Buffer, dim: int, stride: int) -> int:
+    """How many elements apart two are in memory, if their indices along `dim` differ by `stride`; 0 if no two do."""
+    digits = (each for each in tile.storage.held.on(ADDRESS) if each.dim == dim)
+    found = (each.step * stride // each.stride for each in digits if each.stride <= stride < each.stride * each.extent)
+    return next(found, 0)
 
 
 def _log2(power: int) -> int:

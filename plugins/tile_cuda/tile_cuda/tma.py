@@ -29,6 +29,8 @@ _UNIT_BYTES = 16
 """A tensor's address and strides, and the start and length of a box's rows, are multiples of this."""
 BOX_ALIGNMENT = 128
 """Of a box in shared memory. A swizzled one must also start where its pattern does."""
+_POLICIES = {"first": 0x12F0 << 48, "last": 0x14F0 << 48}
+"""What `createpolicy.fractional` gives for all of the lines."""
 
 _PREFETCH_DESCRIPTOR = ptx.operation(
     "prefetch_descriptor", "const tl_tensor_map& map", ptx.asm("prefetch.tensormap [%0];", (), ['"l"(&map)'])
@@ -58,7 +60,7 @@ def _store(rank: int) -> ir.Operation:
 
 
 @functools.cache
-def _load(rank: int, mask: int, cluster: int, space: str = "cluster") -> ir.Operation:
+def _load(rank: int, mask: int, cluster: int, space: str = "cluster", eviction: str = "") -> ir.Operation:
     """With a `mask` and a `cluster`, it takes one more argument, `turn`, which picks the block that sends the box."""
     corner, corner_inputs = _coordinates(rank)
     name = f"tma_load_{rank}d"
@@ -66,6 +68,10 @@ def _load(rank: int, mask: int, cluster: int, space: str = "cluster") -> ir.Oper
     opcode = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
     operands = f"[%0], [%1, {ptx.operands(3, rank)}], [%2]"
     inputs = ['"r"(tl_shared(tile))', '"l"(&map)', '"r"(tl_shared(barrier))', *corner_inputs]
+    if eviction and not mask:
+        text = f"{opcode}.L2::cache_hint {operands}, %{len(inputs)};"
+        hinted = ptx.asm(text, (), [*inputs, f'"l"({_POLICIES[eviction]:#x}ull)'])
+        return ptx.operation(f"{name}_evict_{eviction}", parameters, hinted)
     if not mask:
         return ptx.operation(name, parameters, ptx.asm(f"{opcode} {operands};", (), inputs))
     text = f"{opcode}.multicast::cluster {operands}, %{len(inputs)};"
@@ -92,7 +98,8 @@ def _box(ctx: Context, tile: ir.Region) -> list[int] | None:
     box = list(ir.as_ints(tile.shape))
     if panel_bytes:
         box[-1] = panel_bytes // element_bytes
-    if ctx.launch.by_hand or not tile.is_whole:
+    is_authors = panel_bytes and tile.buffer.storage.layout != tiles.swizzled(tile.buffer.storage)
+    if ctx.launch.by_hand or not tile.is_whole or is_authors:
         return _box_of_slice(ctx, tile, box)
     if max(box[1:], default=0) > _LONGEST_SIDE:
         return None
@@ -120,8 +127,8 @@ def _box_of_slice(ctx: Context, tile: ir.Region, box: list[int]) -> list[int] | 
         return None
 
     # From the innermost axis outwards, a box stays dense for as long as it takes all that there is.
-    row = box[-1] if is_swizzled else buffer.dims[-1]
-    steps = [math.prod(buffer.dims[axis + 1 : -1]) * row for axis in tile.axes[:-1]] + [1]
+    outer = tile.axes[:-1]
+    steps = [*(tiles.step(buffer, axis, 1) if is_swizzled else math.prod(buffer.dims[axis + 1 :]) for axis in outer), 1]
     size = 1
     for position in reversed(range(len(box))):
         whole = box[position]
@@ -258,7 +265,7 @@ def _expand_load(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Itera
         if copy.multicast and sharing:
             # The blocks alternate from box to box and from slot to slot, so that each sends about half.
             args = (*args, signal.slot + number)
-        yield ir.Call(_load(len(corner), copy.multicast, sharing, space), args, engine=copy.engine)
+        yield ir.Call(_load(len(corner), copy.multicast, sharing, space, copy.eviction), args, engine=copy.engine)
 
 
 def _expand_store(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[ir.Stmt]:

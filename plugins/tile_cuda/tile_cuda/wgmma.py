@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 
 from tile_cuda import mma, ptx, tiles
 from tilelang_core import ir
@@ -133,7 +132,7 @@ def describe(ctx: Context, descriptor: ir.Var, part: ir.Region, k_major: bool) -
     tile = part.buffer
     panel = tiles.panel_bytes(ctx, tile)
     # The hardware steps to the next panel only along M or N: one instruction's K never leaves a panel.
-    to_next_panel = 16 if k_major else math.prod(tile.dims[:-1]) * panel
+    to_next_panel = 16 if k_major else tiles.to_next_panel(ctx, tile)
     to_next_rows = tiles.SWIZZLED_ROWS * panel
     sizes = ir.as_exprs([to_next_panel, to_next_rows, panel])
     # Given apart, the offset costs one addition, where in the address it would go through the whole encoding.

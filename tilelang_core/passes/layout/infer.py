@@ -64,6 +64,12 @@ class _Site:
     def fragments(self) -> list[ir.Buffer]:
         return list(dict.fromkeys(touch.fragment for touch in self.touches))
 
+    @property
+    def broadcast(self) -> set[ir.Buffer]:
+        """The fragments that are as large as the loop, although several of its iterations read one element."""
+        reads = (touch for touch in self.touches if not touch.writes and math.prod(touch.fragment.dims) == self.size)
+        return {touch.fragment for touch in reads if not ir.vars_in(touch.indices) >= set(self.loop.vars)}
+
 
 class _Inference:
     """One attempt to lay out a body from some seeds. No decision is taken back."""
@@ -106,7 +112,8 @@ class _Inference:
             mapping = site.loop.thread_map
             if mapping and (layout := ownership.user_layout(mapping, ir.as_ints(site.loop.extents), site.team)):
                 self.set_loop(site, layout)
-        for site in self.sites:
+        # A loop cannot follow the layout of a fragment that it broadcasts, so it chooses first.
+        for site in sorted(self.sites, key=lambda site: (-site.size, not site.broadcast)):
             self.propagate()
             if site.layout is None:
                 self.choose_for_loop(site)
@@ -225,7 +232,7 @@ class _Inference:
     def connected(self, site: _Site) -> list[_Site]:
         """`site`, and the loops without a layout that fragments connect to it."""
         found = [site]
-        seen: set[ir.Buffer] = set()
+        seen = site.broadcast
         for member in found:  # It grows as we go.
             for fragment in member.fragments:
                 if fragment not in seen:

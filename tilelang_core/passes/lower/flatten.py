@@ -143,6 +143,10 @@ class _Flattener:
         match stmt:
             case ir.Step(body):
                 return self.block(body, facts)
+            case ir.Team(first, count) if self.ctx.launch.by_hand:
+                # A role's condition may name its warps by now, and its indices still name threads.
+                thread = self.ctx.launch.thread
+                facts = on_chip.assuming(facts, ir.all_of([thread >= first, thread < first + count]))
             case ir.If(condition, then, otherwise):
                 test = self.unproven(condition, facts)
                 return ir.when(

@@ -66,7 +66,8 @@ def _on_engine(ctx: Context, transfer: explicit.Transfer, instruction: CopyInstr
 
     def start(multicast: int) -> ir.Block:
         assert instruction.expand is not None
-        copy = ir.Copy(transfer.src, transfer.dst, instruction.name, multicast=multicast, engine=transfer.engine)
+        ends = transfer.src, transfer.dst
+        copy = ir.Copy(*ends, instruction.name, multicast=multicast, eviction=transfer.eviction, engine=transfer.engine)
         return tuple(instruction.expand(ctx, copy, channel and ir.Signal(channel, slot=transfer.slot)))
 
     if channel is None:

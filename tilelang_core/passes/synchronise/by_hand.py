@@ -63,6 +63,10 @@ def _may_tell_others(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Signal | ir.Barrier | ir.TeamBarrier | ir.ClusterBarrier)
 
 
+def _is_foreign(stmt: ir.Stmt | None) -> bool:
+    return isinstance(stmt, ir.Call) and stmt.operation == ir.operations.EXTERN
+
+
 def _splits_team(stmt: ir.Stmt) -> bool:
     return any(isinstance(inner, ir.Team) for block in ir.blocks_of(stmt) for inner in block)
 
@@ -103,13 +107,21 @@ class _RoleSynchroniser(Synchroniser):
                 return self.loop_of_fetches(stmt, state, team)
         steps = ()
         if any(map(_may_tell_others, ir.walk([stmt]) if isinstance(stmt, ir.Parallel) else [stmt])):
-            steps, state = hazards.finish(state)
+            steps, state = self.finish_before(stmt, state)
         if isinstance(stmt, ir.Signal):
             return (*steps, stmt), state
         if isinstance(stmt, ir.ClusterBarrier):
             return (*steps, stmt), hazards.after([ir.Barrier()] if stmt.arrives and stmt.waits else [], state)
         statements, state = super().statement(stmt, state, team)
         return (*steps, *statements), state
+
+    def finish_before(self, stmt: ir.Stmt, state: State) -> Ordered:
+        """Between two calls of foreign code, the fences are the author's to place."""
+        if not all(map(_is_foreign, filter(_may_tell_others, ir.walk([stmt])))):
+            return self.hazards.finish(state)
+        own = {access: progress for access, progress in state.items() if not _is_foreign(access.stmt)}
+        steps, _ = self.hazards.finish(own)
+        return steps, self.hazards.after(steps, state)
 
     def loop_of_fetches(self, loop: ir.Stmt, state: State, team: Threads) -> Ordered:
         accesses = self.accesses(loop, team)
@@ -140,7 +152,7 @@ class _RoleSynchroniser(Synchroniser):
         # One thread may go on to speak for all, and each can finish only its own work.
         steps: ir.Block = ()
         if any(map(_may_tell_others, ir.walk([stmt]))):
-            steps, state = self.hazards.finish(state)
+            steps, state = self.finish_before(stmt, state)
         of_roles: State = {}
         if splits_team and explicit.shakes_hands([stmt]):
             of_roles = {access: progress for access, progress in state.items() if access.role}

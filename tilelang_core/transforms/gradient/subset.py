@@ -21,7 +21,7 @@ _FIELDS: dict[type, str] = {
     ir.If: "condition then otherwise",
     ir.For: "var extent body kind stages unroll",
     ir.Parallel: "vars extents body thread_map",
-    ir.Copy: "src dst",
+    ir.Copy: "src dst eviction",
     ir.Fill: "dst value",
     ir.Gemm: "a b c transpose_a transpose_b clear policy may_truncate",
     ir.Reduce: "src dst axis op clear absolute propagate_nan",

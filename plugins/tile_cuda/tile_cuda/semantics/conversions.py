@@ -16,9 +16,13 @@ def _to_float8_pair(instruction: Instruction, low: Any, high: Any) -> Any:
     return both.astype(dtype.numpy).view("<u2")[:, 0]
 
 
-def _from_float8_pair(instruction: Instruction, low: Any, high: Any) -> Any:
+def _to_halves(instruction: Instruction, low: Any, high: Any) -> Any:
     both = np.stack([low, high], axis=1).astype(np.float32)
     return both.astype(ir.as_dtype(instruction.fields[0]).numpy).view("<u4")[:, 0]
 
 
-MEANINGS = {"tl_to_(e4m3|e5m2)x2": _to_float8_pair, "tl_(?:e4m3|e5m2)x2_to_(b?float16)": _from_float8_pair}
+MEANINGS = {
+    "tl_to_(e4m3|e5m2)x2": _to_float8_pair,
+    "tl_(?:e4m3|e5m2)x2_to_(b?float16)": _to_halves,
+    "tl_to_(b?float16)x2": _to_halves,
+}

@@ -130,7 +130,7 @@ def _elect(instruction: Instruction) -> Any:
 
 MEANINGS: dict[str, Any] = {
     "cp_async_(4|8|16)(?:_if)?": _cp_async,
-    r"tma_load_(\d)d": _tma_load,
+    r"tma_load_(\d)d(?:_evict_first|_evict_last)?": _tma_load,
     r"tma_load_(\d)d_for_(both|\d+)": _tma_multicast,
     r"tma_load_(\d)d_to_(\d+)": _tma_to_blocks,
     r"tma_store_(\d)d": _tma_store,

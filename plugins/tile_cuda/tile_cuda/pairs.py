@@ -1,4 +1,4 @@
-"""Converts to and from float8 two at a time, as the instructions do. Singly, half idles and the results need packing.
+"""Converts narrow floats two at a time, as the instructions do. Singly, half idles and the results need packing.
 
 It runs on lowered code:
 
@@ -13,13 +13,20 @@ from tilelang_core import ir
 from tilelang_core.lowering import Context
 
 SINCE = 89
-"""The first compute capability with the instruction."""
+"""The first compute capability with all of the instructions."""
 
 
 def _operation(kind: str) -> ir.Operation:
     convert = f'asm("cvt.rn.satfinite.{kind}x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(low), "f"(high));'
     body = ("unsigned short bits;", convert, "return bits;")
     return ptx.operation(f"tl_to_{kind}x2", "float low, float high", *body, result="unsigned short", pure=True)
+
+
+def _to_halves(dtype: ir.DType) -> ir.Operation:
+    kind = "f16" if dtype == ir.FLOAT16 else "bf16"
+    convert = f'asm("cvt.rn.{kind}x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));'
+    body = ("unsigned bits;", convert, "return bits;")
+    return ptx.operation(f"tl_to_{dtype}x2", "float low, float high", *body, result="unsigned", pure=True)
 
 
 def _widening(narrow: ir.DType, wide: ir.DType) -> ir.Operation:
@@ -39,6 +46,7 @@ def _widening(narrow: ir.DType, wide: ir.DType) -> ir.Operation:
 _KINDS = {ir.FLOAT8_E4M3: "e4m3", ir.FLOAT8_E5M2: "e5m2"}
 _OPERATIONS = {(ir.FLOAT32, narrow): _operation(kind) for narrow, kind in _KINDS.items()}
 _OPERATIONS |= {(narrow, wide): _widening(narrow, wide) for narrow in _KINDS for wide in (ir.FLOAT16, ir.BFLOAT16)}
+_OPERATIONS |= {(ir.FLOAT32, half): _to_halves(half) for half in (ir.FLOAT16, ir.BFLOAT16)}
 """By the types from and to which they convert."""
 
 
@@ -57,7 +65,7 @@ def convert_in_pairs(ctx: Context, body: ir.Block) -> ir.Block:
 
 
 def _unconverted(stmt: ir.Stmt) -> ir.Expr | None:
-    """What a statement converts to or from float8, and stores in a thread's own array."""
+    """What a statement converts to or from a narrow float, and stores in a thread's own array."""
     match stmt:
         case ir.Store(buffer, (_,), ir.Op("cast", (source,))) if buffer.storage.memory == ir.LOCAL:
             is_widened = isinstance(source, ir.Op) and source.op == "cast" and source.dtype == ir.FLOAT32

@@ -1,0 +1,121 @@
+"""Ways of writing that published Hopper kernels use get the code that their authors count on."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+
+import tilelang
+import tilelang.language as T
+from tilelang import layout
+from tilelang_core.errors import UnsupportedError
+
+
+def test_a_producers_vector_loads_run_ahead_with_no_way_round():
+    @T.prim_func
+    def main(X: T.Tensor((16, 64), "float16"), Y: T.Tensor((16, 64), "float16")):
+        with T.Kernel(1, threads=256):
+            tile, full = T.alloc_shared((16, 64), "float16"), T.alloc_barrier(128)
+            tx = T.get_thread_binding()
+            if tx >= 128:
+                row, left = (tx - 128) // 8, tx % 8 * 8
+                with T.attr("default", "async_scope", 1):
+                    for v in T.vectorized(8):
+                        tile[row, left + v] = X[15 - row, left + v]
+                T.cp_async_barrier_noinc(full)
+            else:
+                T.barrier_wait(full, 0)
+                T.copy(tile, Y)
+
+    kernel, x = tilelang.compile(main, out_idx=1, target="host:sm_90a"), torch.randn(16, 64).half()
+    assert torch.equal(kernel(x), x.flip(0))
+    producer = kernel.get_kernel_source().partition("__global__")[2].partition("tl_arrive_after_copies")[0]
+    assert "cp_async_16(" in producer and "else" not in producer
+
+
+@pytest.mark.parametrize("target", ["sim:sm_90a", "host:sm_90a"])
+def test_a_load_takes_its_eviction_policy(target):
+    @T.prim_func
+    def main(X: T.Tensor((8, 64), "float16"), Y: T.Tensor((8, 64), "float16")):
+        with T.Kernel(1, threads=32):
+            tile, full = T.alloc_shared((8, 64), "float16"), T.alloc_barrier(32)
+            T.tma_copy(X, tile, barrier=full, eviction_policy="evict_first")
+            T.barrier_arrive(full)
+            T.barrier_wait(full, 0)
+            T.copy(tile, Y)
+
+    kernel, x = tilelang.compile(main, out_idx=1, target=target), torch.randn(8, 64).half()
+    assert torch.equal(kernel(x), x)
+    assert "tma_load_2d_evict_first(" in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize(
+    ("swizzle", "width"),
+    [
+        (layout.make_swizzled_layout, 64),
+        (layout.make_half_bank_swizzled_layout, 32),
+        (layout.make_quarter_bank_swizzled_layout, 16),
+    ],
+)
+def test_foreign_code_tma_and_products_agree_on_a_stock_swizzle(swizzle, width):
+    source = """TL_DEVICE void dump(half_t* to, half_t* tile) {
+      for (int i = threadIdx.x; i < 4096; i += 128) to[i] = tile[i];
+    }"""
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, 16), "float16"),
+        B: T.Tensor((2, 16, 128), "float16"),
+        C: T.Tensor((64, 128), "float32"),
+        Raw: T.Tensor((4096,), "float16"),
+    ):
+        with T.Kernel(1, threads=128, prelude=source):
+            a, b = T.alloc_shared((64, 16), "float16"), T.alloc_shared((2, 16, 128), "float16")
+            c, full = T.alloc_fragment((64, 128), "float32"), T.alloc_barrier(128)
+            T.annotate_layout({b: swizzle(b)})
+            T.tma_copy(A, a, barrier=full)
+            T.tma_copy(B, b, barrier=full)
+            T.barrier_arrive(full)
+            T.barrier_wait(full, 0)
+            T.gemm(a, b[1, :, :], c)
+            T.copy(c, C)
+            T.call_extern("handle", "dump", T.address_of(Raw[0]), T.access_ptr(b[0, 0, 0], "r"))
+
+    a, b = torch.randint(-3, 4, (64, 16)).half(), torch.randint(-99, 99, (2, 16, 128)).half()
+    kernel = tilelang.compile(main, out_idx=[2, 3], target="host:sm_90a")
+    c, raw = kernel(a, b)
+    assert torch.equal(c, a.float() @ b[1].float())
+    at = torch.arange(4096)
+    panels = b.reshape(2, 16, -1, width).transpose(1, 2).flatten()
+    assert torch.equal(raw[at ^ (at // 64 % (width // 8) * 8)], panels)
+    used = {remark.instruction for remark in kernel.report}
+    assert {"tma.load", "wgmma.k16.f32.f16.f16"} <= used and "loads and stores" not in used
+
+
+def test_a_tile_that_no_stock_swizzle_fits_is_refused():
+    with pytest.raises(UnsupportedError, match="would be visible"):
+
+        @T.prim_func
+        def main():
+            with T.Kernel(1):
+                tile = T.alloc_shared((8, 24), "float16")
+                T.annotate_layout({tile: layout.make_swizzled_layout(tile)})
+                T.call_extern("handle", "use", T.address_of(tile[0, 0]))
+
+
+@pytest.mark.slow
+def test_foreign_code_that_uses_cutlass_gets_its_types(monkeypatch):
+    monkeypatch.setenv("CUTLASS_PATH", str(Path(importlib.util.find_spec("tvm").origin).parent / "3rdparty/cutlass"))
+
+    @T.prim_func
+    def main(X: T.Tensor((1,), "float16")):
+        with T.Kernel(1, threads=1, prelude="TL_DEVICE cutlass::half_t twice(cutlass::half_t x) { return x + x; }"):
+            X[0] = T.call_extern("float16", "twice", X[0])
+
+    assert tilelang.compile(main, target="sm_90a").binary
+
+
+def test_a_layout_expands_to_a_stack():
+    stack = T.Layout((4, 8), lambda i, j: (j, i)).expand(3)
+    assert (stack.get_output_shape(), stack.map_forward_index([2, 1, 5])) == ([3, 8, 4], [2, 5, 1])

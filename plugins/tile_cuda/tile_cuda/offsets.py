@@ -1,0 +1,46 @@
+"""Keeps apart the part of an index that unrolling makes a constant, so that it goes into the instruction.
+
+Beside a swizzle, NVRTC merges it with the thread's part by bitwise OR. Each access then has an address of its own, and
+the addresses of a whole fragment are computed ahead of the main loop, and spilled:
+
+    tile[(row + slot * 8) * 64 + (a ^ b)]      ->      tl_from(tile, row * 64 + (a ^ b))[slot * 8 * 64]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Set
+
+from tilelang_core import ir
+
+FROM = """
+template <class T> TL_FUNCTION T* tl_from(T* tile, int index) {
+  int bytes = index * sizeof(T);
+  asm("" : "+r"(bytes));
+  return (T*)((char*)tile + bytes);
+}"""
+
+
+def unrolled_counters(body: ir.Block) -> set[ir.Var]:
+    return {stmt.var for stmt in ir.walk(body) if isinstance(stmt, ir.For) and stmt.kind == "unrolled"}
+
+
+def of_swizzled(index: ir.Expr, counters: Set[ir.Var]) -> tuple[ir.Expr, ir.Expr] | None:
+    """The thread's part of an index and the constant part, if it is swizzled and has both."""
+    varying, fixed = _split(index, counters)
+    is_swizzled = any(isinstance(part, ir.Op) and part.op == "bitxor" for part in ir.parts(varying))
+    return (varying, fixed) if is_swizzled and ir.vars_in(fixed) else None
+
+
+def _split(index: ir.Expr, counters: Set[ir.Var]) -> tuple[ir.Expr, ir.Expr]:
+    """Two terms whose sum is `index`. The second depends on `counters` alone."""
+    zero = ir.Const(0, index.dtype)
+    if ir.vars_in(index) <= counters and not ir.loads_in(index):
+        return zero, index
+    match index:
+        case ir.Op("add" | "sub" as op, (left, right)) if index.dtype == ir.INT32:
+            (a, b), (c, d) = _split(left, counters), _split(right, counters)
+            return ir.binary(op, a, c), ir.binary(op, b, d)
+        case ir.Op("mul", (factor, ir.Const() as scale)) if index.dtype == ir.INT32:
+            varying, fixed = _split(factor, counters)
+            return varying * scale, fixed * scale
+    return index, zero
