@@ -23,6 +23,13 @@ def gemm(size: int) -> Case:
     return f"GEMM {size}³", lambda: kernel(a, b), lambda: torch.matmul(a, b)
 
 
+def one_row(size: int, b_is_nk: bool) -> Case:
+    a, b = torch.randn(1, size), torch.randn(size, size)
+    kernel = plain_kernels.gemm(1, size, size, "float32", "float32", b_is_nk, bm=1, bn=256, bk=128)
+    right = b.T if b_is_nk else b
+    return f"GEMM 1×{size}×{size}{', B as N×K' * b_is_nk}", lambda: kernel(a, b), lambda: torch.matmul(a, right)
+
+
 def add_layer_norm(rows: int, columns: int) -> Case:
     x, residual, (gain, bias) = torch.randn(rows, columns), torch.randn(rows, columns), torch.randn(2, columns)
     kernel = plain_kernels.add_layer_norm(rows, columns, "float32")
@@ -50,6 +57,9 @@ def attention(heads: int, length: int, dim: int, causal: bool) -> Case:
 
 def cases() -> Iterator[Case]:
     yield gemm(1024)
+    for size in (1024, 4096):
+        yield one_row(size, b_is_nk=False)
+        yield one_row(size, b_is_nk=True)
     for shape in ((1024, 1024), (4096, 4096)):
         yield add_layer_norm(*shape)
         yield softmax(*shape)

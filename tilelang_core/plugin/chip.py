@@ -130,6 +130,8 @@ class Lanes(Model):
     """The threads in a warp. A program's own warps have 32 on every chip."""
     sequential: bool = False
     """A block is one hardware thread, which does the work of the program's threads in turn."""
+    prefetch: ir.Operation | None = None
+    """If `sequential`: `(address)` starts to fetch that line of 64 bytes into the core's cache."""
     progress: Literal["threads", "warps", "none"] = "warps"
     """What is sure to run while a thread polls memory: every other thread, only other warps, or nothing."""
     max_threads: PositiveInt = 1024

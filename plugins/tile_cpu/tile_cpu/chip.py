@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from tile_cpu import matrices
+from tile_cpu import matrices, transposes
 from tile_cpu.architectures import ARCHITECTURES
-from tile_cpu.runtime import PAUSE
+from tile_cpu.runtime import PAUSE, PREFETCH
 from tilelang_core import ir
 from tilelang_core.lowering import Context
 from tilelang_core.plugin import Chip, Engine, Lanes, Memory
@@ -19,13 +19,13 @@ def describe(arch: str) -> Chip:
     return Chip(
         name=arch,
         # No access needs its address aligned, so every call takes the same variant.
-        lanes=Lanes(width=32, sequential=True, progress="threads", barriers=16, vector_bytes=1),
+        lanes=Lanes(width=32, sequential=True, prefetch=PREFETCH, progress="threads", barriers=16, vector_bytes=1),
         memories=(Memory(name=ir.SHARED, capacity=64 << 20, alignment=64),),
         engines=(Engine(name="core"),),
         matrix_instructions=matrices.instructions(ARCHITECTURES[arch]),
         dtypes=frozenset(ir.DTYPES),
         operations=frozenset(operation.name for operation in operations - {ir.operations.EXTERN}),
-        passes=(("place", _pause_when_polling),),
+        passes=(("place", _pause_when_polling), ("schedule", transposes.in_blocks)),
     )
 
 

@@ -12,6 +12,14 @@ HEADER = ("next_block", "next_worker", "failure", "arrivals", "x", "y", "z", "ch
 """Adjacent 64-bit fields. `failure` points to the message of the first assertion that failed."""
 
 PAUSE = ir.Operation("pause")
+PREFETCH = ir.Operation(
+    "fetch_ahead",
+    definition="""\
+define void @fetch_ahead(ptr %line) {
+  call void @llvm.prefetch.p0(ptr %line, i32 0, i32 2, i32 1)  ; data to read, as far as the second level
+  ret void
+}""",
+)
 WAITS = "; Blocks wait for one another in "
 """Starts the line that names a kernel whose blocks must run at once."""
 

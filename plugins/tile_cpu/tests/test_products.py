@@ -1,0 +1,75 @@
+"""A gemm may read an operand where its copy would, fetch ahead, and transpose in blocks. None changes a result."""
+
+import numpy as np
+import pytest
+
+import tilelang
+import tilelang.language as T
+from examples.plain_kernels import gemm
+
+TARGETS = ["cpu", "sim:avx2"]
+
+
+def whole_numbers(*shape, dtype="float32"):
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("b_is_nk", [False, True])
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "float32"), (3, "float16"), (14, "float32")])
+def test_ragged_products_of_few_and_many_rows(rows, dtype, b_is_nk):
+    m, n, k = 2 * rows - 1, 45, 35
+    depth = 16 if rows > 4 else 14
+    program = gemm.get_tir(m, n, k, dtype, "float32", b_is_nk, bm=rows, bn=40, bk=depth)
+    kernel = tilelang.compile(program, -1, target="cpu")
+    a, b = whole_numbers(m, k, dtype=dtype), whole_numbers(k, n, dtype=dtype)
+    np.testing.assert_array_equal(kernel(a, np.ascontiguousarray(b.T) if b_is_nk else b), a @ b)
+    source = kernel.get_kernel_source()
+    assert "@fetch_ahead(" in source and ("@multiply." in source) == (rows > 4)
+    assert ("@transpose." in source) == (b_is_nk and rows > 4)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("change", ["nothing", "tensor", "index", "tile"])
+def test_an_operand_holds_what_was_copied(target, change):
+    dtype = "float32" if change == "tile" else "float16"
+
+    @T.prim_func
+    def main(A: T.Tensor((8, 8), "float32"), B: T.Tensor((24, 8), "float32"), C: T.Tensor((8, 8), "float32")):
+        with T.Kernel(1):
+            first, a, b = (T.alloc_shared((8, 8), dtype) for _ in range(3))
+            c = T.alloc_fragment((8, 8), "float32")
+            top = T.alloc_var("int32")
+            for step in T.serial(2):
+                T.copy(A, first)
+                T.copy(first, a)
+                T.copy(B[top + step * 8, 0], b)
+                if change == "tensor":
+                    T.fill(B[0:8, :], 1)
+                if change == "index":
+                    top += 8
+                if change == "tile":
+                    T.clear(first)
+                T.gemm(a, b, c)
+            T.copy(c, C)
+
+    a, b = whole_numbers(8, 8), whole_numbers(24, 8) + np.float32(2049)
+    rounded = b.astype(dtype).astype("float32")
+    want = a @ (rounded[:8] + (rounded[16:] if change == "index" else rounded[8:16]))
+    np.testing.assert_array_equal(tilelang.compile(main, -1, target=target)(a, b), want)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_tile_is_transposed_in_blocks_bit_for_bit(target):
+    @T.prim_func
+    def main(X: T.Tensor((16, 24), "int32"), Y: T.Tensor((24, 16), "int32")):
+        with T.Kernel(1):
+            x, y = T.alloc_shared((16, 24), "int32"), T.alloc_shared((24, 16), "int32")
+            T.copy(X, x)
+            for i, j in T.Parallel(24, 16):
+                y[i, j] = x[j, i]
+            T.copy(y, Y)
+
+    kernel = tilelang.compile(main, -1, target=target)
+    x = np.arange(16 * 24, dtype="int32").reshape(16, 24) + 0x7F800000  # As floats, these are signalling NaNs.
+    np.testing.assert_array_equal(kernel(x), x.T)
+    assert "@transpose." in kernel.get_kernel_source()
