@@ -8,7 +8,7 @@ import platform
 
 import torch
 
-from benchmarks import contest, kernels, models, plain, ranking, training
+from benchmarks import contest, kernels, models, plain, ranking, rows, training
 
 GROUPS = {
     "table": plain.WORKS,
@@ -17,6 +17,7 @@ GROUPS = {
     "models": models.WORKS,
     "training": training.WORKS,
     "ranking": ranking.WORKS,
+    "rows": rows.WORKS,
 }
 WORKS = {work.name: work for works in GROUPS.values() for work in works}
 

@@ -52,6 +52,16 @@ class _Untranslatable(Exception):
     pass
 
 
+def _without_remainders(value: ir.Expr, modulus: int) -> ir.Expr:
+    """A value that is congruent to this one, modulo a power of two."""
+    match value:
+        case ir.Op("floormod", (dividend, ir.Const(divisor))) if divisor > 0 and divisor % modulus == 0:
+            return _without_remainders(dividend, modulus)
+        case ir.Op("add" | "sub" | "mul" | "cast" as op, args) if all(arg.dtype in _INDEX_TYPES for arg in args):
+            return ir.apply(op, *(_without_remainders(arg, modulus) for arg in args), dtype=value.dtype)
+    return value
+
+
 class Prover:
     def __init__(self) -> None:
         self._tvm = _tvm()
@@ -132,7 +142,11 @@ class Prover:
 
     def divides(self, factor: int, value: ir.Expr) -> bool:
         """Whether `value` is always a multiple of `factor`."""
-        return self.divisor(value) % factor == 0
+        if self.divisor(value) % factor == 0:
+            return True
+        # As in `start + -start % 8`.
+        unreduced = _without_remainders(value, factor) if factor.bit_count() == 1 else value
+        return unreduced is not value and self.divisor(self.simplify(unreduced)) % factor == 0
 
     def slope(self, value: ir.Expr, var: ir.Var) -> int | None:
         """How much each step of `var` adds to `value`, if that is constant. The sum may wrap: see `unbroken`."""

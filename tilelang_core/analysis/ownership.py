@@ -100,7 +100,12 @@ def fragment_layout(ctx: Context, loop: ir.Parallel, layout: Layout, team: Threa
     if not points:
         return None
     table = np.stack(points).reshape(len(points), layout.threads, -1)
-    return tables.fit(touch.fragment.dims, tables.distinct_slots(table)) or _with_whole_rows(loop, layout, touch)
+    found = tables.fit(touch.fragment.dims, tables.distinct_slots(table))
+    if found is None:
+        return _with_whole_rows(loop, layout, touch)
+    # The order of the slots is free, and in row-major order they can move as vectors.
+    slots = sorted(found.spec(SLOT), key=lambda digit: (-(digit[1] or 0), digit[2]))
+    return Layout.registers(found.shape, found.spec(THREAD), slots)
 
 
 def _with_whole_rows(loop: ir.Parallel, layout: Layout, touch: Touch) -> Layout | None:

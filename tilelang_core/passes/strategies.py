@@ -73,6 +73,7 @@ from tilelang_core.passes.place import (
     tile_ops_to_loops,
 )
 from tilelang_core.passes.place.canonicalise import collisions, dependences, normalise, updates, variables, views
+from tilelang_core.passes.place.wide_rows import plan as wide_rows
 from tilelang_core.passes.schedule import grid, split_teams, stage_count, two_accumulators
 from tilelang_core.passes.schedule.pipeliner import async_loads, register_loads
 from tilelang_core.passes.sequential import gemms, thread_operations, threads
@@ -123,6 +124,7 @@ WITH_LANES = Strategy(
             # A gemm takes over the fill of its accumulator, so fills become loops only now.
             tile_ops_to_loops.to_loops,
             gathers.look_through_indices,
+            wide_rows.cut_rows,
             narrow_loads.load_unconverted,
             narrow_loads.convert_in_registers,
         ],
@@ -133,6 +135,8 @@ WITH_LANES = Strategy(
             convert.lower_conversions,
             spill.spill_scratch,
             epilogue.stage_output,
+            # A copy engine may not know the arrangement, so this comes before one is chosen.
+            swizzle.arrange_crossed_tiles,
             # Which copies remain for the chip's engines is known only once results have been staged.
             select_copies.select_copies,
             # A swizzle is chosen against the layouts of all loops that touch the tile.

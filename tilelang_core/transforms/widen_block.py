@@ -20,7 +20,7 @@ _HARMLESS_CALLS = (ir.operations.ASSUME, ir.operations.ASSERT, explicit.RELEASE_
 def widened(launch: ir.Launch, chip: Chip) -> ir.Launch:
     """The launch itself, if it keeps its threads."""
     lanes = chip.lanes
-    if lanes is None or lanes.sequential or _sees_threads(launch):
+    if lanes is None or lanes.sequential or sees_threads(launch):
         return launch
     # Beyond this, threads only divide the same registers more finely.
     most = min(lanes.max_threads, lanes.core_registers // (lanes.registers * launch.min_blocks_per_core))
@@ -35,7 +35,7 @@ def widened(launch: ir.Launch, chip: Chip) -> ir.Launch:
     return dataclasses.replace(launch, thread_shape=(threads, 1, 1))
 
 
-def _sees_threads(launch: ir.Launch) -> bool:
+def sees_threads(launch: ir.Launch) -> bool:
     """Whether the program's result may depend on how many threads run it."""
     statements = list(ir.walk(launch.body))
     if launch.by_hand or launch.thread_maps or launch.thread in ir.vars_in(*statements):

@@ -14,6 +14,7 @@ from tile_cuda import (
     l2_prefetch,
     mma,
     multicast,
+    packed_arithmetic,
     pairs,
     ping_pong,
     producer,
@@ -71,8 +72,8 @@ _ENGINES = (
 
 _PASSES: tuple[Pass, ...] = (("lower", cp_async.predicate_loads),)
 _HOPPER_PASSES: tuple[Pass, ...] = (
-    ("layout", l2_prefetch.fetch_ahead),
     ("synchronise", ping_pong.take_turns),
+    ("layout", l2_prefetch.fetch_ahead),
     ("lower", wgmma.share_fences),
 )
 _TMA_PASSES: tuple[Pass, ...] = (
@@ -161,6 +162,8 @@ def _passes(arch: str) -> tuple[Pass, ...]:
         passes = (*passes, *_TMA_PASSES)
     if capability >= warp_reductions.SINCE:
         passes = (*passes, ("lower", warp_reductions.reduce_at_once))
+    if capability >= packed_arithmetic.SINCE:
+        passes = (*passes, ("lower", packed_arithmetic.compute_in_pairs))
     if capability >= pairs.SINCE:
         passes = (*passes, ("lower", pairs.convert_in_pairs))
     return (*passes, ("lower", shifts.hide_signs))

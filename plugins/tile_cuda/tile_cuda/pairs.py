@@ -22,7 +22,7 @@ def _operation(kind: str) -> ir.Operation:
     return ptx.operation(f"tl_to_{kind}x2", "float low, float high", *body, result="unsigned short", pure=True)
 
 
-def _to_halves(dtype: ir.DType) -> ir.Operation:
+def to_halves(dtype: ir.DType) -> ir.Operation:
     kind = "f16" if dtype == ir.FLOAT16 else "bf16"
     convert = f'asm("cvt.rn.{kind}x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));'
     body = ("unsigned bits;", convert, "return bits;")
@@ -46,7 +46,7 @@ def _widening(narrow: ir.DType, wide: ir.DType) -> ir.Operation:
 _KINDS = {ir.FLOAT8_E4M3: "e4m3", ir.FLOAT8_E5M2: "e5m2"}
 _OPERATIONS = {(ir.FLOAT32, narrow): _operation(kind) for narrow, kind in _KINDS.items()}
 _OPERATIONS |= {(narrow, wide): _widening(narrow, wide) for narrow in _KINDS for wide in (ir.FLOAT16, ir.BFLOAT16)}
-_OPERATIONS |= {(ir.FLOAT32, half): _to_halves(half) for half in (ir.FLOAT16, ir.BFLOAT16)}
+_OPERATIONS |= {(ir.FLOAT32, half): to_halves(half) for half in (ir.FLOAT16, ir.BFLOAT16)}
 """By the types from and to which they convert."""
 
 

@@ -1,4 +1,4 @@
-"""Reduces 32-bit integers over a whole warp with one `redux.sync`, in place of five shuffles and five operations."""
+"""Reduces over a whole warp with one `redux.sync`, in place of five shuffles and five operations."""
 
 from __future__ import annotations
 
@@ -19,7 +19,19 @@ def _operation(op: str, dtype: ir.DType) -> ir.Operation:
     return ptx.operation(name, f"{element} value", reduce, "return value;", result=element, pure=True)
 
 
+def _float_operation(op: str) -> ir.Operation:
+    """Floats are ordered as integers once the bits of negative ones are flipped. A NaN loses to everything."""
+    body = (
+        "int key = __float_as_int(value);",
+        f"key = value == value ? key ^ (key >> 31 & 0x7fffffff) : {'~' * (op == 'max')}0x7fffffff;",
+        ptx.asm(f"redux.sync.{op}.s32 %0, %0, 0xffffffff;", ['"+r"(key)'], memory=False),
+        "return __int_as_float(key ^ (key >> 31 & 0x7fffffff));",
+    )
+    return ptx.operation(f"tl_redux_{op}_f32", "float value", *body, result="float", pure=True)
+
+
 _OPERATIONS = {(op, dtype): _operation(op, dtype) for op in ("min", "max", "add") for dtype in (ir.INT32, ir.UINT32)}
+_OPERATIONS |= {(op, ir.FLOAT32): _float_operation(op) for op in ("min", "max")}
 
 
 def reduce_at_once(ctx: Context, body: ir.Block) -> ir.Block:

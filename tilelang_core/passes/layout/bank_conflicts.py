@@ -57,8 +57,7 @@ def best_layout(
     best = None
     least = (math.inf, math.inf)
     for layout in _candidates(shape, element_bytes, contiguous, vector_bytes):
-        costs = [_cost(layout, element_bytes, access, banks) for access in accesses]
-        total = _Cost(*map(sum, zip(*costs, strict=True)))
+        total = cost_of(layout, element_bytes, accesses, banks)
         if (total.cycles, total.instructions) < least:
             best = layout
             least = (total.cycles, total.instructions)
@@ -67,6 +66,11 @@ def best_layout(
                 break
     assert best is not None
     return best
+
+
+def cost_of(layout: Layout, element_bytes: int, accesses: tuple[WarpAccess, ...], banks: Banks) -> _Cost:
+    costs = [_cost(layout, element_bytes, access, banks) for access in accesses]
+    return _Cost(*map(sum, zip(*costs, strict=True)))
 
 
 def _candidates(shape: tuple[int, ...], element_bytes: int, contiguous: int, vector_bytes: int) -> Iterator[Layout]:

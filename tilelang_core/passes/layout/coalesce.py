@@ -27,18 +27,60 @@ class _Use(NamedTuple):
     loop: ir.Parallel
     buffer: ir.Buffer
     indices: tuple[ir.Expr, ...]
+    writes: bool
 
 
-def loop_layout(ctx: Context, loops: Sequence[ir.Parallel], team: Threads, unshared: Collection[int] = ()) -> Layout:
-    """One layout for loops of equal extents. A thread holds all of each dimension in `unshared`, if registers allow."""
+def loop_layout(
+    ctx: Context, loops: Sequence[ir.Parallel], team: Threads, unshared: Collection[int] = (), transposed: bool = False
+) -> Layout:
+    """One layout for loops of equal extents. A thread holds all of each dimension in `unshared`, if registers allow.
+
+    `transposed` says that their fragments will be read across their rows.
+    """
     extents = ir.as_ints(loops[0].extents)
     uses: list[_Use] = []
     for loop in loops:
-        for region, _ in ir.accesses(loop.body):
+        for region, writes in ir.accesses(loop.body):
             if region.buffer.memory in (ir.GLOBAL, ir.SHARED) and region.origin:
-                uses.append(_Use(loop, region.buffer, region.origin))
+                uses.append(_Use(loop, region.buffer, region.origin, writes))
     fastest = _fastest_dim(uses, extents, unshared)
-    return spread_layout(ctx, extents, team, unshared, _run_length(ctx, uses, fastest, extents[fastest]), fastest)
+    layout = spread_layout(ctx, extents, team, unshared, _run_length(ctx, uses, fastest, extents[fastest]), fastest)
+    across = None if unshared else _crossing_dim(uses, fastest, transposed)
+    return layout if across is None else _in_patches(ctx, layout, fastest, across)
+
+
+def _crossing_dim(uses: list[_Use], fastest: int, transposed: bool) -> int | None:
+    """The dimension along which a shared tile is contiguous, if the loop's runs cross its rows."""
+    for loop, buffer, indices, _ in uses:
+        along = [dim for dim, var in enumerate(loop.vars) if var in ir.vars_in(indices[-1])]
+        if buffer.memory == ir.SHARED and along and fastest not in along and loop.vars[fastest] in ir.vars_in(indices):
+            return along[-1]
+    return fastest - 1 if transposed and fastest else None
+
+
+def _in_patches(ctx: Context, layout: Layout, fastest: int, across: int) -> Layout:
+    """Gives a warp a patch: as many rows as the banks hold vectors, and the neighbours within each of those.
+
+    A swizzle can then give each row a vector's banks to itself, while the runs still fill whole lines.
+    """
+    memory = ctx.chip.memory(ir.SHARED)
+    if not (memory and memory.banks) or not layout.is_exact or layout.copies > 1:
+        return layout
+    rows = memory.banks.count * memory.banks.width // ctx.lanes.vector_bytes
+    run = layout.run(SLOT, fastest)
+    columns = ctx.lanes.width // rows
+    patch = {fastest: run * rows, across: columns}
+    if not columns or layout.threads % ctx.lanes.width or any(layout.shape[dim] % size for dim, size in patch.items()):
+        return layout
+    counts = tuple(extent // patch.get(dim, 1) for dim, extent in enumerate(layout.shape))
+    patches = spread(counts, layout.threads // ctx.lanes.width, 1, 1, fastest)
+
+    def in_elements(axis: str) -> list[tuple[int, int | None, int]]:
+        return [(n, dim, stride * (1 if dim is None else patch.get(dim, 1))) for n, dim, stride in patches.spec(axis)]
+
+    threads = [(rows, fastest, run), (columns, across, 1), *in_elements(THREAD)]
+    result = Layout.registers(layout.shape, threads, [(run, fastest, 1), *in_elements(SLOT)])
+    return result if result.is_exact and result.slots == layout.slots else layout
 
 
 def spread_layout(
@@ -87,5 +129,7 @@ def _run_length(ctx: Context, uses: list[_Use], dim: int, extent: int) -> int:
             width = full_width // interleaved
         if width > 1:
             widths.append(width)
-            limits.append(_ACCESSES_IN_A_RUN * full_width)
+            # A cache joins the halves of a sector that two loads take, but each store goes out by itself.
+            is_written_through = use.writes and use.buffer.memory == ir.GLOBAL
+            limits.append(full_width * (1 if is_written_through else _ACCESSES_IN_A_RUN))
     return min(max(widths), *limits) if widths else 1

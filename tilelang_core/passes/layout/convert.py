@@ -2,7 +2,8 @@
 
 Needs a layout on every fragment and `Parallel` loop. Afterwards threads touch only their own elements of fragments.
 
-`convert_layouts` gives such a use an exchange: a tile in shared memory, where any thread can reach any element.
+`convert_layouts` serves such a use by shuffles if that is cheaper (`shuffles.py`). Otherwise it gives it an exchange: a
+tile in shared memory, where any thread can reach any element.
 
     for k in serial(n):                 convertlayout(x, x_exchange)
         parallel(i, j):           ->    for k in serial(n):
@@ -15,12 +16,17 @@ Needs a layout on every fragment and `Parallel` loop. Afterwards threads touch o
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
+
+import numpy as np
 
 from tilelang_core import ir
 from tilelang_core.analysis import dataflow, ownership, thread_groups
 from tilelang_core.analysis.thread_groups import Threads
+from tilelang_core.layout import SLOT, tables
 from tilelang_core.passes.common import arrangement, hoisting
 from tilelang_core.passes.context import Context
+from tilelang_core.passes.layout import shuffles
 
 _Exchanges = dict[ir.Buffer, ir.Buffer]
 """The shared tile that stands in for each of some fragments."""
@@ -29,7 +35,7 @@ _Exchanges = dict[ir.Buffer, ir.Buffer]
 def convert_layouts(ctx: Context, body: ir.Block) -> ir.Block:
     body = ctx.rewrite(body, lambda stmt, team: _convert_for_loop(ctx, stmt, team))
     body = hoisting.hoist_invariant(ctx, body, _fills_exchange)
-    return _convert_for_threads(ctx, body)
+    return _convert_for_threads(ctx, _read_own_registers(ctx, body))
 
 
 def lower_conversions(ctx: Context, body: ir.Block) -> ir.Block:
@@ -60,16 +66,22 @@ def _convert_for_loop(ctx: Context, loop: ir.Stmt, team: Threads) -> list[ir.Stm
     layout = loop.spread
     # Then only one replica of each iteration runs, and the other threads must be told what it wrote.
     runs_once = layout.copies > 1 and ownership.replicas_would_disagree(loop)
-    exchanges: _Exchanges = {}
+    remote: dict[ir.Buffer, list[ownership.Touch]] = defaultdict(list)
     for touch in ownership.touches(loop):
-        fragment = touch.fragment
-        is_remote = (touch.writes and runs_once) or not ownership.is_local(
-            ctx, loop, layout, team, touch, fragment.held
-        )
-        if is_remote and fragment not in exchanges:
+        if (touch.writes and runs_once) or not ownership.is_local(ctx, loop, layout, team, touch, touch.fragment.held):
+            remote[touch.fragment].append(touch)
+
+    exchanges: _Exchanges = {}
+    before: list[ir.Stmt] = []
+    for fragment, touches in remote.items():
+        if gathers := shuffles.gathers(ctx, loop, team, touches):
+            text = f"{fragment.name} is shuffled, since other threads of each warp than its holders need it here"
+            ctx.remark("conversion.by_shuffles", text, loop.span, buffers=(fragment.name,))
+            before += (gather.step for gather in gathers.values())
+            loop = ir.substitute(loop, {load: gather.element for load, gather in gathers.items()})
+        else:
             exchanges[fragment] = _new_exchange(ctx, fragment, loop)
 
-    before: list[ir.Stmt] = []
     after: list[ir.Stmt] = []
     for fragment, exchange in exchanges.items():
         if not dataflow.overwrites(loop, fragment):
@@ -77,6 +89,31 @@ def _convert_for_loop(ctx: Context, loop: ir.Stmt, team: Threads) -> list[ir.Stm
         if fragment in ir.writes(loop.body):
             after.append(ir.ConvertLayout(exchange, fragment))
     return [*before, ir.substitute(loop, exchanges), *after]
+
+
+def _read_own_registers(ctx: Context, body: ir.Block) -> ir.Block:
+    """Outside `Parallel` loops, threads often ask only for elements that they hold, as in `total[thread // 32]`."""
+    in_loops = dataflow.in_parallel_loops(body)
+
+    def register(load: ir.Load, team: Threads) -> ir.Load | None:
+        held, ranks = load.buffer.held, np.arange(team.size)
+        points = tables.evaluate_all(load.indices, {ctx.launch.thread: team.first + ranks}, ranks.shape)
+        if points is None or team != ctx.everyone or held.threads != team.size:
+            return None
+        slots = np.unique(tables.position(held, SLOT, points))
+        is_own = (tables.inside(points, held.shape) & tables.is_held(held, points, ranks)).all()
+        return load.buffer.registers[int(slots[0])] if is_own and len(slots) == 1 else None
+
+    changes: dict[ir.Stmt, ir.Stmt] = {}
+    for stmt, team in ctx.walk(body):
+        if isinstance(stmt, ir.Let | ir.Store) and stmt not in in_loops and (wanted := _distributed_reads([stmt])):
+            found = {
+                load: own
+                for load in ir.loads_in(stmt)
+                if load.buffer in wanted and (own := register(load, team)) is not None
+            }
+            changes[stmt] = ir.substitute(stmt, found)
+    return ir.replace_statements(body, changes)
 
 
 def _convert_for_threads(ctx: Context, block: ir.Block) -> ir.Block:

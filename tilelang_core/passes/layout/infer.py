@@ -26,7 +26,7 @@ from tilelang_core import ir
 from tilelang_core.analysis import ownership, thread_groups
 from tilelang_core.analysis.ownership import Touch
 from tilelang_core.analysis.thread_groups import Threads
-from tilelang_core.layout import Layout
+from tilelang_core.layout import SLOT, THREAD, Layout
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.layout import coalesce, fragment_views
 from tilelang_core.passes.layout.seeds import Seeds, find_seeds
@@ -59,6 +59,14 @@ class _Site:
     @property
     def size(self) -> int:
         return math.prod(ir.as_ints(self.loop.extents))
+
+    @property
+    def transposes(self) -> bool:
+        """Whether two of its fragments have their last two dimensions the other way round."""
+        pairs = {
+            touch.indices[-2:] for touch in self.touches if len(set(touch.indices[-2:]) & set(self.loop.vars)) == 2
+        }
+        return any(pair[::-1] in pairs for pair in pairs)
 
     @property
     def fragments(self) -> list[ir.Buffer]:
@@ -174,15 +182,18 @@ class _Inference:
             offer = ownership.loop_layout(self.ctx, site.loop, touch, held)
             if offer and offer not in offers:
                 offers.append(offer)
-        if len(offers) < 2:
-            return offers[0] if offers else None
+        return self.cheapest(site, offers) if offers else None
+
+    def cheapest(self, site: _Site, offers: list[Layout]) -> Layout:
+        """The first of those that leave the least to convert."""
+        known = [touch for touch in site.touches if touch.fragment in self.layouts]
 
         def elements_to_convert(layout: Layout) -> int:
             remote = [touch for touch in known if not self.is_local(site, layout, touch)]
             # What is written goes there and back.
             return sum(math.prod(touch.fragment.dims) * (2 if touch.writes else 1) for touch in remote)
 
-        return min(offers, key=elements_to_convert)
+        return min(offers, key=elements_to_convert) if len(offers) > 1 else offers[0]
 
     def is_local(self, site: _Site, layout: Layout, touch: Touch) -> bool:
         return ownership.is_local(self.ctx, site.loop, layout, site.team, touch, self.layouts[touch.fragment])
@@ -194,7 +205,23 @@ class _Inference:
         for touch in site.touches:
             if self.goes_before_loop(site, coalesced, touch):
                 self.choose_for_fragment(touch.fragment)
-        self.set_loop(site, self.inherited_layout(site) or coalesced)
+        offers = [coalesced, *self.extended_layouts(site, coalesced.slots)]
+        self.set_loop(site, self.inherited_layout(site) or self.cheapest(site, offers))
+
+    def extended_layouts(self, site: _Site, slots: int) -> list[Layout]:
+        """Those that follow a fragment along some dimensions, and give each thread all of the others."""
+        extents = ir.as_ints(site.loop.extents)
+        found: list[Layout] = []
+        for touch in site.touches:
+            if (held := self.layouts.get(touch.fragment)) is None or held.copies > 1:
+                continue
+            dims = [touch.indices.index(var) if var in touch.indices else None for var in site.loop.vars]
+            followed = held.select(dims)
+            others = [(extents[axis], axis, 1) for axis in reversed(range(len(dims))) if dims[axis] is None]
+            layout = Layout.registers(extents, followed.spec(THREAD), [*followed.spec(SLOT), *others])
+            if layout.is_valid and layout.threads == site.team.size and layout.slots <= slots:
+                found.append(layout)
+        return found
 
     def goes_before_loop(self, site: _Site, layout: Layout, touch: Touch) -> bool:
         """Whether a free fragment is better laid out by itself, for the loop to follow, than after `layout`."""
@@ -220,14 +247,16 @@ class _Inference:
 
     def coalesced_layout(self, site: _Site) -> Layout:
         """The layout that suits this loop and those that are likely to inherit it."""
-        heirs = [other for other in self.connected(site) if other.loop.extents == site.loop.extents]
+        connected = self.connected(site)
+        heirs = [other for other in connected if other.loop.extents == site.loop.extents]
         unshared: set[int] = set()
         for heir in heirs:
             for touch in heir.touches:
                 for dim in self.unshared[touch.fragment]:
                     if touch.indices[dim] in heir.loop.vars:
                         unshared.add(heir.loop.vars.index(touch.indices[dim]))
-        return coalesce.loop_layout(self.ctx, [heir.loop for heir in heirs], site.team, unshared)
+        transposed = any(other.transposes for other in connected)
+        return coalesce.loop_layout(self.ctx, [heir.loop for heir in heirs], site.team, unshared, transposed)
 
     def connected(self, site: _Site) -> list[_Site]:
         """`site`, and the loops without a layout that fragments connect to it."""

@@ -14,9 +14,11 @@ Needs layouts. Leaves no `Finalize`, and the total in every replica. For replica
 from __future__ import annotations
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
 from tilelang_core import ir
+from tilelang_core.analysis import dataflow
 from tilelang_core.analysis.thread_groups import Threads
 from tilelang_core.layout import THREAD, Layout
 from tilelang_core.passes.context import Context
@@ -30,29 +32,68 @@ class _Groups(NamedTuple):
 
 
 def all_reduce(ctx: Context, body: ir.Block) -> ir.Block:
+    body, alike = _count_in_every_replica(ctx, body)
+
     def expand(stmt: ir.Stmt, team: Threads) -> list[ir.Stmt] | None:
         if not isinstance(stmt, ir.Finalize):
             return None
         reach = ctx.lanes.width if ctx.chip.has(ir.operations.SHUFFLE_XOR) else 1
-        distances, groups = _split_replicas(stmt.buffer.held, team, reach)
+        distances, groups = _split_replicas(_unlike(stmt.buffer.held, alike.get(stmt.buffer)) or [], team, reach)
         steps: list[ir.Stmt] = []
         if distances:
             steps.append(_by_shuffles(ctx, stmt, distances))
         if groups:
-            steps += _through_shared(ctx, stmt, ctx.rank(team), distances, groups)
+            posts = loop.is_first_copy(ctx.rank(team)) if (loop := alike.get(stmt.buffer)) else ir.TRUE
+            steps += _through_shared(ctx, stmt, ctx.rank(team), posts, distances, groups)
         return steps
 
     return ctx.rewrite(body, expand)
 
 
-def _split_replicas(layout: Layout, team: Threads, width: int) -> tuple[list[int], list[_Groups]]:
+def _count_in_every_replica(ctx: Context, body: ir.Block) -> tuple[ir.Block, dict[ir.Buffer, Layout]]:
+    """Where several threads run each iteration of a reduction, all of them count it, and so need not be merged.
+
+    Also gives the layout of that loop, for each such sum.
+    """
+    alike: dict[ir.Buffer, Layout] = {}
+    changes: dict[ir.Stmt, ir.Stmt] = {}
+    counts = Counter(stmt.buffer for stmt in ir.walk(body) if isinstance(stmt, ir.Accumulate | ir.Finalize))
+    for stmt, path in dataflow.paths(body):
+        block, position = path[-1]
+        if not isinstance(stmt, ir.Finalize) or counts[stmt.buffer] != 2 or position == 0:
+            continue
+        match block[position - 1]:
+            case ir.Parallel(body=(ir.Accumulate(partial, at, value, op) as update,)) as loop if partial is stmt.buffer:
+                agree = all(load.buffer.memory == ir.FRAGMENT for load in ir.loads_in(update))
+                agree = agree and ir.vars_in(update) <= set(loop.vars)
+                if agree and loop.spread.copies > 1 and _unlike(partial.held, loop.spread) is not None:
+                    alike[partial] = loop.spread
+                    changes[update] = ir.Store(partial, at, ir.apply(op, partial[at], value))
+    return ir.replace_statements(body, changes), alike
+
+
+def _unlike(held: Layout, loop: Layout | None) -> list[_Groups] | None:
+    """The replicas of a sum that do not run the same iterations. `None` if they make no groups."""
+    replicas = [_Groups(digit.extent, digit.step) for digit in held.on(THREAD) if digit.dim is None]
+    for extent, _, step, dim, _ in loop.on(THREAD) if loop else ():
+        if dim is not None:
+            continue
+        around = [each for each in replicas if step % each.step == 0 and each.extent * each.step % (extent * step) == 0]
+        if not around:
+            return None
+        (outer,) = around
+        replicas.remove(outer)
+        above = outer.extent * outer.step // (extent * step)
+        replicas += (_Groups(step // outer.step, outer.step), _Groups(above, extent * step))
+    return sorted((each for each in replicas if each.extent > 1), key=lambda each: each.step)
+
+
+def _split_replicas(replicas: list[_Groups], team: Threads, width: int) -> tuple[list[int], list[_Groups]]:
     """The distances between lanes over which to shuffle, and the groups that then still hold different results."""
     in_whole_warps = team.first % width == 0 and team.size % width == 0
     distances: list[int] = []
     groups: list[_Groups] = []
-    for extent, _, step, dim, _ in layout.on(THREAD):
-        if dim is not None:
-            continue
+    for extent, step in replicas:
         while in_whole_warps and extent % 2 == 0 and width % (2 * step) == 0:
             distances.append(step)
             extent //= 2
@@ -84,7 +125,7 @@ def _by_shuffles(ctx: Context, stmt: ir.Finalize, distances: list[int]) -> ir.St
 
 
 def _through_shared(
-    ctx: Context, stmt: ir.Finalize, rank: ir.Expr, distances: list[int], groups: list[_Groups]
+    ctx: Context, stmt: ir.Finalize, rank: ir.Expr, may_post: ir.Expr, distances: list[int], groups: list[_Groups]
 ) -> list[ir.Stmt]:
     """One thread of each group posts its result on a board, and all combine what is there in the same order."""
     fragment = stmt.buffer
@@ -98,7 +139,9 @@ def _through_shared(
 
     def post(slot: ir.Expr) -> ir.Block:
         at = layout.coordinates(rank, slot)
-        return ir.when(ir.all_of([leads_group, layout.holds(at)]), [ir.Store(board, (own_group, *at), partials[slot])])
+        return ir.when(
+            ir.all_of([may_post, leads_group, layout.holds(at)]), [ir.Store(board, (own_group, *at), partials[slot])]
+        )
 
     def collect(slot: ir.Expr) -> ir.Block:
         at = layout.coordinates(rank, slot)

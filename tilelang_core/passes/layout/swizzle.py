@@ -29,7 +29,7 @@ from tilelang_core.layout import SLOT, THREAD, Layout, tables
 from tilelang_core.layout.spread import spread
 from tilelang_core.passes.common import tile_loads
 from tilelang_core.passes.context import Context
-from tilelang_core.passes.layout.bank_conflicts import WarpAccess, best_layout
+from tilelang_core.passes.layout.bank_conflicts import WarpAccess, best_layout, cost_of
 from tilelang_core.plugin.chip import RowMove
 
 _SAMPLED_SLOTS = 64
@@ -52,6 +52,44 @@ def arrange_tiles(ctx: Context, body: ir.Block) -> ir.Block:
     return ir.replace_buffers(body, arranged)
 
 
+def arrange_crossed_tiles(ctx: Context, body: ir.Block) -> ir.Block:
+    """On any chip, a tile that only threads use is rearranged if their accesses collide, as those of a transpose do."""
+    memory = ctx.chip.memory(ir.SHARED)
+    if not (memory and memory.banks) or ctx.launch.by_hand:
+        return body
+    arranged: dict[ir.Buffer, ir.Buffer] = {}
+    for tile, found in _accesses(ctx, body, _threads_own_tiles(ctx, body)).items():
+        accesses, size = tuple(found), tile.dtype.bytes
+        now = cost_of(tile.layout or _row_major(tile.dims), size, accesses, memory.banks)
+        if not now.conflicts:
+            continue
+        layout = best_layout(tile.dims, size, len(tile.dims) - 1, accesses, memory.banks, ctx.lanes.vector_bytes)
+        if cost_of(layout, size, accesses, memory.banks).cycles < now.cycles:
+            arranged[tile] = dataclasses.replace(tile, layout=layout)
+            text = f"{tile.name} is swizzled, since the threads that cross its rows would collide in its banks"
+            ctx.remark("conversion.swizzled", text, tile.span or ctx.launch.span, buffers=(tile.name,))
+    return ir.replace_buffers(body, arranged)
+
+
+def _threads_own_tiles(ctx: Context, body: ir.Block) -> set[ir.Buffer]:
+    in_loops = dataflow.in_parallel_loops(body)
+    # Beside a gemm, copies and rows of 16 bits have instructions that count on the chip's own arrangement.
+    multiplies = dataflow.contains(body, ir.Gemm)
+    fixed = dataflow.plain_buffers(body)
+    for stmt in ir.walk(body):
+        if stmt not in in_loops and (multiplies or not isinstance(stmt, ir.Copy)):
+            fixed |= {region.buffer.storage for region, _ in ir.own_accesses(stmt)}
+    tiles = {tile for tile in ir.touches(body) - fixed if _is_free(tile)}
+    return {
+        tile for tile in tiles if not (multiplies and any(tile.dtype.bits == each.bits for each in ctx.chip.row_moves))
+    }
+
+
+def _is_free(tile: ir.Buffer) -> bool:
+    is_matrix = len(tile.shape) > 1 and ir.is_constant(tile.shape)
+    return tile.memory == ir.SHARED and tile.strides is None and is_matrix and tile.dtype.bits >= 8
+
+
 def _row_major(shape: tuple[int, ...]) -> Layout:
     return Layout.memory(shape, [(shape[dim], dim, 1) for dim in reversed(range(len(shape)))])
 
@@ -71,8 +109,7 @@ def _contiguous_dims(ctx: Context, body: ir.Block) -> dict[ir.Buffer, int]:
     row_major = dataflow.plain_buffers(body)
     contiguous: dict[ir.Buffer, int] = {}
     for tile, dims in wanted.items():
-        is_free = tile.memory == ir.SHARED and tile.storage not in row_major and tile.strides is None
-        if is_free and len(tile.shape) > 1 and ir.is_constant(tile.shape) and tile.dtype.bits >= 8:
+        if _is_free(tile) and tile.storage not in row_major:
             # Where gemms disagree, rows stay contiguous.
             contiguous[tile] = max(dims, default=len(tile.shape) - 1)
     return contiguous
@@ -130,13 +167,21 @@ def _transposing_load(ctx: Context, loop: ir.Stmt, team: Threads, contiguous: di
 
 
 def _accesses(ctx: Context, body: ir.Block, tiles: set[ir.Buffer]) -> dict[ir.Buffer, list[WarpAccess]]:
-    """The accesses of loops and gemms to each of `tiles`, as far as their indices can be worked out."""
+    """The accesses of loops, copies and gemms to each of `tiles`, as far as their indices can be worked out."""
     found: dict[ir.Buffer, list[WarpAccess]] = defaultdict(list)
     for stmt, team in ctx.walk(body):
         if isinstance(stmt, ir.Parallel):
             for region, writes in dict.fromkeys(ir.accesses(stmt.body)):
                 if region.buffer in tiles and (access := _sample(ctx, region, stmt.vars, stmt.spread, writes)):
                     found[region.buffer].append(access)
+        elif isinstance(stmt, ir.Copy):
+            for region, writes in stmt.operands():
+                if region.buffer in tiles and region.shape and ir.is_constant(region.shape):
+                    at = tuple(ir.Var("i") for _ in region.shape)
+                    run = ctx.lanes.vector_bytes // region.buffer.dtype.bytes
+                    layout = spread(ir.as_ints(region.shape), team.size, ctx.lanes.width, max(run, 1))
+                    if access := _sample(ctx, ir.Region.point(region.buffer, region.at(at)), at, layout, writes):
+                        found[region.buffer].append(access)
         elif isinstance(stmt, ir.Gemm):
             i, j = ir.Var("i"), ir.Var("j")
             for side in matrix_tiling.INPUTS:

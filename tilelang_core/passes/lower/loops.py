@@ -13,10 +13,12 @@ from __future__ import annotations
 import dataclasses
 import math
 
+import numpy as np
+
 from tilelang_core import ir
 from tilelang_core.analysis import dataflow, ownership
 from tilelang_core.analysis.thread_groups import Threads
-from tilelang_core.layout import SLOT, Layout
+from tilelang_core.layout import SLOT, Layout, tables
 from tilelang_core.passes.common import on_chip
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.lower import row_moves
@@ -38,33 +40,59 @@ def distribute_loops(ctx: Context, body: ir.Block) -> ir.Block:
 
 def _distribute(ctx: Context, loop: ir.Parallel, team: Threads) -> ir.Block:
     layout = loop.spread
-    rank = ctx.rank(team)
     move = row_moves.match(ctx, loop, layout, team)
     length = move.instruction.layout.slots if move else _run_length(loop, layout)
     runs = layout.slots // length
+    takes_part, body = _without_repeated_effects(loop, layout.is_first_copy(ctx.rank(team)))
+    loop = dataclasses.replace(loop, body=body)
+    # Only the runs that hang over the tile's end pay for its mask.
+    whole = 0 if move or layout.is_exact or dataflow.leaves_early(body) else _whole_slots(layout) // length
+    result: list[ir.Stmt] = []
+    if whole:
+        twin = dataclasses.replace(loop, body=ir.clone(body))
+        ctx.prover.learn(twin.body)
+        result += _runs(ctx, twin, team, range(whole), length, None, is_masked=False)
+    result += _runs(ctx, loop, team, range(whole, runs), length, move, is_masked=True)
+    return ir.when(takes_part, result)
+
+
+def _whole_slots(layout: Layout) -> int:
+    """How many of the first slots hold an element in every thread."""
+    last_thread = tables.coordinates(layout).max(axis=1)
+    return int(np.argmin(tables.inside(last_thread, layout.shape)))
+
+
+def _runs(
+    ctx: Context,
+    loop: ir.Parallel,
+    team: Threads,
+    runs: range,
+    length: int,
+    move: row_moves.Match | None,
+    is_masked: bool,
+) -> ir.Block:
+    layout = loop.spread
     # A jump needs a loop to leave, even one of a single iteration.
-    run = ctx.index("slot", runs) if runs > 1 or dataflow.leaves_early(loop.body) else ir.ZERO
+    run = ctx.index("slot", len(runs)) if len(runs) > 1 or dataflow.leaves_early(loop.body) else ir.ZERO
     within_run = ctx.index("e", length) if length > 1 else ir.ZERO
 
     def point_of(thread: ir.Expr) -> dict[ir.Var, ir.Expr]:
-        coordinates = layout.coordinates(thread, run * length + within_run)
+        coordinates = layout.coordinates(thread, (run + runs.start) * length + within_run)
         return {var: ctx.prover.simplify(value, var.dtype) for var, value in zip(loop.vars, coordinates, strict=True)}
 
-    takes_part, body = _without_repeated_effects(loop, layout.is_first_copy(rank))
-    before: ir.Block = ()
-    after: ir.Block = ()
-    if move:
-        before, body, after = move.around(body, run, within_run)
-    point = point_of(rank)
+    before, body, after = move.around(loop.body, run, within_run) if move else ((), loop.body, ())
+    point = point_of(ctx.rank(team))
     body = ir.substitute(_in_registers(body, point_of(ir.ZERO)), point)
-    body = ir.when(layout.holds(list(point.values())), body)
+    if is_masked:
+        mask = layout.holds(list(point.values()))
+        body = ir.when(ctx.prover.simplify(mask) if runs.start else mask, body)
     if isinstance(within_run, ir.Var):
         body = (ir.For(within_run, ir.as_expr(length), body, "vectorized"),)
     body = (*before, *body, *after)
     if isinstance(run, ir.Var):
-        is_unrolled = runs <= _MOST_UNROLLED_RUNS or ownership.touches(loop)
-        body = (ir.For(run, ir.as_expr(runs), body, "unrolled" if is_unrolled else "serial"),)
-    return ir.when(takes_part, body)
+        is_unrolled = len(runs) <= _MOST_UNROLLED_RUNS or ownership.touches(loop)
+        body = (ir.For(run, ir.as_expr(len(runs)), body, "unrolled" if is_unrolled else "serial"),)
+    return body
 
 
 def _run_length(loop: ir.Parallel, layout: Layout) -> int:

@@ -100,12 +100,24 @@ def _without_remainder(ctx: Context, dividend: ir.Expr, divisor: int) -> ir.Expr
 
 
 def _unrounded(ctx: Context, value: ir.Expr) -> ir.Expr:
-    """Skips the rounding of an integer that the narrow float holds exactly, as when weights are unpacked."""
+    """Skips the rounding of a value that the narrow float holds exactly, as when weights are unpacked."""
     match value:
+        case ir.Op("cast", (wide,)) if value.dtype in _EXACT and _is_picked_from(value.dtype, wide):
+            return wide
         case ir.Op("cast", (ir.Op("cast", (whole,)) as wide,)) if value.dtype in _EXACT and whole.dtype.is_integer:
             if wide.dtype == ir.FLOAT32 and max(map(abs, ctx.prover.bounds(whole))) <= _EXACT[value.dtype]:
                 return wide
     return value
+
+
+def _is_picked_from(dtype: ir.DType, value: ir.Expr) -> bool:
+    """Whether a float32 is one of some values of this type, but for its sign."""
+    match value:
+        case ir.Op("cast", (narrow,)):
+            return narrow.dtype == dtype
+        case ir.Op("abs" | "neg" | "max" | "min", args):
+            return all(_is_picked_from(dtype, arg) for arg in args)
+    return False
 
 
 def _cast(value: ir.Expr, dtype: ir.DType) -> ir.Expr:

@@ -162,6 +162,8 @@ class _Widening:
         self.made_inside: set[ir.Var | ir.Buffer] = {*dataflow.bound_in(body), *ir.writes(body)}
         self.before: list[ir.Stmt] = []
         self.after: list[ir.Stmt] = []
+        self.stored: list[tuple[ir.Load, int]] = []
+        """Each element whose store was moved behind, with the width of that."""
         self.loaded: dict[tuple[ir.Load, ir.Expr], ir.Load] = {}
         """The register of each load that was moved ahead, by the condition under which it was."""
 
@@ -169,13 +171,14 @@ class _Widening:
         copy = self.as_plain_copy()
         if copy is not None:
             return copy
+        loaded = [self.load_ahead(position) for position in range(len(self.body))]
         statements: list[ir.Stmt] = []
-        for position, stmt in enumerate(self.body):
-            registers = self.load_ahead(position)
+        # From the end, since a store can follow the later ones out of the loop.
+        for stmt, registers in zip(reversed(self.body), reversed(loaded), strict=True):
             stmt = ir.substitute(stmt, registers)
             if isinstance(stmt, ir.Store | ir.Atomic) and set(registers.values()).isdisjoint(ir.loads_in(stmt.indices)):
-                stmt = self.store_behind(stmt, position)
-            statements.append(stmt)
+                stmt = self.store_behind(stmt, statements)
+            statements.insert(0, stmt)
         return (*self.before, *self.lanes.one_by_one(tuple(statements)), *self.after)
 
     def is_known_outside(self, element: ir.Load) -> bool:
@@ -242,18 +245,26 @@ class _Widening:
             return load.buffer.storage.pointer is None
         return addressing.in_bounds(self.ctx, load.buffer, load.indices) is ir.TRUE
 
-    def store_behind(self, stmt: ir.Store | ir.Atomic, position: int) -> ir.Stmt:
+    def store_behind(self, stmt: ir.Store | ir.Atomic, later: list[ir.Stmt]) -> ir.Stmt:
         """Moves the store behind the loop if it can, and returns what stays in its place."""
         dst = stmt.buffer[stmt.indices]
-        is_last_use = stmt.buffer.storage not in ir.touches(self.body[position + 1 :])
+        is_last_use = stmt.buffer.storage not in ir.touches(later) and self.keeps_order(dst)
         if stmt.buffer.memory not in MEMORIES or not is_last_use or not self.is_known_outside(dst):
             return stmt
         width = min(self.lanes.width(dst), self.widest_update(stmt))
         if width <= 1:
             return stmt
         register = self.lanes.register_for(dst)
-        self.after += ir.located(self.lanes.moves(dst, register, width, adds=isinstance(stmt, ir.Atomic)), stmt)
+        self.after[:0] = ir.located(self.lanes.moves(dst, register, width, adds=isinstance(stmt, ir.Atomic)), stmt)
+        self.stored.append((dst, width))
         return ir.Store(register.buffer, register.indices, stmt.value, span=stmt.span)
+
+    def keeps_order(self, dst: ir.Load) -> bool:
+        """Whether the later stores to this buffer can meet this one only in the same lane."""
+        length = self.lanes.length
+        others = [(other, width) for other, width in self.stored if other.buffer.storage is dst.buffer.storage]
+        are_whole = all(other.buffer is dst.buffer and width == length for other, width in others)
+        return not others or (are_whole and self.lanes.width(dst) == length)
 
     def widest_update(self, stmt: ir.Store | ir.Atomic) -> int:
         if isinstance(stmt, ir.Store):

@@ -97,6 +97,8 @@ def _lives(
     unordered = _used_out_of_order(ctx, body) if ctx.chip.lanes else set()
     # Other blocks of an author's cluster may reach a buffer at any time.
     may_reuse = ctx.options.reuse_memory and ctx.options.barriers and ctx.written.cluster == 1
+    sent = (stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Call) and stmt.operation == explicit.STORE_IN_BLOCK)
+    unordered |= ir.writes(sent)
     for buffer in lives:
         size = ir.as_int(buffer_sizes.total_bytes(ctx, buffer))
         is_worth_reusing = may_reuse and size is not None and size > _WORTH_REUSING

@@ -134,6 +134,8 @@ class Synchroniser:
                 return (stmt,), hazards.after([stmt], state)
             case ir.Call(ir.operations.SYNC_GRID) if team == self.ctx.everyone:
                 return (stmt,), hazards.after([ir.Barrier()], state)
+            case ir.ClusterBarrier(arrives=True, waits=True, publishes=True) if team == self.ctx.everyone:
+                return (stmt,), hazards.after([ir.Barrier()], state)
             case ir.Signal():
                 return self.signal(stmt, state)
             case ir.Jump(kind):

@@ -21,8 +21,14 @@ def _to_halves(instruction: Instruction, low: Any, high: Any) -> Any:
     return both.astype(ir.as_dtype(instruction.fields[0]).numpy).view("<u4")[:, 0]
 
 
+def _widen_float8_word(instruction: Instruction, codes: Any) -> Any:
+    dtype = ir.FLOAT8_E4M3 if instruction.fields[0] == "e4m3" else ir.FLOAT8_E5M2
+    return codes.astype("<u2").view(dtype.numpy).astype(np.float16).view("<u4")
+
+
 MEANINGS = {
     "tl_to_(e4m3|e5m2)x2": _to_float8_pair,
     "tl_(?:e4m3|e5m2)x2_to_(b?float16)": _to_halves,
     "tl_to_(b?float16)x2": _to_halves,
+    "tl_from_(e4m3|e5m2)x2": _widen_float8_word,
 }

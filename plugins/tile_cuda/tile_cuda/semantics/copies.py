@@ -123,6 +123,10 @@ def _fetch(instruction: Instruction, start: Pointer, size: Any) -> None:
     start.read(int(size[0]), ir.UINT8, 16)
 
 
+def _fetch_line(instruction: Instruction, start: Pointer) -> None:
+    start.read(1, ir.UINT8, 1)
+
+
 def _elect(instruction: Instruction) -> Any:
     warps = instruction.converge(32)
     return (np.arange(warps * 32) % 32 == 0).astype(np.int32)
@@ -137,5 +141,6 @@ MEANINGS: dict[str, Any] = {
     "elect_one": _elect,
     "fence_tensors": lambda instruction: None,
     "fetch_to_l2": _fetch,
+    "fetch_line_to_l2": _fetch_line,
     "prefetch_descriptor": _check_map,
 }
