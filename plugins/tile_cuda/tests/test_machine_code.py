@@ -110,6 +110,7 @@ def test_blackwell_path(build, arch):
     kernel, counts = build(plain_kernels.gemm.get_tir(*map(T.dynamic, "mnk")), arch)
     assert counts["UTCHMMA"] == 4 and counts["UTCBAR"] == 2 and counts["LDTM"] and counts["UTMALDG"]
     assert not (counts["LDG"] or counts["STG"] or counts["HMMA"] or counts["STTM"])
+    assert counts["ELECT"] <= 4, "ptxas loops over the lanes that issue"
     assert {"schedule.two_accumulators", "schedule.persistent"} <= decisions(kernel).keys()
 
 
