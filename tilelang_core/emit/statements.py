@@ -192,7 +192,7 @@ class Printer(ExpressionPrinter, abc.ABC):
             yield f"{pointer} const {self.name(buffer)} = ({pointer})({start});"
 
     def has_pointers(self, memory: str) -> bool:
-        # Where a memory has none, the plugin declares its buffers and spells their addresses.
+        """Whether `memory` serves it. If not, declare its buffers in `declarations`, and spell addresses in `code`."""
         return True
 
     def local(self, buffer: ir.Buffer) -> str:

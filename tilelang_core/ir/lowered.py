@@ -212,6 +212,8 @@ class Signal(Stmt):
     """If set, it arrives in that block of the cluster."""
     after: str = ""
     """If set, an engine. Each thread goes on at once, and is one arrival when its earlier work there is done."""
+    leaders: int = 0
+    """Only in traced IR. If set, one of each run of so many threads arrives, once its products are done."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

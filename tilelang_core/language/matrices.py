@@ -9,6 +9,7 @@ from tilelang_core import ir
 from tilelang_core.language.buffers import Tile, region_of, shown, store
 from tilelang_core.language.diagnostics import invalid, unsupported
 from tilelang_core.language.extensions import extensible
+from tilelang_core.language.held_tiles import arrive_after_products
 from tilelang_core.language.loops import Hints
 from tilelang_core.language.settings import read_setting, torch_truncates_float32
 from tilelang_core.language.trace import current, emit
@@ -62,7 +63,7 @@ def gemm(
     clear_accum: Scalar = False,
     k_pack: int = 1,
     wg_wait: int = 0,
-    mbar: object = None,
+    mbar: Tile | None = None,
     annotations: Hints = None,
 ) -> None:
     """`C += A @ B`, on the chip's matrix instructions where one fits, and as scalar multiply-adds otherwise.
@@ -80,7 +81,7 @@ def gemm(
         clear_accum: Where it holds, the old `C` is ignored. It may be a run-time value, such as `k == 0`.
         k_pack: It has no effect.
         wg_wait: It has no effect: the next statement sees the result.
-        mbar: Anything but `None` is refused.
+        mbar: Where `C` is from `T.alloc_tmem`, a barrier that gets one arrival when the product is done.
         annotations: Hints, which have no effect.
 
     Examples:
@@ -99,9 +100,11 @@ def gemm(
         assert torch.equal(y, x @ x.T)
         ```
     """
-    if mbar is not None:
-        raise unsupported("A T.gemm that reports to a barrier is not supported yet.", "Arrive at it afterwards.")
+    if mbar is not None and not region_of(C).buffer.storage.held_by_engine:
+        raise unsupported("Only a T.gemm into tensor memory reports to a barrier.", "Arrive at it afterwards.")
     multiply(A, B, C, transpose_A, transpose_B, policy, clear_accum)
+    if mbar is not None:
+        arrive_after_products(mbar)
 
 
 def multiply(
@@ -132,7 +135,7 @@ def multiply(
         )
     _check_types(a.buffer, b.buffer, c.buffer, may_differ=bool(scales))
     total = c
-    if c.buffer.memory == ir.SHARED:
+    if c.buffer.memory == ir.SHARED and not c.buffer.storage.held_by_engine:
         total = ir.Region.whole(ir.Buffer(f"{c.buffer.name}_sum", (m, n), c.buffer.dtype, ir.FRAGMENT))
         emit(ir.Copy(c, total))
     if a.buffer.dtype == ir.FLOAT32:

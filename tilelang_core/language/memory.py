@@ -18,7 +18,7 @@ from tilelang_core.language.vectors import VectorVariable
 _SCOPES = {"shared": ir.SHARED, "shared.dyn": ir.SHARED, "local.fragment": ir.FRAGMENT, "local": ir.LOCAL}
 
 
-def allocate(shape: Shape, dtype: object, memory: str) -> Buffer:
+def allocate(shape: Shape, dtype: object, memory: str, *, held_by_engine: bool = False) -> Buffer:
     """A new on-chip buffer, in any memory that the target names."""
     if isinstance(vector := data_type(dtype), VectorType):
         parts = allocate([*map(Value, stored_shape(extents(shape), vector))], vector.part, memory)
@@ -29,7 +29,9 @@ def allocate(shape: Shape, dtype: object, memory: str) -> Buffer:
     if memory in (ir.FRAGMENT, ir.LOCAL) and not ir.is_constant(sizes):
         cause = f"A {memory} buffer lives in registers, so its shape {list(sizes)} must be constant."
         raise invalid(cause, "Work in tiles of a constant size, or use T.const for the size.")
-    node = trace.nameable(ir.Buffer(memory, sizes, declared.element, memory, span=here()))
+    node = trace.nameable(
+        ir.Buffer(memory, sizes, declared.element, memory, span=here(), held_by_engine=held_by_engine)
+    )
     trace.declare(node)
     return Buffer(node, declared)
 

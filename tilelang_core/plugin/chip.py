@@ -319,8 +319,11 @@ class CopyInstruction(Model):
     """In place of `expand`: the operation `(dst, src, valid)` that copies so many bytes, or zeros if not `valid`."""
     vector_bytes: tuple[int, ...] = ()
     """The sizes that `vector` takes."""
-    registers: Callable[[ir.Buffer, int], Layout | None] | None = None
-    """If one end is a fragment. Given the tile at the other end and a number of threads: the fragment's layout."""
+    registers: Callable[..., Layout | None] | None = None
+    """If one end is a fragment. Given the `Context`, the other end and a number of threads: the fragment's layout, or
+    `None` if they cannot move that. In `expand`, `Context.warp` then counts from the first of those threads."""
+    threads: PositiveInt = 1
+    """With `registers`: the first of the threads that copy must be a multiple of this."""
 
 
 class RowMove(Model):

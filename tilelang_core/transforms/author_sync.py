@@ -19,7 +19,7 @@ from tilelang_core.errors import UnsupportedError
 from tilelang_core.ir import explicit
 from tilelang_core.plugin.chip import Chip
 from tilelang_core.plugin.options import Options
-from tilelang_core.transforms import plain_ordering
+from tilelang_core.transforms import held_tiles, plain_ordering
 
 _BARRIERS = 16
 """How many the language has. A chip with fewer refuses the rest, which would else share a barrier."""
@@ -36,6 +36,7 @@ def _bound(launch: ir.Launch, chip: Chip, options: Options) -> ir.Launch:
     if has_foreign_work:
         launch = dataclasses.replace(launch, by_hand=True)
     _require_support(launch, chip)
+    launch = held_tiles.bind(launch, chip)
     queues = _queues(launch, chip, options)
 
     def bind_statement(stmt: ir.Stmt) -> ir.Stmt | ir.Block | None:
@@ -46,6 +47,8 @@ def _bound(launch: ir.Launch, chip: Chip, options: Options) -> ir.Launch:
                 return dataclasses.replace(stmt, queue=engine) if (engine := queues[queue]) else ()
             case ir.Signal(after=ir.ASYNC_COPIES):
                 return dataclasses.replace(stmt, after=queues[ir.ASYNC_COPIES] or "")
+            case ir.Gemm() if stmt.c.buffer.held_by_engine:
+                return None
             case ir.Gemm(deferred=True) if not queues[explicit.ASYNC_PRODUCTS]:
                 return dataclasses.replace(stmt, deferred=False)
             case ir.Fence(name) if not _needs_fence(chip, name):

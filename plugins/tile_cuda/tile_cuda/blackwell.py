@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tile_cuda import tcgen05, tensor_memory
+from tile_cuda import columns, tcgen05, tensor_memory
 from tilelang_core.plugin import Chip, Engine, SyncRule
 
 ARCHITECTURES = ("sm_100a", "sm_103a")
@@ -21,12 +21,12 @@ def with_tensor_memory(chip: Chip, capability: int) -> Chip:
     rules += [SyncRule(first=name, then=tcgen05.ENGINE, fence=tensor_memory.FENCE) for name in _MOVERS]
     rules.append(SyncRule(first=tcgen05.ENGINE, then=tcgen05.ENGINE, in_order=True))
     additions = {
-        "memories": (shared.model_copy(update={"reserved": tensor_memory.reserved_bytes}), tensor_memory.MEMORY),
+        "memories": (shared.model_copy(update={"reserved": columns.reserved_bytes}), tensor_memory.MEMORY),
         "engines": (*chip.engines, *_ENGINES),
         "matrix_instructions": (*tcgen05.instructions(capability), *chip.matrix_instructions),
         "copy_instructions": (*chip.copy_instructions, tensor_memory.LOAD, tensor_memory.STORE),
         "sync_rules": (*chip.sync_rules, *rules),
-        "passes": (*chip.passes, ("lower", tensor_memory.allocate)),
+        "passes": (*chip.passes, ("synchronise", columns.share_lanes), ("lower", columns.allocate)),
     }
     return Chip(**{**dict(chip), **additions})
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from tile_cuda import tensor_memory_language
 from tilelang_core import dialect, ir
 from tilelang_core.dialect import Buffer, Scalar, Tile, Value, constant, converted, emit, invalid
 from tilelang_core.ir import explicit
@@ -157,6 +158,7 @@ def set_max_nreg(reg_count: int, is_inc: int = 0) -> None:
 
 
 NAMES: dict[str, Any] = {
+    **tensor_memory_language.NAMES,
     "cp_async_barrier_noinc": cp_async_barrier_noinc,
     "dec_max_nreg": set_max_nreg,
     "fence_proxy_async": fence_proxy_async,

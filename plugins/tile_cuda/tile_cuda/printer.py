@@ -250,7 +250,7 @@ class _CudaPrinter(Printer):
                 return [ptx.asm(f"tcgen05.wait::{_MOVERS[queue]}.sync.aligned;"), *pins]
             case ir.Fence(tensor_memory.FENCE):
                 return [ptx.asm("tcgen05.fence::before_thread_sync;")]
-            case ir.Signal(channel, slot=slot) if channel.sender == tcgen05.ENGINE:
+            case ir.Signal(channel, slot=slot) if tcgen05.ENGINE in (channel.sender, stmt.after):
                 self.require(tcgen05.COMMIT)
                 return [f"tl_arrive_after_products({self.barrier(channel, slot)});"]
             case ir.Barrier(None):

@@ -97,16 +97,20 @@ def _refusal(ctx: Context, tiling: Tiling) -> str | None:
     operands = ((gemm.a, not gemm.transpose_a, tiling.row.shape[0]), (gemm.b, gemm.transpose_b, tiling.width))
     for part, k_major, span in operands:
         if part.buffer.memory != ir.SHARED:
-            continue
-        if reason := wgmma.operand_refusal(ctx, part, k_major, span, tiling.row.shape[2]):
+            if not k_major or part.buffer.dtype.bits != 16:
+                return "from tensor memory it takes only 16-bit elements, with K as the last dimension"
+        elif reason := wgmma.operand_refusal(ctx, part, k_major, span, tiling.row.shape[2]):
             return reason
+    for part in (gemm.a, gemm.c):
+        if part.buffer.memory == tensor_memory.NAME and not tensor_memory.is_whole_tiles(ctx, part, _NARROWEST_N):
+            return f"the slice of {part.buffer.name} is not known to be whole tiles of {_NARROWEST_N} columns"
     return None
 
 
 def _adapt(a: str, b: str, c: str, gemm: ir.Gemm) -> MatrixInstruction:
-    is_in_registers = gemm.a.buffer.memory in (ir.FRAGMENT, tensor_memory.NAME)
     # Only 16-bit elements lie in a thread's registers as the result of a product does.
-    through_tensor_memory = is_in_registers and not gemm.transpose_a and ir.as_dtype(a).bits == 16
+    suits = gemm.a.buffer.memory == ir.FRAGMENT and not gemm.transpose_a and ir.as_dtype(a).bits == 16
+    through_tensor_memory = suits or gemm.a.buffer.memory == tensor_memory.NAME
     return _instruction(a, b, c, tensor_memory.rows_at_once(gemm.sizes[0]), through_tensor_memory)
 
 

@@ -9,7 +9,6 @@ fragment in the layout of `mma.sync`. Warp w reaches the 32 lanes from 32 * (w %
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from collections.abc import Iterator
 from tile_cuda import ptx
 from tile_cuda.ptx import WARP, WARPGROUP
 from tilelang_core import ir
-from tilelang_core.layout import Layout
+from tilelang_core.layout import ADDRESS, SLOT, Layout
 from tilelang_core.lowering import Context
 from tilelang_core.plugin import CopyInstruction, Memory
 
@@ -31,18 +30,15 @@ LANES = 128
 COLUMNS = 512
 _CELL_BYTES = 4
 COLUMN_BYTES = LANES * _CELL_BYTES
-_FEWEST_COLUMNS = 32
-"""Of an allocation, which is a power of two."""
 _STRIP = 16
 """The lanes that one instruction moves."""
 _STEP = 8
 """The elements of a row that each repeat of it moves."""
 _MOST_REPEATS = 8
 """That is 32 registers, which a block of any size can spare."""
-_CORE_SHARED_BYTES = 228 * 1024
 
 BASE = ir.Var("tensor_base", ir.UINT32)
-"""The address of the block's first column, which `allocate` binds."""
+"""The address of the block's first column, which `columns.allocate` binds."""
 CELL = ptx.function(
     "tl_cell",
     "unsigned byte",
@@ -84,15 +80,30 @@ def register_layout(rows: int, columns: int, threads: int) -> Layout | None:
 
 
 def _arrange(tile: ir.Buffer) -> Layout | None:
-    rows, columns = tile.dims
+    """The matrices of a stack follow one another."""
+    if len(tile.shape) < 2:
+        return None
+    *stack, rows, columns = tile.dims
     if rows % rows_at_once(rows) or columns % _STEP or tile.dtype.bits not in (16, 32):
         return None
-    return tile_layout(rows, columns, tile.dtype.bytes)
+    matrix = tile_layout(rows, columns, tile.dtype.bytes).spec(ADDRESS)
+    inner = [(extent, None if dim is None else dim + len(stack), stride) for extent, dim, stride in matrix]
+    return Layout.memory(tile.dims, [*inner, *((stack[dim], dim, 1) for dim in reversed(range(len(stack))))])
 
 
-def _registers(tile: ir.Buffer, threads: int) -> Layout | None:
-    rows, columns = tile.dims
-    return register_layout(rows, columns, threads) if tile.layout else None
+def is_whole_tiles(ctx: Context, part: ir.Region, columns: int) -> bool:
+    """Whether a slice takes its lanes as a tile of its own shape would, and starts at a multiple of `columns`."""
+    (rows,) = ir.as_ints(part.extents[-2:-1])
+    m = rows_at_once(part.buffer.dims[-2])
+    starts_well = ctx.prover.divides(m, part.origin[-2]) and ctx.prover.divides(columns, part.origin[-1])
+    return rows % m == 0 and rows_at_once(rows) == m and starts_well
+
+
+def _registers(ctx: Context, part: ir.Region, threads: int) -> Layout | None:
+    if not part.buffer.layout or part.shape != part.extents[-2:] or not is_whole_tiles(ctx, part, _STEP):
+        return None
+    rows, columns = ir.as_ints(part.shape)
+    return register_layout(rows, columns, threads)
 
 
 @functools.cache
@@ -120,7 +131,7 @@ def _expand(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[i
     layout = fragment.held
     slots_per_repeat = _STEP * _STRIP // WARP
     first_lane = ctx.warp % (layout.threads // WARP) * WARP
-    across = next((each.extent for each in layout.on("slot") if (each.dim, each.stride) == (1, _STEP)), 1)
+    across = next((each.extent for each in layout.on(SLOT) if (each.dim, each.stride) == (1, _STEP)), 1)
     repeats = math.gcd(across, _MOST_REPEATS)
     slots = repeats * slots_per_repeat
 
@@ -137,66 +148,12 @@ def _expand(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[i
 
 MEMORY = Memory(name=NAME, capacity=COLUMNS * COLUMN_BYTES, alignment=16 * COLUMN_BYTES, arrange=_arrange)
 LOAD = CopyInstruction(
-    name="tcgen05.ld", source=NAME, destination=ir.FRAGMENT, engine="", registers=_registers, expand=_expand
+    name="tcgen05.ld",
+    source=NAME,
+    destination=ir.FRAGMENT,
+    engine="",
+    registers=_registers,
+    threads=WARPGROUP,
+    expand=_expand,
 )
-STORE = CopyInstruction(
-    name="tcgen05.st", source=ir.FRAGMENT, destination=NAME, engine="", registers=_registers, expand=_expand
-)
-
-
-@functools.cache
-def _allocation(columns: int) -> tuple[ir.Operation, ir.Operation]:
-    """The operations that take so many columns, and give them back."""
-    take = f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], {columns};"
-    no_more = "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;"
-    give = f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, {columns};"
-    taking = ptx.asm(take, (), ['"r"(tl_shared(base))']), ptx.asm(no_more)
-    return (
-        ptx.operation(f"tcgen05_alloc_{columns}", "unsigned* base", *taking),
-        ptx.operation(f"tcgen05_dealloc_{columns}", "unsigned base", ptx.asm(give, (), ['"r"(base)'])),
-    )
-
-
-def _columns(ctx: Context) -> int:
-    """How many the block allocates."""
-    (used,) = ir.as_ints([ctx.launch.allocation.memory_use[NAME]])
-    return used and max(_FEWEST_COLUMNS, 1 << (used // COLUMN_BYTES - 1).bit_length())
-
-
-def reserved_bytes(body: ir.Block) -> int:
-    """Of shared memory, for the word in which an allocation leaves its address."""
-    return 16 if any(buffer.memory == NAME for buffer in ir.touches(body)) else 0
-
-
-def allocate(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
-    """Has the first warp take the block's columns before the opening barrier, and give them back after a last one."""
-    columns = _columns(ctx)
-    if not columns:
-        return body
-    word = ir.Buffer("tensor_base_word", (ir.ONE,), ir.UINT32, ir.SHARED)
-    is_first_warp = ir.equal(ctx.warp, 0)
-    taking, giving = _allocation(columns)
-    take = ir.If(is_first_warp, (ir.Call(taking, (ir.Address(word, (ir.ZERO,), "w", 1),)),))
-    give = ir.If(is_first_warp, (ir.Call(giving, (BASE,)),))
-    opened = next(at for at, stmt in enumerate(body) if isinstance(stmt, ir.Barrier)) + 1
-
-    def close(stmt: ir.Stmt) -> ir.Stmt | None:
-        if not isinstance(stmt, ir.Team) or stmt.role != ctx.launch.roles[0].name:
-            return None
-        # These threads have waited for every product.
-        return dataclasses.replace(stmt, body=(*stmt.body, ir.Barrier(ir.ZERO, ir.as_expr(stmt.count)), give))
-
-    body = (take, *body[:opened], ir.Let(BASE, word[0]), *ir.rewrite(body[opened:], stmt=close))
-    allocation = _with_word(ctx.launch.allocation, word, columns)
-    return dataclasses.replace(ctx.launch, body=ir.located(body, body[opened]), allocation=allocation)
-
-
-def _with_word(allocation: ir.Allocation, word: ir.Buffer, columns: int) -> ir.Allocation:
-    """It also pads shared memory, so that no more blocks share a core than can have their columns.
-
-    Another would wait in `tcgen05.alloc`, and hang a block that waits for it.
-    """
-    address = ir.ceildiv(allocation.memory_use[ir.SHARED], _CELL_BYTES) * _CELL_BYTES
-    used = ir.binary("max", address + _CELL_BYTES, _CORE_SHARED_BYTES // (COLUMNS // columns + 1))
-    addresses = {**allocation.addresses, word: address}
-    return ir.Allocation(addresses, allocation.packed, {**allocation.memory_use, ir.SHARED: used})
+STORE = LOAD.model_copy(update={"name": "tcgen05.st", "source": ir.FRAGMENT, "destination": NAME})

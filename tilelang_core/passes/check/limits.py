@@ -14,7 +14,7 @@ from tilelang_core.ir.facts import Facts
 from tilelang_core.passes.check.races import check_races
 from tilelang_core.passes.check.threads import check_threads
 from tilelang_core.passes.common.transfers import require_leaders
-from tilelang_core.transforms import block_scales
+from tilelang_core.transforms import block_scales, held_tiles
 from tilelang_core.transforms.zero_outputs import zero_unused_outputs
 
 if TYPE_CHECKING:
@@ -48,7 +48,8 @@ def check(program: ir.Program, chip: Chip | None, options: Options) -> ir.Progra
             check_threads(launch, options.check_races)
             require_leaders(launch)
     if chip is None:
-        launches = (dataclasses.replace(each, body=block_scales.expand_all(each.body)) for each in program.launches)
+        bound = (held_tiles.bind(each, None) for each in program.launches)
+        launches = (dataclasses.replace(each, body=block_scales.expand_all(each.body)) for each in bound)
         return dataclasses.replace(program, launches=tuple(launches))
     return program
 

@@ -7,6 +7,7 @@ import dataclasses
 from tilelang_core import ir
 from tilelang_core.analysis import matrix_tiling, ownership, thread_groups
 from tilelang_core.analysis.thread_groups import Threads
+from tilelang_core.errors import UnsupportedError
 from tilelang_core.layout import Layout
 from tilelang_core.passes.common import tile_loops
 from tilelang_core.passes.context import Context
@@ -87,8 +88,13 @@ def _for_copy(ctx: Context, copy: ir.Stmt, team: Threads, seeds: Seeds) -> list[
     instruction = next(each for each in ctx.chip.copy_instructions if each.name == copy.instruction)
     loads = instruction.destination == ir.FRAGMENT
     given, tile = (copy.dst, copy.src) if loads else (copy.src, copy.dst)
-    wanted = instruction.registers(tile.buffer, team.size) if instruction.registers else None
-    if wanted is None or _claim(given, tile.buffer.dtype, wanted, seeds):
+    assert instruction.registers is not None
+    wanted = instruction.registers(ctx, tile, team.size)
+    if wanted is None or team.first % instruction.threads:
+        cause = f"threads {team.first} to {team.end - 1} cannot share this copy of {tile.buffer.name}"
+        fix = f"copy it with aligned groups of {instruction.threads} threads, and slice it only as its products would"
+        raise UnsupportedError(cause, copy.span, fix)
+    if _claim(given, tile.buffer.dtype, wanted, seeds):
         return None
     stand_in = ctx.temporary(f"{given.buffer.name}_moving", wanted.shape, tile.buffer.dtype, ir.FRAGMENT)
     seeds[stand_in] = wanted

@@ -33,7 +33,9 @@ def expand_instructions(ctx: Context, body: ir.Block) -> ir.Block:
         if stmt in needless:
             return ()
         if isinstance(stmt, ir.Gemm):
-            return products.expand(ctx, stmt, team)
+            statements = products.expand(ctx, stmt, team)
+            is_alone = team.size == 1 or not ctx.chip.engine(stmt.engine).one_thread
+            return statements if is_alone else ir.when(ir.equal(ctx.rank(team), 0), statements)
         if isinstance(stmt, ir.Copy):
             return _expand_copy(ctx, stmt, team, signals[stmt])
         return None
@@ -83,6 +85,8 @@ def _expand_copy(ctx: Context, copy: ir.Copy, team: Threads, signal: ir.Signal |
         assert plan is not None
         return (copy_in_vectors(ctx, copy, *plan),)
     statements = tuple(instruction.expand(ctx, copy, signal))
+    if instruction.registers:
+        return ir.substitute(statements, {ctx.warp: ctx.warp - team.first // ctx.lanes.width})
     if not ctx.chip.engine(instruction.engine).one_thread or team.size == 1:
         return statements
     rank = ctx.rank(team) % ctx.lanes.width if copy.src.buffer.per_warp else ctx.rank(team)

@@ -45,6 +45,10 @@ class HeldTiles:
         """For each fragment: its tile, and the instruction that updates that."""
         self.taken: set[ir.Buffer] = set()
         """The tiles so far, with those of operands."""
+        for tile in ir.buffers_in(body) if ctx.launch.by_hand else ():
+            if tile.held_by_engine and tile.memory == ir.SHARED:
+                text = f"{tile.name} is in shared memory: {ctx.chip.name} has no other that suits the kernel's uses"
+                ctx.remark("conversion.kept_in_shared", text, tile.span, buffers=(tile.name,))
 
     def claim(self, written: ir.Gemm, gemm: ir.Gemm, instruction: MatrixInstruction) -> str | None:
         """Makes room for `gemm`, which is `written` with its inputs moved. Returns the reason if there is none."""
@@ -64,7 +68,7 @@ class HeldTiles:
         wanted = self.taken | {tile, *(operand for operand in operands if operand.memory == memory)}
         mover = memories.mover(ctx.chip, memory, ir.FRAGMENT)
         assert mover and mover.registers
-        if not all(mover.registers(each, ctx.launch.threads) for each in wanted):
+        if not all(mover.registers(ctx, ir.Region.whole(each), ctx.launch.threads) for each in wanted):
             return f"{ctx.launch.threads} threads cannot share out its tiles in {memory} memory"
         if sum(ir.as_ints([buffer_sizes.slot_bytes(ctx, each) for each in wanted])) > buffer_sizes.share(ctx, memory):
             return f"{memory} memory has no room for its tiles"

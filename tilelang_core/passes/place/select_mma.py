@@ -72,7 +72,7 @@ def _select(ctx: Context, gemm: ir.Gemm, team: Threads, held: accumulators.HeldT
         name = instruction.name
         copies, moved = _move_inputs(ctx, gemm, instruction)
         reason = _refusal(ctx, moved, instruction, team)
-        if not reason and ctx.chip.lanes and accumulators.is_held(instruction):
+        if not reason and ctx.chip.lanes and accumulators.is_held(instruction) and not gemm.c.buffer.held_by_engine:
             reason = held.claim(gemm, moved, instruction)
         if reason:
             passed_over.append(f"{name}: {reason}")
@@ -101,6 +101,9 @@ def _candidates(ctx: Context, gemm: ir.Gemm) -> list[MatrixInstruction]:
         widens_inputs = any(_dtype(instruction, side) != asked[side] for side in INPUTS)
         return widens_inputs, _dtype(instruction, "c") != asked["c"]
 
+    if gemm.c.buffer.held_by_engine:
+        held = filter(accumulators.is_held, ctx.chip.matrix_instructions)
+        return [each for each in held if not any(widening(each)) and not (gemm.positions or gemm.scalings)]
     if gemm.scalings:
         alike = (each for each in ctx.chip.scaled_instructions if each.scaling == gemm.scalings[0])
         return sorted(filter(suffices, alike), key=widening)

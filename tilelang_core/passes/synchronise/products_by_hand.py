@@ -49,7 +49,7 @@ def settle_products(ctx: Context, body: ir.Block) -> ir.Block:
 
 def _left_to_compiler(ctx: Context, gemm: ir.Stmt) -> ir.Gemm | None:
     """The author knows nothing of the copies of operands that passes have made."""
-    if not isinstance(gemm, ir.Gemm) or not gemm.deferred:
+    if not isinstance(gemm, ir.Gemm) or not gemm.deferred or gemm.c.buffer.held_by_engine:
         return None
     if engines.completion_of(ctx, gemm) == "counted" and not any(each.scratch for each in ir.touches([gemm])):
         return None

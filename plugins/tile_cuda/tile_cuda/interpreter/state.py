@@ -155,8 +155,8 @@ class TensorMemory:
     def __init__(self) -> None:
         self.cells: Array = np.full((128, 512), ALL_LANES, np.uint32)
         self.is_allocated: Array = np.zeros(512, bool)
-        self.products: Array = np.zeros(512, int)
-        """For each column, how many products are yet to write it."""
+        self.products: Array = np.zeros((128, 512), np.int16)
+        """For each cell, how many products are yet to write it."""
 
 
 class Cluster:

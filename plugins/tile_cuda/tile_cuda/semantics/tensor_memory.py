@@ -81,7 +81,8 @@ def _matrix_offsets(rows: int, columns: int) -> Any:
 
 
 def _matrix(instruction: Instruction, start: Pointer, rows: int, columns: int) -> Pointer:
-    start.require_aligned(_COLUMN_BYTES)
+    if start.addresses[0] % _COLUMN_BYTES // 4 not in (0, 16 * (rows < _LANES)):
+        instruction.fail("a matrix must start at lane 0, or with 64 rows at lane 16")
     return _cells(instruction, start, _matrix_offsets(rows, columns))
 
 

@@ -60,7 +60,7 @@ def _columns(memory: TensorMemory, address: int, count: int, first_lane: int = 0
 
 def _reader(memory: TensorMemory, where: tuple[slice, slice]) -> Callable[[], Array]:
     """Reads cells later. Those that a product is to write, or that change until then, are poison."""
-    before = np.where(memory.products[where[1]] > 0, np.uint32(ALL_LANES), memory.cells[where])
+    before = np.where(memory.products[where] > 0, np.uint32(ALL_LANES), memory.cells[where])
     return lambda: np.where(memory.cells[where] == before, before, np.uint32(ALL_LANES))
 
 
@@ -134,7 +134,7 @@ def _transfer(instruction: Instruction) -> Step:
                 write(warp, values)
             warp.groups[instruction.name].open.append(lambda: _check_unchanged(loaded, read()))
             return
-        if memory.products[where[1]].any():
+        if memory.products[where].any():
             raise Fault("a store to tensor memory overtakes a product that writes there")
         stored = np.empty((height, count), np.uint32)
         stored[lanes, columns] = np.stack([each(warp) for each in reads], axis=1)
@@ -194,19 +194,20 @@ def _multiply(instruction: Instruction) -> Step:
         if not (a_type and b_type and d_type) or m not in (64, _ROWS) or form & 0x600F:
             raise UnsupportedError(f"the PTX interpreter does not know the instruction descriptor {form:#010x}")
 
-        lanes = lanes_of(m)
+        first_lane = d >> 16 & 16 * (m < _ROWS)
+        lanes = first_lane + lanes_of(m)
 
         def shared(word: int, rows: int, transposed: int) -> Callable[[], Array]:
             return SharedOperand(block, addresses(descriptor_of(word), 0, rows, _DEPTH_BYTES, bool(transposed))).read
 
         def held(address: int, count: int) -> Callable[[], Array]:
-            return _reader(memory, (slice(None), _columns(memory, address, count)))
+            return _reader(memory, (slice(None), _columns(memory, address, count, first_lane)))
 
         left = shared(a, m, _field(form, 15, 1)) if a_is_shared else held(a, _DEPTH_BYTES // 4)
         right = shared(b, n, _field(form, 16, 1))
         factors = [held(address, -(-rows // 32)) for address, rows in zip(scales, (_ROWS, n), strict=False)]
-        columns = _columns(memory, d, n)
-        memory.products[columns] += 1
+        columns = _columns(memory, d, n, first_lane)
+        memory.products[lanes, columns] += 1
 
         def complete() -> None:
             rows = left() if a_is_shared else left()[lanes]
@@ -216,7 +217,7 @@ def _multiply(instruction: Instruction) -> Step:
                 values *= scales_of(read(), len(values), _field(form, first, 2), blocks, is_e8m0).repeat(block_size, 1)
             result = memory.cells.view(TYPES[d_type])
             result[lanes, columns] = operands[0] @ operands[1].T + (result[lanes, columns] if adds else 0)
-            memory.products[columns] -= 1
+            memory.products[lanes, columns] -= 1
 
         # Several commits may cover one product.
         warp.groups[_PRODUCTS, lane].open.append(functools.cache(complete))
