@@ -4,7 +4,8 @@
     if thread >= 128: consume()     ->      else:
     if thread < 128: drain()                    if thread >= 128: consume()
 
-Only roles that order themselves are joined. Between others, the compiler may need a barrier.
+A loop that roles share becomes a loop in each. Only roles that order themselves are joined.
+Between others, the compiler may need a barrier.
 """
 
 from __future__ import annotations
@@ -33,12 +34,16 @@ def joined(launch: ir.Launch, facts: Facts) -> ir.Launch:
         return None if holds is None else _Role(stmt, frozenset(np.flatnonzero(holds).tolist()))
 
     def role_outside(loop: ir.Stmt) -> ir.Stmt:
-        """A loop that has nothing but one role is that role's."""
+        """Of a loop that has nothing but roles, each gets its own, and may run ahead of the others."""
         match loop:
-            case ir.For(body=(*names, last)) if all(map(_may_come_first, names)) and (role := role_of(last)):
-                condition = facts.inlined(role.branch.condition)
-                inner = dataclasses.replace(loop, body=(*names, *role.branch.then))
-                return dataclasses.replace(role.branch, condition=condition, then=(inner,))
+            case ir.For(body=(*names, ir.If() as last)) if all(map(_may_come_first, names)):
+                is_role = role_of(dataclasses.replace(last, otherwise=()))
+                if is_role and (not last.otherwise or explicit.shakes_hands(last.otherwise)):
+                    own = dataclasses.replace(loop, body=(*names, *last.then))
+                    others = ir.clone((dataclasses.replace(loop, body=(*names, *last.otherwise)),))
+                    otherwise = tuple(map(role_outside, others)) if last.otherwise else ()
+                    condition = facts.inlined(last.condition)
+                    return dataclasses.replace(last, condition=condition, then=(own,), otherwise=otherwise)
         return loop
 
     def join(block: ir.Block) -> ir.Block:
@@ -56,7 +61,27 @@ def joined(launch: ir.Launch, facts: Facts) -> ir.Launch:
                 result += [] if role else [stmt]
         return (*result, *_chain(roles))
 
-    return dataclasses.replace(launch, body=join(launch.body))
+    return dataclasses.replace(launch, body=join(_without_shuffles(launch, facts)))
+
+
+def _without_shuffles(launch: ir.Launch, facts: Facts) -> ir.Block:
+    """Authors pass a warp's number through a shuffle, to show that its lanes agree. As a condition, it is a role."""
+    threads = {launch.thread: np.arange(launch.threads)}
+    known: dict[ir.Var, ir.Expr] = {}
+    for stmt in ir.walk(launch.body):
+        match stmt:
+            case ir.Call(ir.operations.SHUFFLE, (ir.Expr() as value, _, ir.Const(width), _), ir.Var() as result):
+                given = ir.substitute(facts.inlined(value), known)
+                table = tables.evaluate(given, threads) if ir.vars_in(given) == {launch.thread} else None
+                if table is not None and (table == table[threads[launch.thread] // int(width) * int(width)]).all():
+                    known[result] = given
+
+    def by_thread(stmt: ir.Stmt) -> ir.Stmt | None:
+        if isinstance(stmt, ir.If) and ir.vars_in(condition := facts.inlined(stmt.condition)) & known.keys():
+            return dataclasses.replace(stmt, condition=ir.substitute(condition, known))
+        return None
+
+    return ir.rewrite(launch.body, stmt=by_thread) if known else launch.body
 
 
 def _may_come_first(stmt: ir.Stmt) -> bool:

@@ -196,3 +196,36 @@ def test_blocks_that_share_a_load_get_what_the_lowest_names(trial, rng, mask):
 
     x = small(rng, (4, 128), limit=99)
     same(trial.run(main, X=x)["Y"], x[[0, 1, 1, 3] if mask == 0b0110 else [0] * 4])
+
+
+@cases("way", ["in turn", "in arms", "by a shuffle"], quick=2)
+def test_a_role_runs_ahead_in_a_loop_that_roles_share(trial, rng, way):
+    @T.macro
+    def produce(X, rows, full, k):
+        T.copy(X[k, :], rows[k, :])
+        T.barrier_arrive(full[k])
+
+    @T.macro
+    def consume(Y, rows, full, k):
+        T.barrier_wait(full[3 - k], 0)
+        for i in T.Parallel(128):
+            Y[3 - k, i] = rows[3 - k, 127 - i]
+
+    @T.prim_func
+    def main(X: ROWS, Y: ROWS):
+        with T.Kernel(1, threads=384):
+            rows, full = T.alloc_shared((4, 128), "int32"), T.alloc_barrier([128] * 4)
+            group = T.get_thread_binding() // 128
+            role = T.shfl_sync(group, 0) if way == "by a shuffle" else group
+            for k in T.serial(4):
+                if way == "in turn":
+                    with T.ws(0):
+                        consume(Y, rows, full, k)
+                    with T.ws(1):
+                        produce(X, rows, full, k)
+                elif role == 0:
+                    consume(Y, rows, full, k)
+                elif role == 1:
+                    produce(X, rows, full, k)
+
+    reverses_rows(trial, rng, main)
