@@ -54,6 +54,11 @@ def leaves_early(body: ir.Block) -> bool:
     return False
 
 
+def exits(body: ir.Block) -> list[int]:
+    """The positions of the statements at which an iteration of a loop with this body can end."""
+    return [position for position, stmt in enumerate(body) if leaves_early((stmt,))]
+
+
 def _innermost_loop(path: Path) -> ir.Stmt | None:
     return next((outer for outer in reversed(enclosing(path)) if isinstance(outer, Loop)), None)
 
@@ -68,6 +73,8 @@ def overwrites(stmt: ir.Stmt, buffer: ir.Buffer) -> bool:
         return _starts_by_clearing(stmt, buffer)
     if buffer in ir.reads([stmt]):
         return False
+    if isinstance(stmt, ir.Copy) and stmt.part == 1 and stmt.dst.buffer.storage is buffer:
+        return True  # The other parts follow before anything reads it.
     if isinstance(stmt, ir.Parallel):
         stores = [inner for inner in stmt.body if isinstance(inner, ir.Store) and inner.buffer.storage is buffer]
         sweeps = any(_covers_storage(store.buffer) and _sweeps(store, stmt) for store in stores)
@@ -182,6 +189,11 @@ def tainted(body: ir.Block, seeds: Iterable[ir.Var | ir.Buffer], results: bool =
 
 def locals_behind(body: ir.Block, nodes: Iterable[object]) -> set[ir.Buffer]:
     """The local buffers on which the operands of `nodes` depend, by way of values, conditions and jumps."""
+    return {each for each in values_behind(body, nodes) if isinstance(each, ir.Buffer)}
+
+
+def values_behind(body: ir.Block, nodes: Iterable[object]) -> set[ir.Var | ir.Buffer]:
+    """The same, with the variables too."""
     # For each variable and local buffer, the statements whose operands decide its value.
     deciders: dict[object, list[ir.Stmt]] = defaultdict(list)
     for stmt, path in paths(body):
@@ -192,13 +204,13 @@ def locals_behind(body: ir.Block, nodes: Iterable[object]) -> set[ir.Buffer]:
         for decided in (*ir.bound_by(stmt), *(buffer for buffer in written if buffer.memory == ir.LOCAL)):
             deciders[decided] += [stmt, *enclosing(path)]
 
-    found: set[ir.Buffer] = set()
+    found: set[ir.Var | ir.Buffer] = set()
     pending = list(nodes)
     while pending:
         for part in ir.parts(pending.pop()):
             source = part.storage if isinstance(part, ir.Buffer) else part
             pending += deciders.pop(source, ())
-            if isinstance(source, ir.Buffer) and source.memory == ir.LOCAL:
+            if isinstance(source, ir.Var) or (isinstance(source, ir.Buffer) and source.memory == ir.LOCAL):
                 found.add(source)
     return found
 

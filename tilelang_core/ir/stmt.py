@@ -200,9 +200,14 @@ class Copy(Stmt):
     `dst` in every one of them."""
     eviction: str = field(default="", kw_only=True)
     """A hint: the lines that it reads should be the `"first"` or the `"last"` to leave the cache."""
+    part: int = field(default=0, kw_only=True)
+    """If set, its number, from 1, among neighbouring copies that together fill all of their tile."""
+    adds: bool = field(default=False, kw_only=True)
+    """It is a relaxed atomic addition to each element of a tensor. Only the layout stage makes these."""
 
     def operands(self) -> Iterable[Access]:
-        return Access(self.src, False), Access(self.dst, True)
+        old = (Access(self.dst, False),) if self.adds else ()
+        return Access(self.src, False), *old, Access(self.dst, True)
 
     def source_at(self, offsets: Sequence[Expr]) -> tuple[Expr, ...]:
         """The indices of the element that goes to this point of `dst`."""

@@ -66,13 +66,14 @@ from tilelang_core.passes.place import (
     gathers,
     loop_owners,
     narrow_loads,
+    parts,
     promote_operands,
     select_mma,
     split_k,
     teams,
     tile_ops_to_loops,
 )
-from tilelang_core.passes.place.canonicalise import collisions, dependences, normalise, updates, variables, views
+from tilelang_core.passes.place.canonicalise import collisions, dependences, exits, normalise, updates, variables, views
 from tilelang_core.passes.place.wide_rows import plan as wide_rows
 from tilelang_core.passes.schedule import grid, split_teams, stage_count, two_accumulators
 from tilelang_core.passes.schedule.pipeliner import async_loads, register_loads
@@ -102,12 +103,13 @@ WITH_LANES = Strategy(
         "place": [
             scaled_products.prepare_scales,
             collisions.make_atomic,
+            exits.as_branches,
             variables.forward_variables,
             normalise.normalise,
             spin_loops.make_visible,
             dependences.keep_order,
             views.undo_reshapes,
-            gathers.join_parts,
+            parts.join_parts,
             gathers.separate_loads,
             promote_operands.promote_operands,
             split_k.split_k,
@@ -127,6 +129,7 @@ WITH_LANES = Strategy(
             wide_rows.cut_rows,
             narrow_loads.load_unconverted,
             narrow_loads.convert_in_registers,
+            parts.number_parts,
         ],
         "layout": [
             fit_barriers,

@@ -319,6 +319,8 @@ class CopyInstruction(Model):
     """In place of `expand`: the operation `(dst, src, valid)` that copies so many bytes, or zeros if not `valid`."""
     vector_bytes: tuple[int, ...] = ()
     """The sizes that `vector` takes."""
+    adds: bool = False
+    """It adds to its destination atomically, and serves only the copies with `Copy.adds`."""
     registers: Callable[..., Layout | None] | None = None
     """If one end is a fragment. Given the `Context`, the other end and a number of threads: the fragment's layout, or
     `None` if they cannot move that. In `expand`, `Context.warp` then counts from the first of those threads."""

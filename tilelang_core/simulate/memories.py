@@ -89,6 +89,15 @@ class Pointer:
         if slot:
             self.home.channels.deliver(slot, octets.size, self.core)
 
+    def add(self, values: Value) -> None:
+        """Adds each thread's row to what is there, atomically. The rows must not overlap."""
+        if not len(self.threads):
+            return
+        rows = np.ascontiguousarray(values).reshape(len(self.threads), -1).view(numerics.numpy_type(self.buffer.dtype))
+        space = self.home.space(self.buffer)
+        total = space.read(self, rows[0].nbytes, "updates", None).view(rows.dtype) + rows
+        space.write(self, total.view(np.uint8), "updates", None)
+
     def last_touched(self, size: int) -> Value:
         """For registers: the `Instruction.tick` since which each thread has not used these bytes itself."""
         return self.core.registers.last_touched(self, size)

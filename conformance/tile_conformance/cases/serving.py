@@ -187,3 +187,174 @@ def test_a_product_is_stored_at_a_corner_from_a_table(trial, rng, step):
     a, at = small(rng, (64, 64)), [-1, 0, 1, -3]
     expected = [padded(a @ a, (-place * step, 0), (100, 64), 7) for place in at]
     same(trial.run(main, A=a, At=at, C=np.full((4, 100, 64), 7))["C"], expected)
+
+
+GRIDS = ("persistent", "strided", "stolen", "stolen_with_break", "returned", "repeated")
+
+
+@cases("grid, loads", [*product(GRIDS, ("plain",)), ("stolen", "gathered"), ("stolen_with_break", "gathered")], quick=2)
+def test_blocks_that_find_their_own_tiles(trial, rng, grid, loads):
+    """Two blocks share six tiles, by a loop of their own or by taking the next from a counter."""
+
+    @T.macro
+    def multiply(A, B, C, row, col):
+        a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+        c = T.alloc_fragment((64, 64), "float32")
+        T.clear(c)
+        for k in T.Pipelined(3, num_stages=2):
+            if loads == "gathered":
+                for i, j in T.Parallel(64, 32):
+                    a[i, j] = A[row * 64 + (i ^ 1), k * 32 + j]
+            else:
+                T.copy(A[row * 64, k * 32], a)
+            T.copy(B[k * 32, col * 64], b)
+            T.gemm(a, b, c)
+        T.copy(c, C[row * 64, col * 64])
+
+    @T.macro
+    def take(Counter, taken):
+        if T.get_thread_binding() == 0:
+            taken[0] = T.atomic_add(Counter[0], 1, return_prev=True)
+        T.sync_threads()
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((192, 96), "float16"),
+        B: T.Tensor((96, 128), "float16"),
+        Counter: T.Tensor((1,), "int32"),
+        C: T.Tensor((192, 128), "float16"),
+    ):
+        with T.Kernel(8 if grid == "returned" else 2, threads=128) as block:
+            if grid == "persistent":
+                for row, col in T.Persistent([3, 2], 2, block):
+                    multiply(A, B, C, row, col)
+            elif grid == "strided":
+                for tile in T.serial(block, 6, 2):
+                    multiply(A, B, C, tile // 2, tile % 2)
+            elif grid == "repeated":
+                for turn in T.serial(6):
+                    multiply(A, B, C, turn % 3, block)
+            elif grid == "returned":
+                if block >= 6 + Counter[0]:
+                    T.thread_return()
+                multiply(A, B, C, block // 2, block % 2)
+            else:
+                taken = T.alloc_shared((1,), "int32")
+                if grid == "stolen":
+                    take(Counter, taken)
+                    while taken[0] < 6:
+                        multiply(A, B, C, taken[0] // 2, taken[0] % 2)
+                        T.sync_threads()
+                        take(Counter, taken)
+                else:
+                    while block >= 0:
+                        take(Counter, taken)
+                        tile = taken[0]
+                        if tile >= 6:
+                            break
+                        multiply(A, B, C, tile // 2, tile % 2)
+
+    a, b = small(rng, (192, 96)), small(rng, (96, 128))
+    same(trial.run(main, A=a, B=b, Counter=[0])["C"], (a[np.arange(192) ^ 1] if loads == "gathered" else a) @ b)
+
+
+@cases("table, skips", product(("global", "shared", "shared_in_loop", "computed"), ("if", "continue")), quick=1)
+def test_only_the_listed_tiles_are_multiplied(trial, rng, table, skips):
+    """A table says which tile each step takes, if any."""
+
+    @T.macro
+    def step_on(A, a, b, c, tile):
+        T.copy(A[tile * 64, 0], a)
+        T.gemm(a, b, c)
+
+    @T.prim_func
+    def main(A: T.Tensor((256, 32), "float16"), List: T.Tensor((8,), "int32"), C: T.Tensor((64, 32), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 32), "float16")
+            c, listed = T.alloc_fragment((64, 32), "float32"), T.alloc_shared((4,), "int32")
+            T.copy(A[0, 0], b)
+            if table == "shared":
+                T.copy(List[0], listed)
+            elif table == "computed":
+                T.copy(List[0], listed)
+                T.cumsum(listed, dim=0)
+            for k in T.Pipelined(6, num_stages=3):
+                if table == "shared_in_loop":
+                    T.copy(List[k], listed)
+                tile = List[k] if table == "global" else listed[0] if table == "shared_in_loop" else listed[k * List[7]]
+                if skips == "continue":
+                    if tile < 0:
+                        continue
+                    step_on(A, a, b, c, tile)
+                elif tile >= 0:
+                    step_on(A, a, b, c, tile)
+            T.copy(c, C)
+
+    a, tiles = small(rng, (256, 32)), np.array([2, -3, 1, 3, -1, 2, 1, 1])
+    # Past its end, the shared table reads as zero.
+    taken = {"shared": [*tiles[:4], 0, 0], "computed": [*tiles[:4].cumsum(), 0, 0]}.get(table, tiles[:6])
+    same(trial.run(main, A=a, List=tiles)["C"], sum(a[t * 64 : t * 64 + 64] for t in taken if t >= 0) @ a[:32])
+
+
+@cases("cut, second", [*product(("columns", "rows"), ("aligned", "shifted", "narrow")), ("gap", "aligned")], quick=1)
+def test_a_tile_is_filled_from_two_tensors(trial, rng, cut, second):
+    """With a gap between the parts, what was there before the loop stays."""
+    shift = 4 if second == "shifted" else 0
+
+    @T.prim_func
+    def main(
+        X: T.Tensor((4, 64, 128), "float16"),
+        Y: T.Tensor((4, 64, 136), "int8" if second == "narrow" else "float16"),
+        C: T.Tensor((64, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            tile, c = T.alloc_shared((64, 128), "float16"), T.alloc_fragment((64, 64), "float32")
+            if cut == "gap":
+                T.fill(tile, 1)
+            for k in T.Pipelined(4, num_stages=3):
+                if cut == "columns":
+                    T.copy(X[k, :, :64], tile[:, :64])
+                    T.copy(Y[k, :, shift : shift + 64], tile[:, 64:])
+                else:
+                    top = 8 if cut == "gap" else 16
+                    T.copy(X[k, :top, :], tile[:top, :])
+                    T.copy(Y[k, 16:, shift : shift + 128], tile[16:, :])
+                T.gemm(tile, tile, c, transpose_B=True)
+            T.copy(c, C)
+
+    x, y = small(rng, (4, 64, 128)), small(rng, (4, 64, 136))
+    tiles = x.copy()
+    if cut == "columns":
+        tiles[:, :, 64:] = y[:, :, shift : shift + 64]
+    else:
+        tiles[:, 16:] = y[:, 16:, shift : shift + 128]
+        tiles[:, 8 if cut == "gap" else 16 : 16] = 1
+    same(trial.run(main, X=x, Y=y)["C"], sum(tile @ tile.T for tile in tiles))
+
+
+@cases("dtype, form", product(("float32", "float16", "bfloat16"), ("tile", "elements", "shared", "twice")), quick=1)
+def test_blocks_add_their_tiles_up(trial, rng, dtype, form):
+    """As the gradient of attention's queries is, in each step of a loop. The last tile passes the tensor's end."""
+
+    @T.prim_func
+    def main(A: T.Tensor((192, 32), "float16"), B: T.Tensor((2, 32, 64), "float16"), C: T.Tensor((150, 2, 64), dtype)):
+        with T.Kernel(2, threads=128) as block:
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            c, held = T.alloc_fragment((64, 64), "float32"), T.alloc_shared((64, 64), dtype)
+            T.copy(B[block, :, :], b)
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(A[k * 64, 0], a)
+                T.gemm(a, b, c, clear_accum=True)
+                if form == "elements":
+                    for i, j in T.Parallel(64, 64):
+                        T.atomic_add(C[k * 64 + i, 1, j], c[i, j])
+                elif form == "shared":
+                    T.copy(c, held)
+                    T.atomic_add(C[k * 64 : k * 64 + 64, 1, :], held)
+                else:
+                    for _ in range(2 if form == "twice" else 1):
+                        T.atomic_add(C[k * 64 : k * 64 + 64, 1, :], c)
+
+    a, b, expected = small(rng, (192, 32), limit=1), small(rng, (2, 32, 64), limit=1), np.ones((150, 2, 64))
+    expected[:, 1] += (a @ b.sum(0))[:150] * (2 if form == "twice" else 1)
+    same(trial.run(main, A=a, B=b, C=np.ones((150, 2, 64)))["C"], expected)

@@ -106,7 +106,7 @@ def _describe(arch: str, has_block_scales: bool) -> Chip:
         scaled_instructions = scaled_mma.instructions()
         matrix_instructions = [scaled_mma.at_full_rate(row) for row in matrix_instructions]
     if has_tma:
-        copy_instructions = [tma.LOAD, tma.STORE, cp_async.IN_PRODUCER, *copy_instructions]
+        copy_instructions = [tma.LOAD, tma.STORE, tma.ADD, cp_async.IN_PRODUCER, *copy_instructions]
     shared = Memory(
         name=ir.SHARED,
         capacity=_core(arch).shared_kib * 1024,

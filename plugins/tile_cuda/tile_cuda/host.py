@@ -10,6 +10,8 @@ from tilelang_core.plugin import Options
 from tilelang_core.simulate.host import HostLaunch
 from tilelang_core.simulate.semantics import TensorMap
 
+_ADDED = {ir.FLOAT32: "f32", ir.FLOAT16: "f16", ir.BFLOAT16: "bf16"}
+
 
 def load(arch: str, source: str, kernels: Sequence[ir.Kernel], options: Options) -> Callable[[HostLaunch], None]:
     text = toolchain.ptx_of(source, arch, options)
@@ -29,4 +31,5 @@ def _encode(described: TensorMap) -> bytes:
     strides = tuple(stride // elements.itemsize for stride in elements.strides)
     extents, pitches, box = tensor_map.geometry(described.recipe, dtype, elements.shape, strides)
     swizzle = described.recipe["swizzle"]
-    return interpreter.TensorMap(elements.ctypes.data, dtype.bytes, extents, pitches, box, swizzle).encode()
+    kind = _ADDED[dtype] if described.recipe.get("adds") else "bits"
+    return interpreter.TensorMap(elements.ctypes.data, dtype.bytes, extents, pitches, box, swizzle, kind).encode()

@@ -15,6 +15,8 @@ from tilelang_core import ir
 BYTES = 128
 # Copies move bits and fill with zeros, so only an element's size matters.
 _ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+_ADDED = {ir.FLOAT32: "FLOAT32", ir.FLOAT16: "FLOAT16", ir.BFLOAT16: "BFLOAT16"}
+"""A recipe with `adds` needs the true type."""
 _SWIZZLES = {0: "NONE", 32: "32B", 64: "64B", 128: "128B"}
 _STRIDE_UNIT = 16
 
@@ -48,9 +50,10 @@ def encode(
     extents, pitches, box = geometry(recipe, dtype, shape, strides)
     # Rows that straddle sectors make the L2 cache the limit, and fetching wider then costs a GEMM a sixth of its speed.
     promotion = "128B" if any(place % SECTOR_BYTES for place in (address, *pitches)) else "256B"
+    element = _ADDED[dtype] if recipe.get("adds") else _ELEMENTS[dtype.bytes]
     with device.current():
         status, encoded = driver.cuTensorMapEncodeTiled(
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[dtype.bytes]}"),
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             len(extents),
             address,
             [driver.cuuint64_t(extent) for extent in extents],

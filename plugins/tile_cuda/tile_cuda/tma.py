@@ -27,6 +27,7 @@ _MOST_DIMENSIONS = 5
 _LONGEST_SIDE = 256
 _UNIT_BYTES = 16
 """A tensor's address and strides, and the start and length of a box's rows, are multiples of this."""
+_ADDED = (ir.FLOAT32, ir.FLOAT16, ir.BFLOAT16)
 BOX_ALIGNMENT = 128
 """Of a box in shared memory. A swizzled one must also start where its pattern does."""
 _POLICIES = {"first": 0x12F0 << 48, "last": 0x14F0 << 48}
@@ -52,11 +53,16 @@ def _coordinates(rank: int) -> tuple[str, list[str]]:
 
 
 @functools.cache
-def _store(rank: int) -> ir.Operation:
+def _store(rank: int, adds: bool) -> ir.Operation:
     corner, corner_inputs = _coordinates(rank)
-    text = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [%1, {ptx.operands(2, rank)}], [%0];"
+    opcode = f"cp.async.bulk.tensor.{rank}d.global.shared::cta"
+    if adds:
+        opcode = f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.add"
+    text = f"{opcode}.bulk_group [%1, {ptx.operands(2, rank)}], [%0];"
     body = ptx.asm(text, (), ['"r"(tl_shared(tile))', '"l"(&map)', *corner_inputs])
-    return ptx.operation(f"tma_store_{rank}d", f"const void* tile, const tl_tensor_map& map, {corner}", body)
+    return ptx.operation(
+        f"tma_{'add' if adds else 'store'}_{rank}d", f"const void* tile, const tl_tensor_map& map, {corner}", body
+    )
 
 
 @functools.cache
@@ -200,19 +206,21 @@ def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
         return "the tile is swizzled in another way, for the threads that cross its rows"
     if _box(ctx, tile) is None:
         return "the tile cannot be cut into boxes of at most 256 a side, with rows of whole 16 bytes"
+    if copy.adds and tensor.dtype not in _ADDED:
+        return f"it cannot add {tensor.dtype}"
     if region is copy.dst:
         if not is_whole_units(tensor.shape[-1]):
             return "it stores whole 16 bytes, which may pass the end of a row"
-        if not (
-            by_hand
-            or all(_never_straddles_zero(ctx, *side) for side in zip(region.origin, region.extents, strict=True))
-        ):
+        # A corner of which nothing is known, as one from a table, is negative so seldom that a slow path will do.
+        if not by_hand and any(ir.INT16.lowest < prover.bounds(start)[0] < 0 for start in _straddling(ctx, region)):
             return "it cannot store at a corner that may be negative"
     return None
 
 
-def _never_straddles_zero(ctx: Context, start: ir.Expr, extent: ir.Expr) -> bool:
-    return ctx.prover.proves(start >= 0) or ctx.prover.divides(ir.as_ints([extent])[0], start)
+def _straddling(ctx: Context, region: ir.Region) -> list[ir.Expr]:
+    """The coordinates of a corner with which a tile might start before its tensor, and end within it."""
+    sides = zip(region.origin, ir.as_ints(region.extents), strict=True)
+    return [start for start, size in sides if not (ctx.prover.proves(start >= 0) or ctx.prover.divides(size, start))]
 
 
 def _requirements(ctx: Context, copy: ir.Copy) -> Iterator[ir.Expr]:
@@ -239,7 +247,7 @@ def _boxes(ctx: Context, copy: ir.Copy, mode: ir.Mode) -> Iterator[tuple[ir.Addr
         "box": [side_of_axis.get(axis, 1) for axis in range(len(region.extents))],
         "swizzle": tiles.panel_bytes(ctx, tile.buffer),
     }
-    descriptor = ir.describe(region.buffer, recipe)
+    descriptor = ir.describe(region.buffer, {**recipe, "adds": True} if copy.adds else recipe)
     starts = [range(0, extent, side) for extent, side in zip(ir.as_ints(tile.shape), box, strict=True)]
     for offsets in map(ir.as_exprs, itertools.product(*starts)):
         start = ir.Address(tile.buffer, tile.at(offsets), mode, math.prod(box))
@@ -272,13 +280,26 @@ def _expand_load(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Itera
 
 def _expand_store(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[ir.Stmt]:
     yield from _after_threads(ctx, copy.dst.buffer)
-    boxes = _boxes(ctx, copy, "r")
     stores = [
-        ir.Call(_store(len(corner)), (start, tensor, *corner), engine=copy.engine) for start, tensor, corner in boxes
+        ir.Call(_store(len(corner), copy.adds), (start, descriptor, *corner), engine=copy.engine)
+        for start, descriptor, corner in _boxes(ctx, copy, "r")
     ]
-    # A tile at a negative corner lies wholly outside the tensor, and the instruction would fault.
-    unproven = [] if ctx.launch.by_hand else [start for start in copy.dst.origin if not ctx.prover.proves(start >= 0)]
-    yield from ir.when(ir.all_of(start >= 0 for start in unproven), stores)
+    if ctx.launch.by_hand:
+        yield from stores
+        return
+    # The instruction faults at a negative corner.
+    is_valid = ir.all_of(start >= 0 for start in copy.dst.origin if not ctx.prover.proves(start >= 0))
+    yield from ir.when(is_valid, stores, _one_by_one(ctx, copy) if _straddling(ctx, copy.dst) else ())
+
+
+def _one_by_one(ctx: Context, copy: ir.Copy) -> ir.Block:
+    """The issuing thread makes the copy itself."""
+    src, dst = copy.src, copy.dst
+    number = ctx.index("element", ir.product(dst.shape))
+    at = ir.unflatten(number, dst.shape)
+    value = src.buffer[src.at(at)]
+    update = ir.Atomic("add", dst.buffer, dst.at(at), value) if copy.adds else ir.Store(dst.buffer, dst.at(at), value)
+    return (ir.For(number, ir.product(dst.shape), (update,), unroll=1),)
 
 
 LOAD = CopyInstruction(
@@ -299,3 +320,4 @@ STORE = CopyInstruction(
     requires=_requirements,
     expand=_expand_store,
 )
+ADD = STORE.model_copy(update={"name": "tma.add", "adds": True})

@@ -27,7 +27,7 @@ def why_none(ctx: Context, body: ir.Block, warps: int = 1) -> str | None:
     if launch.thread_shape[0] != launch.threads or launch.threads % ctx.lanes.width:
         return "the threads are not one row of whole warps"
     if any(isinstance(stmt, ir.Jump) and stmt.kind == "return" for stmt in statements):
-        return "threads return early"
+        return "threads return early; put the work under an `if`"
     sees_whole_block = (ir.operations.EXTERN, ir.operations.SYNC_GRID)
     if any(isinstance(stmt, ir.Call) and stmt.operation in sees_whole_block for stmt in statements):
         return "the kernel counts on the block's size"

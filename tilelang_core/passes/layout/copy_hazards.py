@@ -1,12 +1,14 @@
 """Whether a kernel may come back to a part of a tensor while an asynchronous store to it is still under way.
 
-Nothing waits for such a store to land, so a copy can be one only if the answer is no.
+Nothing waits for such a store to land, so a copy can be one only if the answer is no. The exception is a loop whose
+iterations cannot be told apart, such as a block's own loop over tiles: each then waits for the stores of the last.
 """
 
 from __future__ import annotations
 
 from tilelang_core import ir
 from tilelang_core.analysis import dataflow
+from tilelang_core.analysis.thread_groups import Threads
 from tilelang_core.passes.context import Context
 
 _MOST_COMPARED = 16
@@ -17,10 +19,34 @@ class StoreHazards:
     def __init__(self, ctx: Context, body: ir.Block) -> None:
         self.ctx = ctx
         self.paths = {stmt: path for stmt, path in dataflow.paths(body) if isinstance(stmt, ir.Copy)}
+        self.body = body
         self.uses = dataflow.use_counts(body)
 
-    def may_come_back(self, copy: ir.Copy) -> bool:
-        return self._others_may_meet(copy) or self._iterations_may_meet(copy)
+    def may_come_back(self, copy: ir.Copy, team: Threads) -> bool:
+        if copy.adds:
+            return not self._is_only_added_to(copy.dst.buffer.storage)
+        if self._others_may_meet(copy):
+            return True
+        block, _ = self.paths[copy][-1]
+        can_wait = team == self.ctx.everyone and all(other in block for other in self._stores_beside(copy))
+        return not can_wait and self._iterations_may_meet(copy)
+
+    def must_wait_for_last_iteration(self, copy: ir.Copy) -> bool:
+        """Whether this asynchronous copy is the first of some stores that may meet those of an earlier iteration."""
+        if copy.dst.buffer.memory != ir.GLOBAL or copy.adds or self.ctx.launch.by_hand:
+            return False
+        return copy is self._stores_beside(copy)[0] and any(map(self._iterations_may_meet, self._stores_beside(copy)))
+
+    def _is_only_added_to(self, tensor: ir.Buffer) -> bool:
+        """Additions may land in any order."""
+        for stmt in ir.walk(self.body):
+            uses = sum(access.region.buffer.storage is tensor for access in ir.own_accesses(stmt))
+            match stmt:
+                case ir.Copy(dst=ir.Region(target), adds=True) | ir.Atomic("add", target, result=None, order="relaxed"):
+                    uses -= 2 * (target.storage is tensor)
+            if uses:
+                return False
+        return True
 
     def _stores_beside(self, copy: ir.Copy) -> list[ir.Copy]:
         """All copies to the same tensor, this one included."""

@@ -6,7 +6,7 @@ Needs layouts. Leaves a `Copy` to the tensor, for which the next pass chooses an
         C[y + i, x + j] = c[i, j]       ->          C_staged[i, j] = c[i, j]
                                                 copy(C_staged, C[y :+ 128, x :+ 128])
 
-Where shared memory is short, the tile goes in chunks.
+Where shared memory is short, the tile goes in chunks. Atomic additions go the same way, if the chip adds in bulk.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from tilelang_core import ir
 from tilelang_core.analysis import dataflow, regions
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.layout import masks, scatters, staging
+
+_Update = ir.Store | ir.Atomic
 
 
 def stage_output(ctx: Context, body: ir.Block) -> ir.Block:
@@ -37,11 +39,32 @@ def _stage(ctx: Context, loop: ir.Parallel) -> ir.Block | None:
         return None
     uses = dataflow.use_counts(loop.body)
     for store in loop.body:
-        if not isinstance(store, ir.Store) or store.buffer.memory != ir.GLOBAL or uses[store.buffer.storage] > 1:
+        if not isinstance(store, ir.Store | ir.Atomic) or store.buffer.memory != ir.GLOBAL:
             continue
+        # An addition counts as a read and a write.
+        adds = isinstance(store, ir.Atomic)
+        if uses[store.buffer.storage] > 1 + adds or (adds and not _may_add_in_bulk(ctx, store)):
+            continue
+        if adds and len(loop.body) == 1 and (tile := _whole_tile(ctx, loop, store.value)):
+            target = _target(ctx, loop, store)
+            return (ir.Copy(tile, target, adds=True),) if target else None
         if staging.gains(layout, store.buffer.dtype) and (target := _target(ctx, loop, store)):
             return _through_shared(ctx, loop, store, target)
     return None
+
+
+def _may_add_in_bulk(ctx: Context, update: _Update) -> bool:
+    is_plain = isinstance(update, ir.Atomic) and (update.op, update.result, update.order) == ("add", None, "relaxed")
+    has_instruction = any(instruction.adds for instruction in ctx.chip.copy_instructions)
+    return is_plain and has_instruction and update.buffer.dtype.is_float and not ctx.launch.by_hand
+
+
+def _whole_tile(ctx: Context, loop: ir.Parallel, value: ir.Expr) -> ir.Region | None:
+    """The shared tile that a loop reads element by element, if that is all that `value` is."""
+    if not isinstance(value, ir.Load) or value.buffer.memory != ir.SHARED:
+        return None
+    swept = regions.swept_region(ctx, loop, value.buffer, value.indices)
+    return swept if swept and swept.is_whole else None
 
 
 def _stage_unmasked(ctx: Context, loop: ir.Parallel) -> ir.Block | None:
@@ -62,7 +85,7 @@ def _stage_unmasked(ctx: Context, loop: ir.Parallel) -> ir.Block | None:
     return ir.when(is_whole, ir.located(staged, loop), [loop]) if staged else None
 
 
-def _target(ctx: Context, loop: ir.Parallel, store: ir.Store) -> ir.Region | None:
+def _target(ctx: Context, loop: ir.Parallel, store: _Update) -> ir.Region | None:
     """The box of contiguous rows that a store fills, if all threads can still tell where it is after the loop."""
     target = regions.swept_region(ctx, loop, store.buffer, store.indices)
     if target is None or target.buffer.steps[target.axes[-1]] is not ir.ONE or ctx.launch.thread in ir.vars_in(target):
@@ -73,7 +96,7 @@ def _target(ctx: Context, loop: ir.Parallel, store: ir.Store) -> ir.Region | Non
     return target
 
 
-def _through_shared(ctx: Context, loop: ir.Parallel, store: ir.Store, target: ir.Region) -> ir.Block:
+def _through_shared(ctx: Context, loop: ir.Parallel, store: _Update, target: ir.Region) -> ir.Block:
     tensor = store.buffer
     dim, layout = staging.chunk(loop.spread, tensor.dtype.bytes) if ctx.fit.chunk_output else (0, loop.spread)
     chunks = loop.spread.shape[dim] // layout.shape[dim]
@@ -92,6 +115,7 @@ def _through_shared(ctx: Context, loop: ir.Parallel, store: ir.Store, target: ir
         body = ir.replace_statements(loop.body, {store: ir.Store(staged, piece.vars, store.value)})
         shifted = {old: new + shift for old, new, shift in zip(loop.vars, piece.vars, start, strict=True)}
         result.append(dataclasses.replace(piece, body=ir.clone(body, shifted)))
-        result.append(ir.Copy(ir.Region.whole(staged), ir.Region(tensor, target.at(start), tuple(extents))))
+        place = ir.Region(tensor, target.at(start), tuple(extents))
+        result.append(ir.Copy(ir.Region.whole(staged), place, adds=isinstance(store, ir.Atomic)))
     ctx.prover.learn(result)
     return tuple(result)

@@ -13,40 +13,28 @@ Some instructions are issued by a producer: added threads that run ahead of the 
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
 
 from tilelang_core import ir
-from tilelang_core.analysis import copy_vectors, dataflow, engines
+from tilelang_core.analysis import dataflow, engines
 from tilelang_core.analysis.thread_groups import Threads
 from tilelang_core.layout import Layout
 from tilelang_core.passes.common import gather_loops, producers, tile_loops
-from tilelang_core.passes.common.software_pipeline import stages_of
 from tilelang_core.passes.context import Context
-from tilelang_core.passes.layout import coalesce, staging
-from tilelang_core.passes.layout.copy_hazards import StoreHazards
-from tilelang_core.plugin.chip import CopyInstruction
-
-
-class _Choice(NamedTuple):
-    instruction: CopyInstruction | None
-    """`None` leaves the copy to the threads' loads and stores."""
-    passed_over: tuple[str, ...]
-    """The better instructions, each with the reason against it."""
+from tilelang_core.passes.layout import coalesce, staging, steering
+from tilelang_core.passes.layout.copy_choices import Choice, Chooser
 
 
 def select_copies(ctx: Context, body: ir.Block) -> ir.Block:
     loops = _gathers(ctx, body)
     body = ir.replace_statements(body, {loop: gather for gather, loop in loops.items()})
-    chooser = _Chooser(ctx, body)
-    choices = chooser.choose_all(producers.why_none(ctx, body))
-    producer_code = chooser.producer_code(choices)
-    if producer_code and not any(isinstance(stmt, ir.For) and stmt.stages for stmt in producer_code):
-        choices = chooser.choose_all("no pipelined loop would use a producer")
-        producer_code = []
+    by_variables = {gather.gather: loop for gather, loop in loops.items()}
+    chooser, choices, tellable = _choose(ctx, body)
+    body = chooser.body
 
     changed = _stored_by_whole_block(ctx, body, choices)
+    producer_code = chooser.producer_code(choices)
     if producer_code:
-        changed |= producers.replayed(body, producer_code)
+        changed |= producers.replayed(chooser.seen_by_producer, producer_code)
 
     def apply(stmt: ir.Stmt, team: Threads) -> ir.Block | None:
         if not isinstance(stmt, ir.Copy) or stmt.instruction:
@@ -58,13 +46,43 @@ def select_copies(ctx: Context, body: ir.Block) -> ir.Block:
         ends = (stmt.src.buffer.name, stmt.dst.buffer.name)
         ctx.remark(f"instruction.{kind}", text, stmt.span, instruction=name, passed_over=passed_over, buffers=ends)
         if instruction is None:
-            return (loops[stmt],) if stmt.gather else _as_loop(ctx, stmt, team)
+            return (by_variables[stmt.gather],) if stmt.gather else _as_loop(ctx, stmt, team)
         copy = dataclasses.replace(stmt, instruction=instruction.name, engine=instruction.engine)
+        before: ir.Block = ()
+        if chooser.hazards.must_wait_for_last_iteration(stmt):
+            before = (ir.Wait(instruction.engine, 0, until_stored=True), ir.TeamBarrier())
         if copy.src.buffer.per_warp and copy.src.buffer not in changed:
-            return _split_among_warps(ctx, copy, copy.src.buffer.per_warp)
-        return (copy,)
+            return (*before, *_split_among_warps(ctx, copy, copy.src.buffer.per_warp))
+        return (*before, copy)
 
-    return ir.replace_buffers(ctx.rewrite(body, apply), changed)
+    body = ir.replace_buffers(ctx.rewrite(body, apply), changed)
+    if told := tellable and tellable & dataflow.values_behind(chooser.seen_by_producer, producer_code):
+        # Copiers are all of the producer's threads, so if there are any, they must all be told.
+        loading = [stmt.engine for stmt in ir.walk(body) if engines.is_produced(ctx, stmt.engine)]
+        body = steering.tell(ctx, body, told, max(loading, key=lambda name: engines.is_run_by_copiers(ctx, name)))
+    return body
+
+
+def _choose(ctx: Context, body: ir.Block) -> tuple[Chooser, dict[ir.Copy, Choice], set[ir.Var]]:
+    """The choices for the chooser's body, and the values that they count on a producer's being told."""
+    chooser = Chooser(ctx, body)
+    choices = chooser.choose_all(producers.why_none(ctx, body))
+    if chooser.lacks_values and (named := steering.Steering(ctx, body)).names:
+        informed = Chooser(ctx, named.body, named.names)
+        better = informed.choose_all(None)
+        if _pipelined_loads(informed, better) > _pipelined_loads(chooser, choices):
+            return informed, better, named.names
+    if chooser.producer_code(choices) and not _pipelined_loads(chooser, choices):
+        without = chooser.choose_all("no pipelined loop would use a producer")
+        # Where something else spoke against the producer, that is the better reason to report.
+        for copy, (instruction, _) in choices.items():
+            if instruction and chooser.needs_producer(instruction):
+                choices[copy] = without[copy]
+    return chooser, choices, set()
+
+
+def _pipelined_loads(chooser: Chooser, choices: dict[ir.Copy, Choice]) -> int:
+    return sum(isinstance(stmt, ir.For) and stmt.stages > 0 for stmt in chooser.producer_code(choices))
 
 
 def _as_loop(ctx: Context, copy: ir.Copy, team: Threads) -> ir.Block:
@@ -73,8 +91,13 @@ def _as_loop(ctx: Context, copy: ir.Copy, team: Threads) -> ir.Block:
             return None
         return dataclasses.replace(stmt, layout=coalesce.loop_layout(ctx, [stmt], team))
 
-    loop = tile_loops.copy_loop(ctx, copy.src, copy.dst)
+    loop = _adding_loop(ctx, copy) if copy.adds else tile_loops.copy_loop(ctx, copy.src, copy.dst)
     return ir.rewrite(tile_loops.fix_extents(ctx, loop) or (loop,), stmt=lay_out)
+
+
+def _adding_loop(ctx: Context, copy: ir.Copy) -> ir.Parallel:
+    src, dst = copy.src, copy.dst
+    return ctx.parallel(dst.shape, lambda at: [ir.Atomic("add", dst.buffer, dst.at(at), src.buffer[src.at(at)])])
 
 
 def _gathers(ctx: Context, body: ir.Block) -> dict[ir.Copy, ir.Parallel]:
@@ -88,7 +111,7 @@ def _gathers(ctx: Context, body: ir.Block) -> dict[ir.Copy, ir.Parallel]:
     return found
 
 
-def _stored_by_whole_block(ctx: Context, body: ir.Block, choices: dict[ir.Copy, _Choice]) -> dict[ir.Buffer, ir.Buffer]:
+def _stored_by_whole_block(ctx: Context, body: ir.Block, choices: dict[ir.Copy, Choice]) -> dict[ir.Buffer, ir.Buffer]:
     """Replacements for the staged results that warps cannot store separately after all.
 
     Only a copy that one thread issues can be left to each warp, and all copies from the buffer must be such.
@@ -118,112 +141,3 @@ def _split_among_warps(ctx: Context, copy: ir.Copy, layout: Layout) -> ir.Block:
         first_row = ctx.warp % warps * rows + start
         parts.append(dataclasses.replace(copy, src=strip(copy.src, first_row), dst=strip(copy.dst, first_row)))
     return tuple(parts)
-
-
-class _Chooser:
-    """Finds the first instruction of the table against which nothing speaks."""
-
-    def __init__(self, ctx: Context, body: ir.Block) -> None:
-        self.ctx = ctx
-        self.body = body
-        self.paths = {stmt: path for stmt, path in dataflow.paths(body) if isinstance(stmt, ir.Copy)}
-        self.written = ir.writes(body)
-        self.hazards = StoreHazards(ctx, body)
-        self.unknown_to_producer = producers.unknown_values(ctx, body)
-
-    def choose_all(self, no_producer: str | None) -> dict[ir.Copy, _Choice]:
-        """`no_producer` is the reason why the kernel cannot have one, if there is such a reason."""
-        choices: dict[ir.Copy, _Choice] = {}
-        for stmt, team in self.ctx.walk(self.body):
-            if isinstance(stmt, ir.Copy) and not stmt.instruction:
-                choices[stmt] = self.choose(stmt, team, no_producer)
-        return choices
-
-    def choose(self, copy: ir.Copy, team: Threads, no_producer: str | None) -> _Choice:
-        passed_over: list[str] = []
-        for instruction in self.candidates(copy):
-            reason = None
-            if engines.is_run_by_copiers(self.ctx, instruction.engine) and not self.is_worth_copiers(copy):
-                continue
-            if self.needs_producer(instruction):
-                reason = no_producer or self.why_not_in_producer(copy)
-            reason = reason or self.refusal(copy, instruction, team)
-            if not reason:
-                return _Choice(instruction, tuple(passed_over))
-            passed_over.append(f"{instruction.name}: {reason}")
-        return _Choice(None, tuple(passed_over))
-
-    def candidates(self, copy: ir.Copy) -> list[CopyInstruction]:
-        memories = (copy.src.buffer.memory, copy.dst.buffer.memory)
-        return [each for each in self.ctx.chip.copy_instructions if (each.source, each.destination) == memories]
-
-    def needs_producer(self, instruction: CopyInstruction) -> bool:
-        return engines.is_produced(self.ctx, instruction.engine)
-
-    def is_worth_copiers(self, copy: ir.Copy) -> bool:
-        """Threads that wait for their own products can as well issue their loads. Others would stall an engine."""
-        ctx = self.ctx
-        loops = [outer for outer in dataflow.enclosing(self.paths[copy]) if isinstance(outer, dataflow.Loop)]
-        if not loops or not isinstance(loops[-1], ir.For) or stages_of(ctx, loops[-1]) < 2:
-            return False
-        gemms = (stmt for stmt in ir.walk(loops[-1].body) if isinstance(stmt, ir.Gemm))
-        return any(engines.completion_of(ctx, gemm) != "immediate" for gemm in gemms)
-
-    def producer_code(self, choices: dict[ir.Copy, _Choice]) -> list[ir.Stmt]:
-        """The copies that a producer would issue, and the loops and branches around them."""
-        code: list[ir.Stmt] = []
-        for copy, (instruction, _) in choices.items():
-            if instruction and self.needs_producer(instruction):
-                code += [copy, *dataflow.enclosing(self.paths[copy])]
-        return code
-
-    def refusal(self, copy: ir.Copy, instruction: CopyInstruction, team: Threads) -> str | None:
-        """Why the instruction cannot do this copy, whoever issues it."""
-        ctx = self.ctx
-        src = copy.src.buffer
-        dst = copy.dst.buffer
-        by_hand = ctx.launch.by_hand
-        # Such a kernel finishes its stores before it can tell anyone of them, and tests its slices when it runs.
-        is_store_by_hand = by_hand and dst.memory == ir.GLOBAL and instruction.expand is not None
-        if not ctx.options.async_copy or not (ctx.options.barriers or is_store_by_hand):
-            return "the options forbid asynchronous copies"
-        if src.dtype != dst.dtype:
-            return "it cannot convert"
-        if not ir.is_constant(copy.dst.shape) or not copy.dst.shape:
-            return "the tile has no constant shape"
-        if is_store_by_hand:
-            return instruction.refuses(ctx, copy) if instruction.refuses else None
-        at = [ctx.index("i", extent) for extent in copy.dst.shape]
-        if any(tile_loops.on_chip_bounds(ctx, side, at) is not ir.TRUE for side in (copy.src, copy.dst)):
-            return "the slice is not known to lie within its buffer"
-        if any(buffer.storage is src.storage.original for buffer, _ in ctx.launch.safe_values):
-            return "it pads with zeros only"
-        if src.memory == ir.GLOBAL and src.storage in self.written:
-            return f"the kernel also writes {src.name}"
-        if dst.memory == ir.GLOBAL and self.hazards.may_come_back(copy):
-            return f"the kernel may come back to this part of {dst.name} before it has landed"
-        if instruction.vector and copy_vectors.vector_layout(ctx, copy, instruction, team) is None:
-            return f"the rows are not known to be aligned to, and a multiple of, {min(instruction.vector_bytes)} bytes"
-        if copy.gather and not instruction.vector:
-            runs = gather_loops.as_runs(ctx, copy)
-            if runs is None or not self.needs_producer(instruction):
-                return "its rows are not known to come in a few runs of consecutive ones"
-            copy = runs.box
-        return instruction.refuses(ctx, copy) if instruction.refuses else None
-
-    def why_not_in_producer(self, copy: ir.Copy) -> str | None:
-        """Why a producer, which knows only what follows from the arguments, cannot issue the copy."""
-        tile = copy.dst.buffer
-        path = self.paths[copy]
-        around = dataflow.enclosing(path)
-        if not copy.dst.is_whole or tile.base is not None:
-            return "it fills only part of a buffer"
-        if dataflow.depends_on((copy.src, *around), self.unknown_to_producer):
-            return "where or whether it reads depends on values that the kernel computes"
-        if producers.cannot_follow(around):
-            return "it is in a loop that may end early"
-        block, position = path[-1]
-        user = next((stmt for stmt in block[position + 1 :] if tile in ir.touches([stmt])), None)
-        if user is None or not dataflow.needs_old_value([user], tile):
-            return f"nothing beside it reads {tile.name}"
-        return None

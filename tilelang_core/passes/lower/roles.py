@@ -130,7 +130,7 @@ def project(ctx: Context, block: ir.Block, role: str) -> ir.Block:
 
 def _is_for_every_role(stmt: ir.Stmt) -> bool:
     if isinstance(stmt, ir.Store):
-        return stmt.buffer.storage.replayed
+        return stmt.buffer.storage.replayed and not stmt.engine
     if isinstance(stmt, ir.Advance):
         return not stmt.engine
     return isinstance(stmt, ir.Let | ir.Jump)

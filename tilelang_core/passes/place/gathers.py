@@ -1,8 +1,7 @@
 """Uncovers gathers: loops that fill a shared tile with pieces of a tensor's rows, such as patches or pages.
 
 A gather can later become an asynchronous copy, if it is one store whose indices come straight from memory.
-`join_parts` makes one of a loop that copies a tile page by page. `separate_loads` gives each tile a loop of its own,
-and `look_through_indices` takes fragments out of the indices:
+`separate_loads` gives each tile a loop of its own, and `look_through_indices` takes on-chip tables out of the indices:
 
     parallel(i): page[i] = Table[i]                 parallel(i): page[i] = Table[i]
     parallel(i, j):                         ->      parallel(i, j): k[i, j] = K[Table[i], j]
@@ -13,59 +12,17 @@ and `look_through_indices` takes fragments out of the indices:
 from __future__ import annotations
 
 import dataclasses
+from typing import TypeVar
 
 from tilelang_core import ir
-from tilelang_core.analysis import dataflow
-from tilelang_core.passes.common import gather_loops
+from tilelang_core.analysis import addressing, dataflow
+from tilelang_core.passes.common import gather_loops, tile_loops
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.place import narrow_loads
 
+_Stmt = TypeVar("_Stmt", bound=ir.Stmt)
 _Definitions = dict[ir.Buffer, ir.Store]
-"""For some fragments, the store that gave every element its present value. Its indices are loop variables."""
-
-
-def join_parts(ctx: Context, body: ir.Block) -> ir.Block:
-    """Replaces a serial loop that only fills shared tiles from tensors, some rows at a time, by a gather for each."""
-    if ctx.launch.by_hand:
-        return body
-
-    def join(loop: ir.Stmt) -> ir.Block | None:
-        if not isinstance(loop, ir.For) or not all(isinstance(stmt, ir.Let | ir.Copy) for stmt in loop.body):
-            return None
-        copies = [stmt for stmt in gather_loops.without_names(loop.body) if isinstance(stmt, ir.Copy)]
-        tiles = {copy.dst.buffer.storage for copy in copies}
-        if not copies or len(tiles) < len(copies) or tiles & ir.reads([loop]):
-            return None
-        if ir.vars_in(ir.buffers_in(copies)) & dataflow.bound_in([loop]):
-            return None
-        joined = [_joined(ctx, loop, copy) for copy in copies]
-        return None if None in joined else tuple(filter(None, joined))
-
-    return ir.rewrite(body, stmt=join)
-
-
-def _joined(ctx: Context, loop: ir.For, part: ir.Copy) -> ir.Parallel | None:
-    """One loop for all iterations of a copy, if each fills the next rows of its tile and the last ends it."""
-    src, dst = part.src, part.dst
-    tile = dst.buffer
-    parts = ir.as_int(loop.extent)
-    if (src.buffer.memory, tile.memory) != (ir.GLOBAL, ir.SHARED) or ctx.launch.thread in ir.vars_in(part):
-        return None
-    if not parts or len(tile.shape) < 2 or not ir.is_constant((*tile.shape, *dst.extents)):
-        return None
-    (rows,) = ir.as_ints(dst.extents[:1])
-    has_whole_rows = dst.extents[1:] == tile.shape[1:] and all(start is ir.ZERO for start in dst.origin[1:])
-    is_next = ctx.prover.proves(ir.equal(dst.origin[0], loop.var * rows))
-    if not (has_whole_rows and is_next and rows * parts == tile.dims[0]):
-        return None
-
-    def element(at: tuple[ir.Var, ...]) -> list[ir.Stmt]:
-        offsets = (at[0] % rows, *at[1:])
-        this_part = ir.substitute(src, {loop.var: ir.cast(at[0] // rows, loop.var.dtype)})
-        value = src.buffer[this_part.at(offsets[axis] for axis in dst.axes)]
-        return [ir.Store(tile, at, ir.cast(value, tile.dtype), span=part.span)]
-
-    return dataclasses.replace(ctx.parallel(tile.shape, element), span=part.span)
+"""For some on-chip tables, the store that gave every element its present value. Its indices are loop variables."""
 
 
 def separate_loads(ctx: Context, body: ir.Block) -> ir.Block:
@@ -109,52 +66,87 @@ def _part_that_fills(loop: ir.Parallel, tile: ir.Buffer) -> ir.Parallel:
 
 
 def look_through_indices(ctx: Context, body: ir.Block) -> ir.Block:
-    """Where a gather takes its rows from a fragment that was read from tensors, it reads those tensors itself."""
+    """Where a load is steered by a table that the kernel has read from tensors, it reads those tensors itself."""
     if not any(instruction.vector for instruction in ctx.chip.copy_instructions):
         return body
-    return _look_through(ctx, body, ir.writes(body))
+    direct = _look_through(ctx, body, dataflow.may_change(body), {})
+    unread = (ir.reads(body) - ir.reads(direct)) & {each for each in ir.writes(direct) if each.memory == ir.SHARED}
+
+    def drop_unread(stmt: ir.Stmt) -> ir.Block | None:
+        store = _repeatable_definition(ctx, stmt, set())
+        return () if store and store.buffer in unread else None
+
+    return ir.rewrite(direct, stmt=drop_unread) if unread else direct
 
 
-def _look_through(ctx: Context, block: ir.Block, written: set[ir.Buffer]) -> ir.Block:
-    definitions: _Definitions = {}
+def _look_through(
+    ctx: Context, block: ir.Block, written: set[ir.Buffer], known: _Definitions, is_pipelined: bool = False
+) -> ir.Block:
+    definitions = dict(known)
     result: list[ir.Stmt] = []
     for stmt in block:
-        if not isinstance(stmt, ir.Parallel):
-            stmt = ir.map_blocks(stmt, lambda nested: _look_through(ctx, nested, written))
-        elif ir.reads([stmt]) & definitions.keys():
-            direct = _inline(stmt, definitions)
-            if _holds_gather(ctx, direct):
+        changed = ir.writes([stmt])
+        lasting = {table: store for table, store in definitions.items() if table not in changed}
+        if isinstance(stmt, ir.Parallel):
+            usable = {table: store for table, store in definitions.items() if is_pipelined or table.memory != ir.SHARED}
+            if ir.reads([stmt]) & usable.keys() and _holds_gather(ctx, direct := _inline(ctx, stmt, usable)):
                 stmt = direct
+        else:
+            if is_pipelined and isinstance(stmt, ir.Let | ir.If | ir.Copy):
+                shared = {table: store for table, store in definitions.items() if table.memory == ir.SHARED}
+                stmt = _inline(ctx, stmt, shared)
+            stmt = _look_into(ctx, stmt, written, lasting, is_pipelined)
         result.append(stmt)
 
-        for buffer in ir.writes([stmt]):
-            definitions.pop(buffer, None)
-        if isinstance(stmt, ir.Parallel) and (store := _repeatable_definition(ctx, stmt, written)):
+        definitions = lasting
+        if store := _repeatable_definition(ctx, stmt, written):
             definitions[store.buffer] = store
     return tuple(result)
 
 
-def _inline(loop: ir.Parallel, definitions: _Definitions) -> ir.Parallel:
-    def inline_load(load: ir.Expr) -> ir.Expr | None:
-        if not isinstance(load, ir.Load) or load.buffer not in definitions:
-            return None
-        store = definitions[load.buffer]
-        pairs = zip(store.indices, load.indices, strict=True)
-        point = {var: ir.cast(index, var.dtype) for var, index in pairs if isinstance(var, ir.Var)}
-        return ir.substitute(store.value, point)
+def _look_into(
+    ctx: Context, stmt: ir.Stmt, written: set[ir.Buffer], known: _Definitions, is_pipelined: bool
+) -> ir.Stmt:
+    if isinstance(stmt, ir.For) and stmt.stages > 1:
+        is_pipelined = not ctx.launch.by_hand
+        # Threads are better off with a table that is on the chip by then. Only a producer cannot read it.
+        if ctx.chip.producer is None or not dataflow.contains(stmt.body, ir.Gemm):
+            known = {table: store for table, store in known.items() if table.memory != ir.SHARED}
+    return ir.map_blocks(stmt, lambda nested: _look_through(ctx, nested, written, known, is_pipelined))
 
-    return ir.rewrite(loop, expr=inline_load)
+
+def _inline(ctx: Context, stmt: _Stmt, definitions: _Definitions) -> _Stmt:
+    """The statement with the tables' values in place of their elements. Only a `Parallel` has its body changed too."""
+    holders = list(ir.walk([stmt])) if isinstance(stmt, ir.Parallel) else [stmt]
+    values: dict[ir.Expr, ir.Expr] = {}
+    for load in ir.loads_in(*holders):
+        if load.buffer in definitions:
+            store = definitions[load.buffer]
+            pairs = zip(store.indices, load.indices, strict=True)
+            point = {var: ir.cast(index, var.dtype) for var, index in pairs if isinstance(var, ir.Var)}
+            exists = addressing.in_bounds(ctx, load.buffer, load.indices)
+            values[load] = ir.select(exists, ir.substitute(store.value, point), ir.Const(0, load.dtype))
+    if isinstance(stmt, ir.If):
+        return dataclasses.replace(stmt, condition=ir.substitute(stmt.condition, values))
+    return ir.substitute(stmt, values) if values else stmt
 
 
-def _repeatable_definition(ctx: Context, loop: ir.Parallel, written: set[ir.Buffer]) -> ir.Store | None:
-    """The loop's one store, if it fills a fragment with values that any thread could compute again later."""
-    store = gather_loops.only_store(loop.body)
-    if store is None or store.buffer.memory != ir.FRAGMENT or store.buffer.base is not None:
+def _repeatable_definition(ctx: Context, stmt: ir.Stmt, written: set[ir.Buffer]) -> ir.Store | None:
+    """The statement as one store, if it fills a table with values that any thread could compute again later."""
+    if isinstance(stmt, ir.Copy) and _is_table(stmt.dst.buffer) and stmt.dst.is_whole:
+        stmt = tile_loops.copy_loop(ctx, stmt.src, stmt.dst)
+    store = gather_loops.only_store(stmt.body) if isinstance(stmt, ir.Parallel) else None
+    if not isinstance(stmt, ir.Parallel) or store is None or not _is_table(store.buffer):
         return None
-    if not dataflow.overwrites(loop, store.buffer):
+    if not dataflow.overwrites(stmt, store.buffer):
         return None
     sources = {load.buffer.storage for load in ir.loads_in(store.value)}
     if any(source.memory != ir.GLOBAL or source in written for source in sources):
         return None
-    unknown_later = {ctx.launch.thread, *loop.vars}.difference(store.indices)
+    unknown_later = {ctx.launch.thread, *stmt.vars}.difference(store.indices)
     return store if unknown_later.isdisjoint(ir.vars_in(store.value)) else None
+
+
+def _is_table(buffer: ir.Buffer) -> bool:
+    holds_indices = buffer.memory == ir.SHARED and len(buffer.shape) == 1 and not buffer.dtype.is_float
+    return buffer.base is None and (buffer.memory == ir.FRAGMENT or holds_indices)

@@ -71,6 +71,8 @@ def can_stand_alone(ctx: Context, loop: ir.For) -> bool:
     # Both loops would need the variable or the extent, as it is at that point of the program.
     if any(buffer.replayed for buffer in ir.writes(loop.body)) or ir.loads_in(loop.extent):
         return False
+    if dataflow.leaves_early(loop.body):
+        return False
     frees_late = any(isinstance(stmt, ir.Signal) and stmt.when is not ir.TRUE for stmt in loop.body)
     return not frees_late and not dataflow.contains(loop.body, ir.Need)
 

@@ -224,12 +224,15 @@ class _Passing:
             after[last_use] += ir.located([signal], block[max(last_use, 0)])
             before[first_use] += ir.located([wait], block[min(first_use, len(block) - 1)])
 
+        if not given_ring:
+            # A jump that follows the last use must not skip it.
+            end = next((at for at in dataflow.exits(block) if at > max(holders) - bool(home)), len(block))
+            before[end] += (ir.Advance(ring),)
+
         result = list(after[-1])
         for position, stmt in enumerate(statements):
             result += [*before[position], stmt, *after[position]]
         result += before[len(block)]
-        if not given_ring:
-            result.append(ir.Advance(ring))
         return tuple(result)
 
     def holders(self, block: ir.Block) -> dict[int, str]:
@@ -290,6 +293,8 @@ class _Passing:
         Each iteration but the first then frees the previous slot, and one more signal follows the loop.
         """
         if not isinstance(loop, ir.For) or self.resource[0].versions < _SLOTS_TO_FREE_LATE or ir.loads_in(loop.extent):
+            return (loop,)
+        if dataflow.leaves_early(loop.body):
             return (loop,)
         for reader, signal in itertools.pairwise(loop.body):
             if not isinstance(signal, ir.Signal) or signal.buffers != self.resource or not signal.channel.primed:

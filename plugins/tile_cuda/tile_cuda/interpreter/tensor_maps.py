@@ -16,7 +16,9 @@ from tilelang_core.errors import SimulationError
 BYTES = 128
 _MOST_DIMENSIONS = 5
 _MARK = b"TMAP"
-_FORMAT = struct.Struct("<4s3BxQ5Q5Q5H22x")
+_FORMAT = struct.Struct("<4s4BQ5Q5Q5H22x")
+KINDS = ("bits", "f32", "f16", "bf16")
+"""What a map can say of its elements. Only an addition needs more than their size."""
 
 
 def swizzled(addresses: Array, width: int) -> Array:
@@ -36,20 +38,24 @@ class TensorMap:
     """In bytes, for all dimensions but the first."""
     box: Sequence[int]
     swizzle: int
+    kind: str = "bits"
 
     def encode(self) -> bytes:
         for rule in self._broken_rules():
             raise SimulationError(f"the driver would refuse {self}: {rule}")
         lists = (self.extents, self.pitches, self.box)
         numbers = [number for each in lists for number in (*each, *[0] * _MOST_DIMENSIONS)[:_MOST_DIMENSIONS]]
-        return _FORMAT.pack(_MARK, len(self.extents), self.element_bytes, self.swizzle, self.address, *numbers)
+        header = (len(self.extents), self.element_bytes, self.swizzle, KINDS.index(self.kind))
+        return _FORMAT.pack(_MARK, *header, self.address, *numbers)
 
     @classmethod
     def decode(cls, encoded: bytes) -> TensorMap:
-        mark, rank, element_bytes, swizzle, address, *numbers = _FORMAT.unpack(encoded)
+        mark, rank, element_bytes, swizzle, kind, address, *numbers = _FORMAT.unpack(encoded)
         if mark != _MARK:
             raise Fault("there is no tensor map at that address")
-        return cls(address, element_bytes, numbers[:rank], numbers[5 : 4 + rank], numbers[10 : 10 + rank], swizzle)
+        return cls(
+            address, element_bytes, numbers[:rank], numbers[5 : 4 + rank], numbers[10 : 10 + rank], swizzle, KINDS[kind]
+        )
 
     def _broken_rules(self) -> Iterator[str]:
         row = self.box[0] * self.element_bytes

@@ -115,7 +115,13 @@ def _tma_store(instruction: Instruction, src: Pointer, tensor: TensorMap, *coord
             instruction.fail(f"out-of-bounds access to {tensor.buffer.name}: a stored box cannot start at {corner}")
         pieces, in_box, in_tensor = _box(instruction, src.where([lane]), tensor, corner)
         box = pieces.read(16, ir.UINT8).view(tensor.elements.dtype).reshape(tensor.recipe["box"])
-        instruction.rows(tensor, src.threads[lane], in_tensor).write(box[in_box])
+        rows = instruction.rows(tensor, src.threads[lane], in_tensor)
+        if "_add_" not in instruction.name:
+            rows.write(box[in_box])
+        elif tensor.recipe.get("adds"):
+            rows.add(box[in_box])
+        else:
+            instruction.fail(f"the descriptor of {tensor.buffer.name} does not give the type to add in")
 
 
 def _fetch(instruction: Instruction, start: Pointer, size: Any) -> None:
@@ -137,7 +143,7 @@ MEANINGS: dict[str, Any] = {
     r"tma_load_(\d)d(?:_evict_first|_evict_last)?": _tma_load,
     r"tma_load_(\d)d_for_(both|\d+)": _tma_multicast,
     r"tma_load_(\d)d_to_(\d+)": _tma_to_blocks,
-    r"tma_store_(\d)d": _tma_store,
+    r"tma_(?:store|add)_(\d)d": _tma_store,
     "elect_one": _elect,
     "fence_tensors": lambda instruction: None,
     "fetch_to_l2": _fetch,

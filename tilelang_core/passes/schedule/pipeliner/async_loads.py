@@ -33,7 +33,7 @@ def schedule(ctx: Context, body: ir.Block) -> ir.Block:
     # By the loop's variable, since a loop is another object once those inside it have been rewritten.
     tiles: dict[ir.Var, list[ir.Buffer]] = {}
     for loop, path in dataflow.paths(body):
-        if isinstance(loop, ir.For) and stages_of(ctx, loop) > 1 and not dataflow.leaves_early(loop.body):
+        if isinstance(loop, ir.For) and stages_of(ctx, loop) > 1:
             refilled = [tile for tile in _refilled(ctx, loop) if tile not in plain]
             tiles[loop.var] = [tile for tile in refilled if not dataflow.is_live_after(path, tile)]
 
@@ -59,6 +59,10 @@ def _refilled(ctx: Context, loop: ir.For) -> list[ir.Buffer]:
         if buffer.memory == ir.GLOBAL and not buffer.workspace:
             continue
         if first.src.buffer.workspace:  # which has one slot
+            continue
+        # A ring that a producer fills stays in step if an iteration is left before its load. Nothing else does.
+        exits = dataflow.exits(loop.body)
+        if exits and not (ctx.chip.lanes and engines.is_produced(ctx, first.engine) and max(exits) < path[0][1]):
             continue
         in_no_inner_loop = all(isinstance(outer, ir.If) for outer in dataflow.enclosing(path))
         covers_all_uses = all(_is_in_block_of(ctx, use, use_path, path) for use, use_path in later)
@@ -132,17 +136,22 @@ def _counted_reader(ctx: Context, work: ir.Block, tiles: tuple[ir.Buffer, ...]) 
 def _early_copies(
     ctx: Context, loop: ir.For, tiles: list[ir.Buffer], changing: set[ir.Var | ir.Buffer]
 ) -> list[ir.Copy]:
-    """Each tile's first copy, if it is on a counted engine and an earlier iteration can tell what it would load."""
+    """Each tile's first copy or parts, if on a counted engine, and an earlier iteration can tell what they would load."""
     bound_in_loop = {var for stmt in ir.walk([loop]) for var in ir.bound_by(stmt)}
     unseen = set(tiles)
-    copies = []
+    latest: dict[ir.Buffer, ir.Copy] = {}
+    copies: list[ir.Copy] = []
     for copy, path in dataflow.paths(loop.body):
-        if not isinstance(copy, ir.Copy) or copy.dst.buffer not in unseen:
+        if not isinstance(copy, ir.Copy):
             continue
         tile = copy.dst.buffer
-        unseen.remove(tile)
+        is_next_part = tile in latest and latest[tile].part == copy.part - 1 > 0 and latest[tile] in copies
+        latest[tile] = copy
+        if tile not in unseen and not is_next_part:
+            continue
+        unseen.discard(tile)
         if dataflow.depends_on((copy.src, *dataflow.enclosing(path)), changing):
-            reason = "its source depends on the loop's writes"
+            reason = "its source depends on the loop's writes; compute where it reads before the loop"
             ctx.remark(
                 "schedule.not_loaded_ahead",
                 f"{tile.name} is not loaded ahead: {reason}",
@@ -176,10 +185,14 @@ def _report_waiting_loads(ctx: Context, body: ir.Block) -> None:
             continue
         if not any(source.memory == ir.GLOBAL for source in ir.reads([load])):
             continue
-        if isinstance(load, ir.Parallel):
-            reason = "threads load it through their registers"
+        if dataflow.leaves_early(loops[-1].body):
+            reason = "the loop may be left early; shorten its range, or put its body under an `if`"
+        elif isinstance(load, ir.Parallel):
+            reason = (
+                "threads load it through their registers; copy it unchanged in aligned rows, and compute later"
+            )
         else:
-            reason = "only a tile that one copy renews whole in each step, and that nothing views or keeps, can be"
+            reason = "each step must renew all of it before using it, and nothing may view it or read it after the loop"
         for tile in sorted(ir.writes([load]), key=lambda tile: tile.name):
             if tile.memory == ir.SHARED and not tile.ring:
                 ctx.remark(

@@ -6,7 +6,7 @@ import numpy as np
 
 from tile_cuda.interpreter import spaces, tensor_maps
 from tile_cuda.interpreter.decoding import Instruction, Step, Table
-from tile_cuda.interpreter.formats import Array
+from tile_cuda.interpreter.formats import TYPES, Array, flushed
 from tile_cuda.interpreter.instructions.barriers import places
 from tile_cuda.interpreter.state import POISON, Block, Fault, Groups, Transfer, Warp, lanes_of
 from tile_cuda.interpreter.tensor_maps import TensorMap
@@ -122,6 +122,7 @@ class _Box:
         spaces.check_aligned(start, _BOX_ALIGNMENT)
         tensor_map = TensorMap.decode(spaces.global_bytes(block.grid, address, tensor_maps.BYTES).tobytes())
         self.tensor = spaces.global_bytes(block.grid, tensor_map.address, tensor_map.reach)
+        self.kind = tensor_map.kind
         self.inside, self.in_tensor = tensor_map.in_tensor(corner)
         self.in_shared = tensor_map.in_shared(start)
         spaces.check_shared(block, int(self.in_shared.min()), int(self.in_shared.max()) + 1)
@@ -140,7 +141,7 @@ class _Box:
 
         block.grid.transfers.append(Transfer(barrier, complete))
 
-    def store(self, warp: Warp, lane: int) -> None:
+    def store(self, warp: Warp, lane: int, adds: bool) -> None:
         """It may read at any time before it is waited for, so a byte that changes until then is poison."""
         offsets = self.in_shared[self.inside]
         data = spaces.seen_by_engines(warp.block, offsets)
@@ -149,10 +150,17 @@ class _Box:
             data[data != warp.block.shared[offsets]] = POISON
 
         def write() -> None:
-            self.tensor[self.in_tensor] = data
+            self.tensor[self.in_tensor] = self._added(data) if adds else data
 
         warp.groups[_STORE_READS, lane].open.append(read)
         warp.groups[_STORE_WRITES, lane].open.append(write)
+
+    def _added(self, data: Array) -> Array:
+        if self.kind == "bits":
+            raise Fault("TMA adds by a tensor map that gives no type of float")
+        old, values = (each.view(TYPES[self.kind]) for each in (self.tensor[self.in_tensor], data))
+        total: Array = flushed(flushed(old) + flushed(values)) if self.kind == "f32" else old + values
+        return total.view(np.uint8)
 
 
 def _tensor_copy(instruction: Instruction) -> Step:
@@ -160,6 +168,7 @@ def _tensor_copy(instruction: Instruction) -> Step:
     instruction.ignore("tile", "L2::cache_hint")
     target_space, source_space = instruction.space(), instruction.space()
     loads = source_space == "global"
+    adds = instruction.name.startswith("cp.reduce") and bool(instruction.take_matching("add"))
     instruction.take_matching("mbarrier::complete_tx::bytes" if loads else "bulk_group")
     target, source, *rest = instruction.operands
     space, tile, region = (target_space, target, source) if loads else (source_space, source, target)
@@ -176,7 +185,7 @@ def _tensor_copy(instruction: Instruction) -> Step:
         if read_barrier is None:
             if min(coordinates) < 0:
                 raise Fault(f"TMA cannot store at the negative coordinates {coordinates}")
-            box.store(warp, lane)
+            box.store(warp, lane, adds)
             return
         owner, offset = spaces.in_shared(warp.block, space, int(read_barrier(warp)[lane]))
         if owner is not block:
@@ -197,5 +206,5 @@ TABLE: Table = {
     "cp.async.mbarrier.arrive": _arrive_after_copies,
     **dict.fromkeys(("cp.async.commit_group", "cp.async.bulk.commit_group"), _commit),
     **dict.fromkeys(("cp.async.wait_group", "cp.async.wait_all", "cp.async.bulk.wait_group"), _wait),
-    "cp.async.bulk.tensor": _tensor_copy,
+    **dict.fromkeys(("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor"), _tensor_copy),
 }
