@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 
 from hypothesis import strategies as st
 
-from tile_conformance.programs import hazards, orderings, ragged, statements
+from tile_conformance.programs import hazards, orderings, ragged, serving, statements
 from tile_conformance.programs.draft import INPUTS, LARGEST_INDEX, Dice, Draft, Limits
 from tile_conformance.programs.operands import Operands, listed
 
 _STEPS, _DEEPEST = 12, 2
-_KINDS = (*statements.KINDS, *hazards.KINDS, *orderings.KINDS, *ragged.KINDS)
+_KINDS = (*statements.KINDS, *hazards.KINDS, *orderings.KINDS, *ragged.KINDS, *serving.KINDS)
 _GRIDS = ((1,), (1,), (2,), (1,), (3,), (3,), (2, 2), (1, 2, 2))
 _ROUND_SIZES = ((64,) * 7 + (128,), (32, 16, 16, 64), (32, 16, 32))
 _AWKWARD_SIZES = ((8, 1, 7, 48, 100, 64), (16, 3, 24, 40, 20, 64), (4, 1, 7, 32, 48, 12))

@@ -14,6 +14,7 @@ from tile_cuda import (
     l2_prefetch,
     mma,
     multicast,
+    narrow_operands,
     packed_arithmetic,
     pairs,
     ping_pong,
@@ -105,6 +106,10 @@ def _describe(arch: str, has_block_scales: bool) -> Chip:
     if has_tma and architectures.is_geforce(arch) and has_block_scales:
         scaled_instructions = scaled_mma.instructions()
         matrix_instructions = [scaled_mma.at_full_rate(row) for row in matrix_instructions]
+    row_moves = mma.row_moves(capability)
+    if capability >= _AMPERE:
+        matrix_instructions = [narrow_operands.with_byte_columns(row) for row in matrix_instructions]
+        row_moves += narrow_operands.ROW_MOVES
     if has_tma:
         copy_instructions = [tma.LOAD, tma.STORE, tma.ADD, cp_async.IN_PRODUCER, *copy_instructions]
     shared = Memory(
@@ -122,7 +127,7 @@ def _describe(arch: str, has_block_scales: bool) -> Chip:
         sparse_instructions=tuple(sparse_instructions),
         scaled_instructions=tuple(scaled_instructions),
         copy_instructions=tuple(copy_instructions),
-        row_moves=tuple(mma.row_moves(capability)),
+        row_moves=tuple(row_moves),
         sync_rules=_sync_rules(),
         signals=Signals(memory=ir.SHARED, counts_bytes=True) if capability >= _HOPPER else Signals(),
         producer=Producer(role=producer.ROLE, plan=producer.plan) if has_tma else None,

@@ -137,7 +137,7 @@ class Chooser:
         if src.memory == ir.GLOBAL and src.storage in self.written:
             return f"the kernel also writes {src.name}"
         if dst.memory == ir.GLOBAL and self.hazards.may_come_back(copy, team):
-            return f"the kernel may come back to this part of {dst.name} before it has landed; store each part in one place"
+            return f"the kernel may come back to this part of {dst.name} too soon; store each part in one place"
         if instruction.vector and copy_vectors.vector_layout(ctx, copy, instruction, team) is None:
             return f"the rows are not known to be aligned to, and a multiple of, {min(instruction.vector_bytes)} bytes"
         if copy.gather and not instruction.vector:
@@ -155,9 +155,7 @@ class Chooser:
             return "it fills only part of a buffer; copy the rest beside it, or give the part a tile of its own"
         if dataflow.depends_on((copy.src, *self.control_of(copy)), self.unknown_to_producer):
             self.lacks_values = True
-            return (
-                "where or whether it reads is computed in its loop, or by each thread; read that from a tensor"
-            )
+            return "where or whether it reads is computed in its loop, or by each thread; read that from a tensor"
         for outer in around:
             if isinstance(outer, ir.Team):
                 return "only some of the threads reach it"

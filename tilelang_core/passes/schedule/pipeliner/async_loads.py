@@ -136,7 +136,7 @@ def _counted_reader(ctx: Context, work: ir.Block, tiles: tuple[ir.Buffer, ...]) 
 def _early_copies(
     ctx: Context, loop: ir.For, tiles: list[ir.Buffer], changing: set[ir.Var | ir.Buffer]
 ) -> list[ir.Copy]:
-    """Each tile's first copy or parts, if on a counted engine, and an earlier iteration can tell what they would load."""
+    """Each tile's first copy or parts, if they are counted and an earlier iteration can tell what they would load."""
     bound_in_loop = {var for stmt in ir.walk([loop]) for var in ir.bound_by(stmt)}
     unseen = set(tiles)
     latest: dict[ir.Buffer, ir.Copy] = {}
@@ -188,9 +188,7 @@ def _report_waiting_loads(ctx: Context, body: ir.Block) -> None:
         if dataflow.leaves_early(loops[-1].body):
             reason = "the loop may be left early; shorten its range, or put its body under an `if`"
         elif isinstance(load, ir.Parallel):
-            reason = (
-                "threads load it through their registers; copy it unchanged in aligned rows, and compute later"
-            )
+            reason = "threads load it through their registers; copy it unchanged in aligned rows, and compute later"
         else:
             reason = "each step must renew all of it before using it, and nothing may view it or read it after the loop"
         for tile in sorted(ir.writes([load]), key=lambda tile: tile.name):

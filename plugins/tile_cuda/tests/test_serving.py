@@ -1,0 +1,92 @@
+"""The conformance cases for serving kernels show their results. These show that they take the fast paths."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+import tilelang
+from tile_conformance.cases import serving
+
+
+class Compiled(Exception):
+    pass
+
+
+class Reporter:
+    """Stands in for a trial, and ends the case with its kernel's report."""
+
+    def __init__(self, target):
+        self.target = target
+
+    def run(self, program, **_):
+        raise Compiled(tilelang.compile(program, target=self.target).report)
+
+
+def report_of(case, *parameters, target="sim:sm_90a"):
+    rng = [np.random.default_rng(0)] if "rng" in inspect.signature(case).parameters else []
+    with pytest.raises(Compiled) as caught:
+        case(Reporter(target), *rng, *parameters)
+    return caught.value.args[0]
+
+
+def moves(report):
+    """The instruction that reads each tensor or tile."""
+    return {
+        each.buffers[0]: each.instruction for each in report if each.code in ("instruction.copy", "instruction.gather")
+    }
+
+
+def codes(report):
+    return {remark.code for remark in report}
+
+
+@pytest.mark.parametrize(
+    ("page", "fill", "queries", "instruction"),
+    [(16, "copies", 64, "tma.load"), (1, "elements", 64, "producer.cp.async"), (16, "masked", 16, "cp.async")],
+)
+def test_pages_are_loaded_ahead(page, fill, queries, instruction):
+    report = report_of(serving.test_a_paged_cache, page, fill, "float16", queries)
+    assert moves(report)["K"] == moves(report)["V"] == instruction
+    assert "schedule.not_loaded_ahead" not in codes(report)
+
+
+@pytest.mark.parametrize(("target", "queries"), [("sim:sm_90a", 16), ("sim:sm_90a", 64), ("sim:sm_80", 16)])
+def test_a_narrow_cache_is_widened_in_registers_where_the_product_reads_those(target, queries):
+    report = report_of(serving.test_a_paged_cache, 16, "elements", "float8_e4m3fn", queries, target=target)
+    assert moves(report)["K"] == ("tma.load" if target == "sim:sm_90a" else "cp.async")
+    assert ("instruction.converted_in_registers" in codes(report)) == (queries == 16)
+    assert "schedule.not_loaded_ahead" not in codes(report)
+
+
+def test_a_gather_runs_beside_tma_and_a_scatter_is_wide():
+    report = report_of(serving.test_experts_gather_and_scatter_their_rows, "add", "bfloat16", 128)
+    assert (moves(report)["X"], moves(report)["W"]) == ("producer.cp.async", "tma.load")
+    assert [remark.count for remark in report if remark.code == "instruction.scatter"] == [16]
+
+
+@pytest.mark.parametrize("grid", ["persistent", "stolen_with_break", "returned"])
+def test_a_blocks_own_loop_keeps_the_producer_and_the_tma_store(grid):
+    report = report_of(serving.test_blocks_that_find_their_own_tiles, grid, "plain")
+    assert moves(report) == {"A": "tma.load", "B": "tma.load", "C_staged": "tma.store"}
+
+
+def test_a_table_steers_the_producer_unless_the_kernel_computes_it():
+    assert (
+        moves(report_of(serving.test_only_the_listed_tiles_are_multiplied, "shared_in_loop", "continue"))["A"]
+        == "tma.load"
+    )
+    report = report_of(serving.test_only_the_listed_tiles_are_multiplied, "computed", "if")
+    *_, load = (remark for remark in report if remark.buffers == ("A", "a"))
+    assert load.instruction == "cp.async" and load.passed_over[0].startswith("tma.load")
+
+
+def test_parts_are_loaded_ahead_only_if_they_fill_their_tile():
+    assert moves(report_of(serving.test_a_tile_is_filled_from_two_tensors, "columns", "aligned"))["Y"] == "tma.load"
+    assert "schedule.not_loaded_ahead" in codes(
+        report_of(serving.test_a_tile_is_filled_from_two_tensors, "gap", "aligned")
+    )
+
+
+def test_a_tile_is_added_in_bulk():
+    assert moves(report_of(serving.test_blocks_add_their_tiles_up, "float32", "tile"))["C_staged"] == "tma.add"
