@@ -51,7 +51,7 @@ def _even_and_odd(row: MatrixInstruction, ctx: Context, tile: MatrixTile) -> lis
     total = tile.c.buffer
     result: list[ir.Stmt] = []
     for parity in range(2):
-        half = ctx.temporary(f"{total.name}_half", [_RESULTS], total.dtype, ir.LOCAL)
+        half = ir.Buffer(f"{total.name}_half", (ir.as_expr(_RESULTS),), total.dtype, ir.LOCAL, scratch=True)
         places = [tile.c.indices[0] + 2 * slot + parity for slot in range(_RESULTS)]
         b = ir.Address(tile.b.buffer, (tile.b.indices[0] + parity * _RESULTS,), "r", _RESULTS)
         c = ir.Address(half, (ir.ZERO,), "rw", _RESULTS)
