@@ -85,11 +85,11 @@ REGISTER_BUDGET = Operation("register_budget", simulate=_nothing)
 PIN_REGISTERS = Operation("pin_registers", simulate=_nothing)
 """`(address)` keeps the uses of a thread's array on their side of it, for work that foreign code has started."""
 AWAIT_LAUNCH = Operation("await_launch", simulate=_nothing)
-"""`()` waits until the launch before this one has ended. It opens a `dependent` kernel."""
+"""`()` waits until the launch before this one has ended. It opens a `dependent` kernel, unless an author placed it."""
 RELEASE_LAUNCH = Operation("release_launch", simulate=_nothing)
 """`()` lets a dependent launch that follows this one start."""
 
-HINTS = (REGISTER_BUDGET, PIN_REGISTERS, RELEASE_LAUNCH)
+HINTS = (REGISTER_BUDGET, PIN_REGISTERS, AWAIT_LAUNCH, RELEASE_LAUNCH)
 """Those that are dropped where the chip does not declare them."""
 
 

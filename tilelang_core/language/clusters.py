@@ -115,8 +115,12 @@ def _shared_load(src: Tile, dst: Tile, mask: int) -> None:
 
 
 def pdl_sync() -> None:
-    """Lets this launch start before the one ahead of it has ended. It waits for that before it touches memory."""
+    """Lets this launch start before the one ahead of it has ended. It waits for that before it touches memory.
+
+    In a kernel that is ordered by hand, the calling threads wait here, and not before.
+    """
     current().kernel().dependent = True
+    emit(ir.Call(explicit.AWAIT_LAUNCH))
 
 
 def pdl_trigger() -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from tilelang_core import ir
+from tilelang_core.ir import explicit
 from tilelang_core.language import cluster_grid
 from tilelang_core.language.buffers import Buffer, whole_buffer
 from tilelang_core.language.diagnostics import here, invalid, require_one_of, unsupported
@@ -92,6 +93,7 @@ class Launcher:
         body = made_explicit(body, launch.thread_maps)
         if not launch.by_hand:  # Its products fix the order of their registers.
             refuse_shares(body)
+            body = _without_launch_waits(body)
         number = f"_{len(trace.launches)}" if trace.launches else ""
         finished = ir.Launch(
             launch.name or f"{trace.name}_kernel{number}",
@@ -116,6 +118,12 @@ class Launcher:
 
             finished = role_fragments.separated(role_chains.joined(finished, trace.facts))
         trace.launches.append(cluster_grid.along_x(finished, launch.cluster_shape))
+
+
+def _without_launch_waits(body: ir.Block) -> ir.Block:
+    """Passes move the loads of a plain kernel and add threads to it, so only its very start is a safe place to wait."""
+    waits = [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Call) and stmt.operation == explicit.AWAIT_LAUNCH]
+    return ir.replace_statements(body, dict.fromkeys(waits, ())) if waits else body
 
 
 @extensible

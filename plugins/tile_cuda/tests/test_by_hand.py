@@ -158,6 +158,26 @@ def test_only_hopper_and_later_launch_dependently():
     assert "griddepcontrol" not in tilelang.compile(main, target="sm_80").get_kernel_source()
 
 
+def test_a_kernel_ordered_by_hand_awaits_the_launch_where_it_says():
+    @T.prim_func
+    def main(W: T.Tensor((128,), "int32"), X: T.Tensor((128,), "int32"), Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            weights, full = T.alloc_shared(128, "int32"), T.alloc_barrier(128)
+            T.tma_copy(W, weights, barrier=full)
+            T.barrier_arrive(full)
+            T.pdl_sync()
+            T.barrier_wait(full, 0)
+            for i in T.Parallel(128):
+                Y[i] = X[i] * weights[i]
+
+    w, x = torch.randint(99, (2, 128), dtype=torch.int32)
+    for target in ("reference", "sim:sm_80", "host:sm_90a"):
+        kernel = tilelang.compile(main, out_idx=2, target=target)
+        assert torch.equal(kernel(w, x), w * x)
+    body = kernel.get_kernel_source().partition("__global__")[2]
+    assert re.findall(r"tma_load|griddepcontrol\.wait|X\[", body) == ["tma_load", "griddepcontrol.wait", "X["]
+
+
 @pytest.mark.parametrize("target", ["sim:sm_75", "sim:sm_80", "sim:sm_120", "sim:sm_120a"])
 def test_other_generations_take_a_slower_route(target):
     assert multiplies(ring(M, N, K), target)

@@ -22,8 +22,7 @@ def kernel_of(ctx: Context, program: ir.Program, number: int) -> ir.Kernel:
     body = _with_thread_bound(ctx, overflow.define_overflow(ctx, launch.body))
     cooperative = any(_is_grid_barrier(stmt) for stmt in ir.walk(body))
     dependent = launch.dependent and explicit.AWAIT_LAUNCH.name in ctx.chip.operations and not cooperative
-    if dependent:
-        # Passes move loads and add threads, so no later place would be safe.
+    if dependent and not _author_awaits_launch(ctx, program):
         body = (ir.Call(explicit.AWAIT_LAUNCH, span=launch.span), *body)
     used = _used(launch, body)
     values = _values(program, used)
@@ -100,3 +99,11 @@ def _is_grid_barrier(stmt: ir.Stmt) -> bool:
     if isinstance(stmt, pipes.Post):
         return stmt.to == "grid"
     return isinstance(stmt, ir.Call) and stmt.operation == ir.operations.SYNC_GRID
+
+
+def _author_awaits_launch(ctx: Context, program: ir.Program) -> bool:
+    """An author's waits are enough, unless there are launches or workspaces that the author may not know of."""
+    waits = any(
+        isinstance(stmt, ir.Call) and stmt.operation == explicit.AWAIT_LAUNCH for stmt in ir.walk(ctx.launch.body)
+    )
+    return waits and len(program.launches) == 1 and not program.workspaces and not ctx.fit.spill_scratch

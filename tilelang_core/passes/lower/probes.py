@@ -85,8 +85,10 @@ class Probes:
 
     def _kernel(self, kernel: ir.Kernel, number: int) -> ir.Kernel:
         subject = Subject(kernel.name, self._roles(kernel))
-        # A dependent kernel opens with its wait for the launch ahead, which may be clearing the records.
-        first = int(kernel.dependent and _calls(kernel.body[0], {explicit.AWAIT_LAUNCH.name}))
+        # A dependent kernel must open with a wait for the launch ahead, which may be clearing the records.
+        if kernel.dependent and not _calls(kernel.body[0], {explicit.AWAIT_LAUNCH.name}):
+            kernel = dataclasses.replace(kernel, body=(ir.Call(explicit.AWAIT_LAUNCH), *kernel.body))
+        first = int(kernel.dependent)
         body = self._block(kernel.body[first:], subject)
         body = ir.rewrite(body, stmt=lambda stmt: (*self._stamp(2), stmt) if _returns(stmt) else None)
         start = self._probe(Probe(subject, "work", None))
