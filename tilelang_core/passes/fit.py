@@ -44,6 +44,8 @@ def _with_lanes(limits: list[Fit], multiplies: bool) -> Iterator[Fit]:
             yield replace(staged, chunk_output=True)
             yield replace(staged, stage_output=False)
     yield replace(fit, chunk_output=True)
+    if multiplies:
+        yield replace(fit, stage_output=False)
     fit = replace(fit, stage_output=False, producer=False)
     yield fit
     if multiplies:

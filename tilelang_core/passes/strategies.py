@@ -72,6 +72,7 @@ from tilelang_core.passes.place import (
     split_k,
     teams,
     tile_ops_to_loops,
+    wide_results,
 )
 from tilelang_core.passes.place.canonicalise import collisions, dependences, exits, normalise, updates, variables, views
 from tilelang_core.passes.place.wide_rows import plan as wide_rows
@@ -123,6 +124,7 @@ WITH_LANES = Strategy(
             demote_fragments.demote_fragments,
             updates.read_before_writing,
             select_mma.select_mma,
+            wide_results.share_left_operands,
             # A gemm takes over the fill of its accumulator, so fills become loops only now.
             tile_ops_to_loops.to_loops,
             gathers.look_through_indices,

@@ -358,3 +358,29 @@ def test_blocks_add_their_tiles_up(trial, rng, dtype, form):
     a, b, expected = small(rng, (192, 32), limit=1), small(rng, (2, 32, 64), limit=1), np.ones((150, 2, 64))
     expected[:, 1] += (a @ b.sum(0))[:150] * (2 if form == "twice" else 1)
     same(trial.run(main, A=a, B=b, C=np.ones((150, 2, 64)))["C"], expected)
+
+
+@cases("converts", ("by_copy", "by_loop"), quick=0)
+def test_two_groups_of_threads_share_a_wide_result(trial, rng, converts):
+    """Each computes some columns of the first product, and needs all of them for the second."""
+
+    @T.prim_func
+    def main(Q: T.Tensor((64, 32), "float16"), K: T.Tensor((96, 256), "float16"), C: T.Tensor((64, 256), "float32")):
+        with T.Kernel(1, threads=256):
+            q, k = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 256), "float16")
+            s, p = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment((64, 32), "float16")
+            c = T.alloc_fragment((64, 256), "float32")
+            T.copy(Q, q)
+            for step in T.Pipelined(3, num_stages=2):
+                T.copy(K[step * 32, 0], k)
+                T.gemm(q, k[:, :32], s, transpose_B=True, clear_accum=True)
+                if converts == "by_copy":
+                    T.copy(s, p)
+                else:
+                    for i, j in T.Parallel(64, 32):
+                        p[i, j] = s[i, j]
+                T.gemm(p, k, c)
+            T.copy(c, C)
+
+    q, k = small(rng, (64, 32)), small(rng, (96, 256))
+    same(trial.run(main, Q=q, K=k)["C"], q @ k[:, :32].T @ k)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilelang
+from examples import plain_kernels
 from tile_conformance.cases import serving
 
 
@@ -90,3 +91,13 @@ def test_parts_are_loaded_ahead_only_if_they_fill_their_tile():
 
 def test_a_tile_is_added_in_bulk():
     assert moves(report_of(serving.test_blocks_add_their_tiles_up, "float32", "tile"))["C_staged"] == "tma.add"
+
+
+@pytest.mark.parametrize("has_producer", [True, False])
+def test_a_head_of_512_neither_spills_nor_serialises(has_producer):
+    program = plain_kernels.attention.get_tir(1, 4, 1024, 512, True, bm=64, bn=64, threads=128)
+    configs = {tilelang.PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: not has_producer}
+    kernel = tilelang.compile(program, target="sm_90a", pass_configs=configs)
+    assert [figures["spill_bytes"] for figures in kernel.resources.values()] == [0]
+    assert [remark for remark in kernel.report if remark.topic == "warning"] == []
+    assert ("schedule.producer" in codes(kernel.report)) == has_producer

@@ -296,7 +296,8 @@ class Synchroniser:
             condition = self.accesses(loop, team)  # it is read again
             steps, state = self.order(condition, state)
             return steps, self.hazards.record(condition, state)
-        if ir.as_int(loop.extent) is None and dataflow.contains(loop.body, ir.Need):
+        is_unsignalled = self.ctx.chip.lanes and not (self.ctx.launch.by_hand or dataflow.contains(loop.body, ir.Await))
+        if ir.as_int(loop.extent) is None and (is_unsignalled or dataflow.contains(loop.body, ir.Need)):
             # Compilers copy registers that threads update round such a loop, so those must be at rest by its end.
             by_threads = [access for access in self.fragment_accesses(loop.body, team) if access.engine == self.main]
             return self.order(by_threads, state)
