@@ -258,6 +258,8 @@ class Gemm(Stmt):
     """For `a` and for `b`."""
     k_start: Expr = ZERO
     """Step `k` takes scale number `(k_start + k) // run`, modulo the number in a row."""
+    paired: bool = False
+    """Both blocks of a cluster have half of the columns of `b`, in order. The first issues the products of both."""
 
     def operands(self) -> Iterable[Access]:
         old = () if as_int(self.clear) == 1 else (Access(self.c, False),)

@@ -76,7 +76,7 @@ from tilelang_core.passes.place import (
 )
 from tilelang_core.passes.place.canonicalise import collisions, dependences, exits, normalise, updates, variables, views
 from tilelang_core.passes.place.wide_rows import plan as wide_rows
-from tilelang_core.passes.schedule import grid, split_teams, stage_count, two_accumulators
+from tilelang_core.passes.schedule import grid, held_rings, split_teams, stage_count
 from tilelang_core.passes.schedule.pipeliner import async_loads, register_loads
 from tilelang_core.passes.sequential import gemms, thread_operations, threads
 from tilelang_core.passes.sequential import loops as loop_nests
@@ -157,7 +157,7 @@ WITH_LANES = Strategy(
             register_loads.prefetch,
             # A persistent grid pays only if a producer's rings can run on into the next block.
             grid.map_blocks,
-            two_accumulators.alternate,
+            held_rings.alternate,
             split_teams.split_teams,
         ],
         "synchronise": [

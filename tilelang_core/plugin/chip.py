@@ -266,6 +266,8 @@ class MatrixInstruction(Model):
     """If set, one instruction covers any multiple of N up to this."""
     overwrites: bool = False
     """It can be told to ignore the old `c`."""
+    pairs: bool = False
+    """It can do an `ir.Gemm` that is `paired`, unless it `refuses`. The chip's loads must then follow `Signal.rank`."""
     truncates: bool = False
     """It multiplies float32 with fewer bits, so it is used only where the author has asked for that."""
     splits: bool = False

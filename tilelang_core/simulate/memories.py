@@ -84,10 +84,10 @@ class Pointer:
             return
         self.require_aligned(alignment or values.itemsize)
         octets = np.ascontiguousarray(values).reshape(len(self.threads), -1).view(np.uint8)
-        slot = self.home.channels.slot_at(reports_to) if reports_to else None
+        slot = reports_to.home.channels.slot_at(reports_to) if reports_to else None
         self.home.space(self.buffer).write(self, octets, "writes", slot.agent if slot else None)
-        if slot:
-            self.home.channels.deliver(slot, octets.size, self.core)
+        if reports_to and slot:
+            reports_to.home.channels.deliver(slot, octets.size, self.core)
 
     def add(self, values: Value) -> None:
         """Adds each thread's row to what is there, atomically. The rows must not overlap."""

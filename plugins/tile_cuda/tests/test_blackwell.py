@@ -2,11 +2,13 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 
 import tilelang
 from examples import plain_kernels
+from examples.gemm_microscaled import gemm_microscaled
 from plugins.tile_cuda.tests.blackwell_kernels import WAYS, plain, product, steered_by_data
 
 SIMULATOR, INTERPRETER = "sim:sm_100a", "host:sm_100a"
@@ -34,7 +36,7 @@ def check(program, target, instruction="tcgen05", **options):
 
 
 @TARGETS
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [way if way in ("rescaled", "in_branches") else slow(way) for way in WAYS])
 def test_each_way_to_use_an_accumulator(way, target):
     check(product(WAYS[way]), target)
 
@@ -46,6 +48,7 @@ def test_the_same_without_tma(way, target):
     check(product(WAYS[way]), target, pass_configs={"tl.disable_tma_lower": True})
 
 
+@pytest.mark.slow
 @TARGETS
 def test_threads_lend_the_tiles_that_they_load_ahead(target):
     """There is no room for copiers."""
@@ -59,19 +62,19 @@ def test_threads_lend_the_tiles_that_they_load_ahead(target):
     "bm, bn, threads",
     [(64, 48, 128), slow(64, 64, 256), slow(192, 32, 384), slow(256, 32, 128), slow(128, 272, 256), slow(128, 96, 768)],
 )
-@pytest.mark.parametrize("way", ["written_by_threads", "from_registers"])
+@pytest.mark.parametrize("way", [slow("written_by_threads"), "from_registers"])
 def test_shapes_of_tiles_and_blocks(way, bm, bn, threads, target):
     check(product(WAYS[way], k=160, bm=bm, bn=bn, bk=96 if threads == 768 else 32, threads=threads), target)
 
 
+@pytest.mark.slow
 @TARGETS
-@pytest.mark.parametrize(
-    "dtype, result", [("float8_e4m3fn", "float32"), slow("bfloat16", "float32"), ("int8", "int32")]
-)
+@pytest.mark.parametrize("dtype, result", [("float8_e4m3fn", "float32"), ("bfloat16", "float32"), ("int8", "int32")])
 def test_types(dtype, result, target):
     check(product(plain, dtype=dtype, result=result), target)
 
 
+@pytest.mark.slow
 @TARGETS
 def test_float32_needs_consent(target):
     check(product(plain, k=64, dtype="float32"), target, pass_configs=plain_kernels.FAST_MATH)
@@ -82,8 +85,8 @@ def test_float32_needs_consent(target):
     "program, target, reason",
     [
         (product(steered_by_data, k=64), SIMULATOR, "depends on values that the kernel computes"),
-        (product(plain, k=64, bm=32), SIMULATOR, "does not divide evenly"),
-        (product(plain, k=64, threads=64), SIMULATOR, "64 threads cannot share out"),
+        slow(product(plain, k=64, bm=32), SIMULATOR, "does not divide evenly"),
+        slow(product(plain, k=64, threads=64), SIMULATOR, "64 threads cannot share out"),
         slow(product(plain, k=64, bm=256, bn=272, threads=512), SIMULATOR, "no room"),
     ],
 )
@@ -92,13 +95,14 @@ def test_what_it_cannot_take_keeps_mma_sync(program, target, reason):
     assert any(reason in entry for remark in kernel.report for entry in remark.passed_over)
 
 
+@pytest.mark.slow
 def test_chips_without_the_instruction():
     check(product(plain, k=64, dtype="int8", result="int32"), "sim:sm_103a", "mma")
     check(product(plain, k=64), "sim:sm_100", "mma")
     check(product(plain, k=64), SIMULATOR, "mma", pass_configs={"tl.disable_wgmma": True})
 
 
-@pytest.mark.parametrize("target", [SIMULATOR, INTERPRETER])
+@pytest.mark.parametrize("target", [slow(SIMULATOR), INTERPRETER])
 def test_the_plain_gemm_at_ragged_sizes(target):
     kernel = tilelang.compile(plain_kernels.gemm.get_tir(300, 264, 328), out_idx=-1, target=target)
     a, b = (torch.randint(-2, 3, shape).half() for shape in ((300, 328), (328, 264)))
@@ -106,7 +110,7 @@ def test_the_plain_gemm_at_ragged_sizes(target):
     assert {"schedule.persistent", "schedule.two_accumulators"} <= codes(kernel)
 
 
-@pytest.mark.parametrize("target", [SIMULATOR, INTERPRETER])
+@pytest.mark.parametrize("target", [slow(SIMULATOR), INTERPRETER])
 @pytest.mark.parametrize("causal, bm, threads", [(True, 128, 256), slow(False, 64, 128), slow(True, 128, 128)])
 def test_attention(causal, bm, threads, target):
     program = plain_kernels.attention.get_tir(1, 1, 300, 64, causal, bm=bm, bn=64, threads=threads)
@@ -116,3 +120,46 @@ def test_attention(causal, bm, threads, target):
     expected = torch.nn.functional.scaled_dot_product_attention(*inputs.float(), is_causal=causal)
     torch.testing.assert_close(kernel(*inputs).float(), expected, atol=2e-3, rtol=2e-3)
     assert {"schedule.overlap", "schedule.rescaling"} <= codes(kernel)
+
+
+@TARGETS
+@pytest.mark.parametrize("b_is_nk, bm, bn", [slow(False, 128, 256), (True, 128, 96), slow(False, 256, 64)])
+def test_blocks_in_pairs(b_is_nk, bm, bn, target):
+    m, n, k = 4 * bm - 56, bn + 8, 328
+    program = plain_kernels.gemm.get_tir(m, n, k, b_is_nk=b_is_nk, bm=bm, bn=bn, stages=2)
+    kernel = tilelang.compile(program, out_idx=-1, target=target)
+    a, b = (torch.randint(-2, 3, shape).half() for shape in ((m, k), (k, n)))
+    assert torch.equal(kernel(a, b.T.contiguous() if b_is_nk else b).float(), a.float() @ b.float())
+    assert "schedule.paired_products" in codes(kernel)
+
+
+@TARGETS
+@pytest.mark.parametrize(
+    "dtype, run, bm, bn, bk, threads",
+    [
+        slow("float8_e4m3fn", 32, 128, 128, 64, 256),
+        slow("float4_e2m1fn", 16, 128, 256, 128, 256),
+        ("float4_e2m1fn", 32, 128, 48, 256, 128),
+        slow("float8_e5m2", 32, 256, 64, 256, 128),
+        slow("float4_e2m1fn", 32, 128, 192, 64, 256),
+    ],
+)
+def test_block_scales(dtype, run, bm, bn, bk, threads, target):
+    random, k = np.random.default_rng(0), 2 * bk + 64
+
+    def operand(rows):
+        """The values that it stands for, its bytes and those of its scales."""
+        elements = random.integers(-4, 5, (rows, k)).astype(dtype)
+        scales = random.choice([0.5, 1, 1.5] if run == 16 else [0.5, 1, 4], (rows, k // run))
+        octets = elements.view(np.uint8)
+        if dtype.startswith("float4"):
+            octets = octets[:, 0::2] | octets[:, 1::2] << 4
+        stored = torch.from_numpy(octets).view(getattr(torch, dtype.replace("e2m1fn", "e2m1fn_x2")))
+        exponents = scales.astype("float8_e4m3fn" if run == 16 else "float8_e8m0fnu").view(np.uint8)
+        return elements.astype(float) * scales.repeat(run, axis=1), stored, torch.from_numpy(exponents)
+
+    (a, *left), (b, *right) = operand(bm + 24), operand(bn + 8)
+    program = gemm_microscaled.get_tir(len(a), len(b), k, dtype, run, bm, bn, bk, threads)
+    kernel = tilelang.compile(program, out_idx=-1, target=target)
+    assert np.array_equal(kernel(*left, *right).numpy(), a @ b.T)
+    assert instructions(kernel) == {"tcgen05"} and "instruction.scales_expanded" not in codes(kernel)

@@ -21,7 +21,10 @@ pytestmark = pytest.mark.slow
 TRITON = "triton==3.9.0"
 PRODUCTS = ["pointers:80", "pointers:90", "tma:90", "pointers:100", "tma:100", "roles:100"]
 ATTENTIONS = ["attention:90", "attention:100"]
-SCALED = ["mxfp8:100", "nvfp4:100", "mxfp8:120", "nvfp4:120"]
+SCALED = ["mxfp8:100", "nvfp4:100", "mxfp4:100", "mxfp8:120", "nvfp4:120"]
+TYPES = ["int8:100", "float8_e5m2:100", "float32:100"]
+STRIPS = [f"strips_{form}:100" for form in ("128_64_held", "128_64_shared", "64_64_held", "64_128_shared")]
+ALL = [*PRODUCTS, *ATTENTIONS, *SCALED, *TYPES, *STRIPS, "pairs:100"]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +33,7 @@ def built(tmp_path_factory):
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, TRITON], check=True)
     environment = {**os.environ, "PYTHONPATH": str(folder), "TRITON_CACHE_DIR": str(folder / "cache")}
     script, output = Path(__file__).with_name("triton_kernels.py"), folder / "kernels.json"
-    subprocess.run([sys.executable, script, output, *PRODUCTS, *ATTENTIONS, *SCALED], env=environment, check=True)
+    subprocess.run([sys.executable, script, output, *ALL], env=environment, check=True)
     return json.loads(output.read_text())
 
 
@@ -62,20 +65,23 @@ def product_is_right(built, name):
 
 
 def scaled_product_is_right(built, name):
-    random, k = np.random.default_rng(0), 512
+    random, k, n = np.random.default_rng(0), 512, 256 if name.startswith("mxfp4") else 128
     if name.startswith("mxfp8"):
         values = random.integers(-4, 5, (2, 128, k)).astype(ml_dtypes.float8_e4m3fn)
         stored, scales = values.view(np.uint8), random.choice([0.5, 1, 2], (2, 128, k // 32))
         stored_scales = scales.astype(ml_dtypes.float8_e8m0fnu)
     else:
-        codes = random.integers(0, 16, (2, 128, k), np.uint8)
+        codes = random.integers(0, 16, (2, n, k), np.uint8)
         values, stored = codes.view(ml_dtypes.float4_e2m1fn), codes[..., ::2] | codes[..., 1::2] << 4
-        scales = random.choice([0.5, 1, 1.5], (2, 128, k // 16))
+        scales = random.choice([0.5, 1, 1.5], (2, n, k // 16))
         stored_scales = scales.astype(ml_dtypes.float8_e4m3fn)
-    c = np.full((128, 128), np.nan, np.float32)
+    if name.startswith("mxfp4"):
+        scales = random.choice([0.5, 1, 2], (2, n, k // 32))
+        stored_scales = scales.astype(ml_dtypes.float8_e8m0fnu)
+    c = np.full((128, n), np.nan, np.float32)
     launch(built[name], 1, [*stored, *stored_scales, c], [k])
     a, b = values.astype(float) * scales.repeat(k // scales.shape[-1], -1)
-    return np.array_equal(c, a @ b.T)
+    return np.array_equal(c, a[:128] @ b.T)
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
@@ -121,3 +127,44 @@ def test_a_store_to_tensor_memory_that_is_not_waited_for_gives_a_wrong_result(bu
     kernel = built["mxfp8:100"]
     text = kernel["ptx"].replace("tcgen05.wait::st.sync.aligned;", "")
     assert not scaled_product_is_right({"mxfp8": {**kernel, "ptx": text}}, "mxfp8")
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_other_types(built, name):
+    a, b = np.random.default_rng(0).integers(-4, 5, (2, 128, 64))
+    dtype = np.dtype(name.split(":")[0])
+    c = np.full((128, 128), -1, np.int32 if dtype == np.int8 else np.float32)
+    launch(built[name], 1, [a.astype(dtype), b.astype(dtype), c], [])
+    assert np.array_equal(c, a @ b.T)
+
+
+def sum_in_strips_is_right(built, name):
+    m, n = map(int, name.split("_")[1:3])
+    a, b, c = (np.random.default_rng(0).integers(-4, 5, shape) for shape in ((m, 64), (64, n), (m, n)))
+    total = c.astype(np.float32)
+    launch(built[name], 1, [a.astype(np.float16), b.astype(np.float16), total], [])
+    return np.array_equal(total, c + a @ b)
+
+
+@pytest.mark.parametrize("name", STRIPS)
+def test_moves_of_16_lanes_and_products_of_64_rows(built, name):
+    assert sum_in_strips_is_right(built, name)
+
+
+def test_misplaced_rows_give_a_wrong_result(built, monkeypatch):
+    monkeypatch.setattr(tensor_memory, "lanes_of", np.arange)
+    assert not sum_in_strips_is_right(built, "strips_64_64_held:100")
+
+
+def paired_product_is_right(built):
+    a, b = (np.random.default_rng(0).integers(-2, 3, shape).astype(np.float16) for shape in ((256, 200), (200, 128)))
+    c = np.full((256, 128), np.nan, np.float32)
+    launch(built["pairs:100"], 2, [a, b, c], [200])
+    return np.array_equal(c, a.astype(float) @ b.astype(float))
+
+
+def test_a_pair_of_blocks(built, monkeypatch):
+    assert paired_product_is_right(built)
+    real = tensor_memory._group
+    monkeypatch.setattr(tensor_memory, "_group", lambda block, size: real(block, size)[::-1])
+    assert not paired_product_is_right(built)

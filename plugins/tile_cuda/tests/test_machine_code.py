@@ -115,6 +115,24 @@ def test_blackwell_path(build, arch):
 
 
 @pytest.mark.slow
+def test_blackwell_pairs(build):
+    kernel, counts = build(plain_kernels.gemm.get_tir(4096, 4096, 4096), "sm_100a")
+    assert counts["UTCHMMA"] == counts["UTCHMMA.2CTA"] == 4 and counts["UTMALDG"] == counts["UTMALDG.2D.2CTA"] == 3
+    assert decisions(kernel)["schedule.paired_products"] == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"])
+@pytest.mark.parametrize(
+    "dtype, run, instruction",
+    [("float8_e4m3fn", 32, "UTCQMMA"), ("float4_e2m1fn", 32, "UTCOMMA"), ("float4_e2m1fn", 16, "UTCOMMA")],
+)
+def test_blackwell_block_scales(build, dtype, run, instruction, arch):
+    _, counts = build(gemm_microscaled.get_tir(4096, 4096, 4096, dtype, run, bk=256), arch)
+    assert counts[instruction] and counts["STTM"] and not (counts["HMMA"] or counts["UTCHMMA"])
+
+
+@pytest.mark.slow
 def test_blackwell_attention(build):
     program = plain_kernels.attention.get_tir(4, 16, 4000, 128, True)
     _, counts = build(program, "sm_100a", pass_configs=plain_kernels.FAST_MATH)

@@ -115,10 +115,13 @@ def test_every_synchronisation_is_needed(kernel, sizes, arch):
 
 
 @pytest.mark.slow
-def test_every_synchronisation_of_a_gemm_in_tensor_memory_is_needed():
-    mutants = list(mutation.mutate(*simulation(gemm(320, 128, 256, 64)[0], "sm_100a")))
+@pytest.mark.parametrize("sizes", [(320, 128, 256, 64), (256, 384, 192, 128, 32)], ids=["alone", "paired"])
+def test_every_synchronisation_of_a_gemm_in_tensor_memory_is_needed(sizes):
+    mutants = list(mutation.mutate(*simulation(gemm(*sizes)[0], "sm_100a")))
     assert {type(mutant.deleted) for mutant in mutants} >= {ir.Await, ir.Signal, ir.Wait, ir.Fence, ir.Barrier}
-    assert all(mutant.error for mutant in mutants)
+    # A pair's first barrier waits until both blocks have started, and the simulator starts them together.
+    needed = mutants[1:] if isinstance(mutants[0].deleted, ir.ClusterBarrier) else mutants
+    assert not [mutant.deleted for mutant in needed if mutant.error is None]
 
 
 @pytest.mark.slow

@@ -117,7 +117,7 @@ def check(program, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("kernel", [with_roles, in_slices, in_step])
+@pytest.mark.parametrize("kernel", [with_roles, slow(in_slices), slow(in_step)])
 def test_results(kernel, target):
     check(kernel(), target)
 

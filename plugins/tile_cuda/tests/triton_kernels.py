@@ -7,6 +7,10 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import blackwell
+from triton.experimental.gluon.language.nvidia.blackwell import mbarrier, tma
 
 
 @triton.jit
@@ -48,17 +52,78 @@ def attention(q, k, v, out, length):
 
 @triton.jit
 def scaled(a, b, a_scales, b_scales, c, k, FORMAT: tl.constexpr, BLOCK: tl.constexpr, PACKED: tl.constexpr):
-    rows, blocks = tl.arange(0, 128)[:, None], tl.arange(0, 128 * PACKED // BLOCK)
-    total = tl.zeros((128, 128), tl.float32)
+    N: tl.constexpr = b.block_shape[0]
+    rows, columns, blocks = tl.arange(0, 128)[:, None], tl.arange(0, N), tl.arange(0, 128 * PACKED // BLOCK)
+    total = tl.zeros((128, N), tl.float32)
     for first in range(0, k, 128 * PACKED):
-        at = rows * (k // BLOCK) + first // BLOCK + blocks
+        of_a = tl.load(a_scales + rows * (k // BLOCK) + first // BLOCK + blocks)
+        of_b = tl.load(b_scales + columns[:, None] * (k // BLOCK) + first // BLOCK + blocks)
         left, right = a.load([0, first // PACKED]), b.load([0, first // PACKED])
-        total = tl.dot_scaled(left, tl.load(a_scales + at), FORMAT, right.T, tl.load(b_scales + at), FORMAT, total)
-    tl.store(c + rows * 128 + tl.arange(0, 128), total)
+        total = tl.dot_scaled(left, of_a, FORMAT, right.T, of_b, FORMAT, total)
+    tl.store(c + rows * N + columns, total)
+
+
+@triton.jit
+def of_type(a, b, c):
+    rows = tl.arange(0, 128)
+    tl.store(c + rows[:, None] * 128 + rows, tl.dot(a.load([0, 0]), b.load([0, 0]).T, out_dtype=c.dtype.element_ty))
+
+
+@gluon.jit
+def offsets(rows: gl.constexpr, columns: gl.constexpr, layout: gl.constexpr):
+    down = gl.arange(0, rows, gl.SliceLayout(1, layout))
+    return down[:, None] * columns + gl.arange(0, columns, gl.SliceLayout(0, layout))[None, :]
+
+
+@gluon.jit
+def in_strips(a, b, c, M: gl.constexpr, N: gl.constexpr, A_IS_HELD: gl.constexpr):
+    """C += A @ B, moved 16 lanes at a time. Beyond 64 columns, a result of 64 rows goes on in the upper lanes."""
+    plain: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
+    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+    held: gl.constexpr = blackwell.TensorMemoryLayout((M, 64), 1)
+    if A_IS_HELD:
+        left = blackwell.allocate_tensor_memory(gl.float16, (M, 64), held)
+        left.store(gl.load(a + offsets(M, 64, left.get_reg_layout(instr_variant="16x128b"))))
+    else:
+        left = gl.allocate_shared_memory(gl.float16, (M, 64), swizzled, gl.load(a + offsets(M, 64, plain)))
+    right = gl.allocate_shared_memory(gl.float16, (64, N), swizzled, gl.load(b + offsets(64, N, plain)))
+    total = blackwell.allocate_tensor_memory(gl.float32, (M, N), held)
+    strips: gl.constexpr = total.get_reg_layout(instr_variant="16x256b")
+    total.store(gl.load(c + offsets(M, N, strips)))
+    done = mbarrier.allocate_mbarrier()
+    mbarrier.init(done, 1)
+    blackwell.fence_async_shared()
+    blackwell.tcgen05_mma(left, right, total, mbarriers=[done])
+    mbarrier.wait(done, 0)
+    gl.store(c + offsets(M, N, strips), total.load(strips))
+
+
+@gluon.jit
+def in_pairs(a, b, c, k):
+    left = gl.allocate_shared_memory(gl.float16, a.block_shape, a.layout)
+    right = gl.allocate_shared_memory(gl.float16, b.block_shape, b.layout)
+    held: gl.constexpr = blackwell.TensorMemoryLayout((128, 128), 1, cga_layout=[[1, 0]], two_ctas=True)
+    total = blackwell.allocate_tensor_memory(gl.float32, (256, 128), held)
+    loaded, done = mbarrier.allocate_mbarrier(two_ctas=True), mbarrier.allocate_mbarrier()
+    mbarrier.init(loaded, 1)
+    mbarrier.init(done, 1)
+    for step in range(gl.cdiv(k, 64)):
+        mbarrier.expect(loaded, a.nbytes_per_cta + b.nbytes_per_cta)
+        tma.async_load(a, [0, step * 64], loaded, left)
+        tma.async_load(b, [step * 64, 0], loaded, right)
+        mbarrier.wait(loaded, step % 2, deps=[left, right])
+        blackwell.tcgen05_mma(left, right, total, use_acc=step > 0, mbarriers=[done])
+        mbarrier.wait(done, step % 2, deps=[left, right])
+    gl.store(c + offsets(256, 128, total.get_reg_layout()), total.load())
 
 
 def tiles(rows, columns, kind="fp16"):
     return f"tensordesc<{kind}[{rows},{columns}]>"
+
+
+def split_tiles(rows, columns, along):
+    """Each block of a pair has half."""
+    return f"tensordesc<fp16[{rows},{columns}],{gl.NVMMASharedLayout(128, 16, cga_layout=[along])!r}>"
 
 
 PRODUCT = [tiles(128, 64), tiles(64, 128), tiles(128, 128), "i32"]
@@ -69,7 +134,17 @@ KERNELS = {
     "attention": (attention, [tiles(128, 64), tiles(64, 64), tiles(64, 64), tiles(128, 64), "i32"], []),
     "mxfp8": (scaled, [tiles(128, 128, "fp8e4nv")] * 2 + ["*u8", "*u8", "*fp32", "i32"], ["e4m3", 32, 1]),
     "nvfp4": (scaled, [tiles(128, 128, "u8")] * 2 + ["*fp8e4nv", "*fp8e4nv", "*fp32", "i32"], ["e2m1", 16, 2]),
+    "mxfp4": (scaled, [tiles(128, 128, "u8"), tiles(256, 128, "u8"), "*u8", "*u8", "*fp32", "i32"], ["e2m1", 32, 2]),
+    "int8": (of_type, [tiles(128, 64, "i8")] * 2 + ["*i32"], []),
+    "float8_e5m2": (of_type, [tiles(128, 64, "fp8e5")] * 2 + ["*fp32"], []),
+    "float32": (of_type, [tiles(128, 64, "fp32")] * 2 + ["*fp32"], []),
+    "strips_128_64_held": (in_strips, ["*fp16", "*fp16", "*fp32"], [128, 64, True]),
+    "strips_128_64_shared": (in_strips, ["*fp16", "*fp16", "*fp32"], [128, 64, False]),
+    "strips_64_64_held": (in_strips, ["*fp16", "*fp16", "*fp32"], [64, 64, True]),
+    "strips_64_128_shared": (in_strips, ["*fp16", "*fp16", "*fp32"], [64, 128, False]),
+    "pairs": (in_pairs, [split_tiles(256, 64, [1, 0]), split_tiles(64, 128, [0, 1]), "*fp32", "i32"], []),
 }
+OPTIONS = {"pairs": {"num_ctas": 2}, "strips_128_64_shared": {"num_warps": 8}}
 
 
 def build(name, capability):
@@ -78,8 +153,9 @@ def build(name, capability):
     values = dict(zip(function.arg_names[len(types) :], constants, strict=True))
     # Aligned pointers and extents let it load with cp.async.
     aligned = {(at,): [["tt.divisibility", 16]] for at in (0, 1, 2, 4, 5) if name == "pointers"}
-    source = ASTSource(function, signature, values, aligned)
-    kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options={"num_stages": 3})
+    source = (gluon.GluonASTSource if function.is_gluon() else ASTSource)(function, signature, values, aligned)
+    options = {"num_stages": 3, **OPTIONS.get(name, {})}
+    kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
     facts = kernel.metadata
     return {
         "ptx": kernel.asm["ptx"],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tile_cuda import columns, tcgen05, tensor_memory
+from tile_cuda import columns, tcgen05, tcgen05_scaled, tensor_memory
 from tilelang_core.plugin import Chip, Engine, SyncRule
 
 ARCHITECTURES = ("sm_100a", "sm_103a")
@@ -24,6 +24,7 @@ def with_tensor_memory(chip: Chip, capability: int) -> Chip:
         "memories": (shared.model_copy(update={"reserved": columns.reserved_bytes}), tensor_memory.MEMORY),
         "engines": (*chip.engines, *_ENGINES),
         "matrix_instructions": (*tcgen05.instructions(capability), *chip.matrix_instructions),
+        "scaled_instructions": tuple(tcgen05_scaled.instructions()),
         "copy_instructions": (*chip.copy_instructions, tensor_memory.LOAD, tensor_memory.STORE),
         "sync_rules": (*chip.sync_rules, *rules),
         "passes": (*chip.passes, ("synchronise", columns.share_lanes), ("lower", columns.allocate)),

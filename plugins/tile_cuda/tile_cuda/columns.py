@@ -12,7 +12,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from tile_cuda import ptx
+from tile_cuda import ptx, tcgen05
 from tile_cuda.tensor_memory import BASE, COLUMN_BYTES, COLUMNS, LANES, NAME, rows_at_once
 from tilelang_core import ir
 from tilelang_core.errors import UnsupportedError
@@ -52,15 +52,16 @@ def share_lanes(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
 
 
 @functools.cache
-def _allocation(columns: int) -> tuple[ir.Operation, ir.Operation]:
+def _allocation(columns: int, blocks: int) -> tuple[ir.Operation, ir.Operation]:
     """The operations that take so many columns, and give them back."""
-    take = f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], {columns};"
-    no_more = "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;"
-    give = f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, {columns};"
+    take = f"tcgen05.alloc.cta_group::{blocks}.sync.aligned.shared::cta.b32 [%0], {columns};"
+    no_more = f"tcgen05.relinquish_alloc_permit.cta_group::{blocks}.sync.aligned;"
+    give = f"tcgen05.dealloc.cta_group::{blocks}.sync.aligned.b32 %0, {columns};"
     taking = ptx.asm(take, (), ['"r"(tl_shared(base))']), ptx.asm(no_more)
+    paired = "_paired" * (blocks > 1)
     return (
-        ptx.operation(f"tcgen05_alloc_{columns}", "unsigned* base", *taking),
-        ptx.operation(f"tcgen05_dealloc_{columns}", "unsigned base", ptx.asm(give, (), ['"r"(base)'])),
+        ptx.operation(f"tcgen05_alloc_{columns}{paired}", "unsigned* base", *taking),
+        ptx.operation(f"tcgen05_dealloc_{columns}{paired}", "unsigned base", ptx.asm(give, (), ['"r"(base)'])),
     )
 
 
@@ -79,15 +80,19 @@ def allocate(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
         if isinstance(stmt, ir.Jump) and stmt.kind == "return":
             raise UnsupportedError("a block with tensor memory cannot return early", stmt.span, "use an `if` instead")
     columns = max(_FEWEST_COLUMNS, 1 << (used // COLUMN_BYTES - 1).bit_length())
-    taking, giving = _allocation(columns)
+    channels = (stmt.channel for stmt in ir.walk(body) if isinstance(stmt, ir.Signal))
+    is_paired = any(channel.remote and channel.sender == tcgen05.ENGINE for channel in channels)
+    taking, giving = _allocation(columns, 2 if is_paired else 1)
     word = ir.Buffer("tensor_base_word", (ir.ONE,), ir.UINT32, ir.SHARED)
     state = ir.Buffer("tensor_done", (ir.ONE,), ir.UINT64, ir.SHARED, holds_signals=True)
     done = ir.Channel("", ir.Ring("slots", 1), "", "", launch.threads, state=state, counts=(launch.threads,))
     is_first_warp = ir.equal(ctx.warp, 0)
     take = ir.If(is_first_warp, (ir.Call(taking, (ir.Address(word, (ir.ZERO,), "w", 1),)),))
-    opening = take, ir.If(ir.equal(ctx.thread if launch.roles else launch.thread, 0), (ir.Open((done,)),))
+    give = ir.Call(giving, (BASE,))
+    thread = ctx.thread if launch.roles else launch.thread
+    opening: ir.Block = take, ir.If(ir.equal(thread, 0), (ir.Open((done,)),))
     # The program's own threads have waited for every product.
-    closing = ir.Signal(done), ir.If(is_first_warp, (ir.Await(done), ir.Call(giving, (BASE,))))
+    closing = ir.Signal(done), ir.If(is_first_warp, (ir.Await(done), give))
 
     def close(stmt: ir.Stmt) -> ir.Stmt | None:
         is_main = isinstance(stmt, ir.Team) and stmt.role == launch.roles[0].name
@@ -95,7 +100,11 @@ def allocate(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
 
     opens = [at for at, stmt in enumerate(body) if any(isinstance(inner, ir.Open) for inner in ir.walk([stmt]))]
     start, rest = (body[: opens[0] + 2], body[opens[0] + 2 :]) if opens else ((ir.Barrier(),), body)
-    rest = ir.rewrite(rest, stmt=close) if launch.roles else (*rest, *closing)
+    if is_paired:
+        # Both blocks must have started. They end with a barrier of the cluster already.
+        opening, rest = (ir.ClusterBarrier(), take), (*rest, ir.If(is_first_warp, (give,)))
+    else:
+        rest = ir.rewrite(rest, stmt=close) if launch.roles else (*rest, *closing)
     body = ir.located((*opening, *start, ir.Let(BASE, word[0]), *rest), ir.Barrier(span=launch.span))
     return dataclasses.replace(launch, body=body, allocation=_with_state(launch.allocation, state, word, columns))
 

@@ -34,6 +34,17 @@ EXPECT_BYTES = ptx.function(
     f"{_MBARRIER}, int bytes",
     [ptx.asm("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;", (), [_AT, '"r"(bytes)'])],
 )
+EXPECT_IN_FIRST_BLOCK = ptx.function(
+    "tl_arrive_expecting_in_first",
+    f"{_MBARRIER}, int bytes",
+    [
+        ptx.asm(
+            "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;",
+            (),
+            [f'"r"(tl_shared(barrier) & {ptx.IN_FIRST_BLOCK})', '"r"(bytes)'],
+        )
+    ],
+)
 ARRIVE_AFTER_COPIES = ptx.function(
     "tl_arrive_after_copies", _MBARRIER, [ptx.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];", (), [_AT])]
 )

@@ -251,8 +251,9 @@ class _CudaPrinter(Printer):
             case ir.Fence(tensor_memory.FENCE):
                 return [ptx.asm("tcgen05.fence::before_thread_sync;")]
             case ir.Signal(channel, slot=slot) if tcgen05.ENGINE in (channel.sender, stmt.after):
-                self.require(tcgen05.COMMIT)
-                return [f"tl_arrive_after_products({self.barrier(channel, slot)});"]
+                commit = tcgen05.commit(channel.remote)
+                self.require(commit.definition)
+                return [f"{commit.name}({self.barrier(channel, slot)});"]
             case ir.Barrier(None):
                 return ["__syncthreads();"]
             case ir.Barrier(ir.Expr() as number, None):
@@ -290,6 +291,9 @@ class _CudaPrinter(Printer):
                 return [self.threads_arrival(stmt)]
             case ir.Await(channel, slot, phase):
                 return [f"tl_await({self.barrier(channel, slot)}, {self.expr(phase)});"]
+            case ir.Signal(channel, _, size, _, slot, ir.Expr()) if channel.sender == "tma_load":
+                self.require(library.EXPECT_IN_FIRST_BLOCK)
+                return [f"tl_arrive_expecting_in_first({self.barrier(channel, slot)}, {size});"]
             case ir.Signal(channel, _, size, _, slot) if channel.sender == "tma_load":
                 return [f"tl_arrive_expecting({self.barrier(channel, slot)}, {size});"]
             case ir.Signal():
@@ -332,6 +336,9 @@ class _CudaPrinter(Printer):
         """One lane arrives for its warp. On a remote channel, lane n arrives in block n of the cluster."""
         also = "" if signal.when is ir.TRUE else f" && {self.operand(signal.when, Precedence.AND)}"
         barrier = self.barrier(signal.channel, signal.slot)
+        if signal.rank is not None:
+            self.require(library.ARRIVE_AT_BLOCK)
+            return f"if (threadIdx.x % 32 == 0{also}) tl_arrive_at({barrier}, {self.expr(signal.rank)});"
         if not signal.channel.remote:
             return f"if (threadIdx.x % 32 == 0{also}) tl_arrive({barrier});"
         self.require(library.ARRIVE_AT_BLOCK)

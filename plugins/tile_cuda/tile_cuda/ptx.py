@@ -15,6 +15,8 @@ _WIDTH = 116
 """Of the lines that are printed, which are then indented a little."""
 
 SHARED_ADDRESS = "TL_FUNCTION unsigned tl_shared(const void* pointer) { return __cvta_generic_to_shared(pointer); }"
+IN_FIRST_BLOCK = "0xFEFFFFFF"
+"""A mask that takes a shared address to the same place in the first block of a pair."""
 TENSOR_MAP = "struct alignas(64) tl_tensor_map { unsigned long long bits[16]; };"
 
 

@@ -39,17 +39,15 @@ _RESULTS = {ir.FLOAT32: 1, ir.INT32: 2}
 _VERSION = 1 << 46
 """In a descriptor of shared memory, which is otherwise Hopper's."""
 
-COMMIT = ptx.function(
-    "tl_arrive_after_products",
-    "unsigned long long* barrier",
-    [
-        ptx.asm(
-            "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];",
-            (),
-            ['"r"(tl_shared(barrier))'],
-        )
-    ],
-)
+
+@functools.cache
+def commit(paired: bool) -> ir.Operation:
+    """Arrives at a barrier when the thread's products are done: for a pair, at that of each block."""
+    group, multicast, mask = (2, ".multicast::cluster", ", %1") if paired else (1, "", "")
+    text = f"tcgen05.commit.cta_group::{group}.mbarrier::arrive::one.shared::cluster{multicast}.b64 [%0]{mask};"
+    inputs = ['"r"(tl_shared(barrier))', *['"h"((unsigned short)3)'] * paired]
+    name = "tl_arrive_after_paired_products" if paired else "tl_arrive_after_products"
+    return ptx.operation(name, "unsigned long long* barrier", ptx.asm(text, (), inputs))
 
 
 def instruction_descriptor(m: int, n: int, a: str, b: str, c: str, a_is_k_major: bool, b_is_k_major: bool) -> int:
@@ -59,19 +57,19 @@ def instruction_descriptor(m: int, n: int, a: str, b: str, c: str, a_is_k_major:
 
 
 @functools.cache
-def _operation(kind: str, a_is_shared: bool) -> ir.Operation:
+def _operation(kind: str, a_is_shared: bool, blocks: int) -> ir.Operation:
     a_type, a_operand, a_input = ("long long", "%1", '"l"(a)') if a_is_shared else ("int", "[%1]", '"r"(base + a)')
-    text = f"tcgen05.mma.cta_group::1.kind::{kind} [%0], {a_operand}, %2, %3, p;"
-    inputs = ['"r"(base + c)', a_input, '"l"(b)', '"r"(form)', '"r"(accumulate)']
+    text = f"tcgen05.mma.cta_group::{blocks}.kind::{kind} [%0], {a_operand}, %2, %3, p;"
+    given = ['"r"(base + c)', a_input, '"l"(b)', '"r"(form)', '"r"(accumulate)']
     return ptx.operation(
-        f"tcgen05_mma_{kind}_{'s' if a_is_shared else 't'}s",
+        f"tcgen05_mma_{kind}_{'s' if a_is_shared else 't'}s{'_paired' * (blocks > 1)}",
         f"unsigned base, unsigned c, unsigned {a_type} a, unsigned long long b, unsigned form, int accumulate",
-        ptx.asm(f"{{.reg .pred p; setp.ne.b32 p, %4, 0; {text}}}", (), inputs),
+        ptx.asm(f"{{.reg .pred p; setp.ne.b32 p, %4, 0; {text}}}", (), given),
     )
 
 
-def _expand(ctx: Context, tile: MatrixTile) -> list[ir.Stmt]:
-    instruction, gemm = tile.row, tile.gemm
+def inputs(ctx: Context, tile: MatrixTile) -> tuple[list[ir.Stmt], ir.Expr, ir.Expr]:
+    """The statements that bind descriptors, and then A and B as an instruction takes them."""
     statements: list[ir.Stmt] = []
 
     def operand(name: str, part: ir.Address | ir.Region, k_major: bool) -> ir.Expr:
@@ -82,19 +80,28 @@ def _expand(ctx: Context, tile: MatrixTile) -> list[ir.Stmt]:
         statements.append(wgmma.describe(ctx, descriptor, part, k_major))
         return ir.binary("bitor", descriptor, ir.Const(_VERSION, ir.UINT64))
 
-    majors = not gemm.transpose_a, gemm.transpose_b
-    a, b = operand("a", tile.a, majors[0]), operand("b", tile.b, majors[1])
-    dtypes = (instruction.a.dtype, instruction.b.dtype, instruction.c.dtype)
-    form = ir.Const(instruction_descriptor(instruction.shape[0], tile.n, *dtypes, *majors), ir.UINT32)
-    operation = _operation(_KINDS[ir.as_dtype(instruction.a.dtype)][0], not isinstance(a, ir.Address))
-    return [*statements, ir.Call(operation, (tensor_memory.BASE, tile.c, a, b, form, tile.accumulate), engine=ENGINE)]
+    return statements, operand("a", tile.a, not tile.gemm.transpose_a), operand("b", tile.b, tile.gemm.transpose_b)
 
 
-def _refusal(ctx: Context, tiling: Tiling) -> str | None:
+def _expand(ctx: Context, tile: MatrixTile) -> list[ir.Stmt]:
+    row, gemm = tile.row, tile.gemm
+    blocks = 2 if gemm.paired else 1
+    statements, a, b = inputs(ctx, tile)
+    dtypes = (row.a.dtype, row.b.dtype, row.c.dtype)
+    form = instruction_descriptor(blocks * row.shape[0], tile.n, *dtypes, not gemm.transpose_a, gemm.transpose_b)
+    operation = _operation(_KINDS[ir.as_dtype(row.a.dtype)][0], not isinstance(a, ir.Address), blocks)
+    arguments = (tensor_memory.BASE, tile.c, a, b, ir.Const(form, ir.UINT32), tile.accumulate)
+    return [*statements, ir.Call(operation, arguments, engine=ENGINE)]
+
+
+def refusal(ctx: Context, tiling: Tiling) -> str | None:
     if ctx.options.plugin.get("tl.disable_wgmma"):
         return "TL_DISABLE_WGMMA is set"
     gemm = tiling.gemm
-    operands = ((gemm.a, not gemm.transpose_a, tiling.row.shape[0]), (gemm.b, gemm.transpose_b, tiling.width))
+    m, n = tiling.row.shape[0], tiling.width
+    if gemm.paired and (m != tensor_memory.LANES or n != gemm.sizes[1] or n % (2 * _NARROWEST_N)):
+        return f"a pair takes {tensor_memory.LANES} rows of each block, and all columns, in {2 * _NARROWEST_N}s"
+    operands = ((gemm.a, not gemm.transpose_a, m), (gemm.b, gemm.transpose_b, n // 2 if gemm.paired else n))
     for part, k_major, span in operands:
         if part.buffer.memory != ir.SHARED:
             if not k_major or part.buffer.dtype.bits != 16:
@@ -111,11 +118,11 @@ def _adapt(a: str, b: str, c: str, gemm: ir.Gemm) -> MatrixInstruction:
     # Only 16-bit elements lie in a thread's registers as the result of a product does.
     suits = gemm.a.buffer.memory == ir.FRAGMENT and not gemm.transpose_a and ir.as_dtype(a).bits == 16
     through_tensor_memory = suits or gemm.a.buffer.memory == tensor_memory.NAME
-    return _instruction(a, b, c, tensor_memory.rows_at_once(gemm.sizes[0]), through_tensor_memory)
+    return instruction(a, b, c, tensor_memory.rows_at_once(gemm.sizes[0]), through_tensor_memory)
 
 
 @functools.cache
-def _instruction(a: str, b: str, c: str, m: int = 128, through_tensor_memory: bool = False) -> MatrixInstruction:
+def instruction(a: str, b: str, c: str, m: int = 128, through_tensor_memory: bool = False) -> MatrixInstruction:
     k = _K_BITS // ir.as_dtype(a).bits
     return MatrixInstruction(
         name=f"tcgen05.k{k}.{mma.type_suffix(a, b, c)}",
@@ -127,7 +134,8 @@ def _instruction(a: str, b: str, c: str, m: int = 128, through_tensor_memory: bo
         c=MatrixOperand(dtype=c, memories=(tensor_memory.NAME,)),
         overwrites=True,
         truncates=a == ir.FLOAT32,
-        refuses=_refusal,
+        pairs=True,
+        refuses=refusal,
         adapt=functools.partial(_adapt, a, b, c),
         expand=_expand,
     )
@@ -135,7 +143,7 @@ def _instruction(a: str, b: str, c: str, m: int = 128, through_tensor_memory: bo
 
 def instructions(capability: int) -> list[MatrixInstruction]:
     pairs = [(dtype, dtype) for dtype in (ir.FLOAT16, ir.BFLOAT16, ir.FLOAT32)]
-    table = [_instruction(a, b, ir.FLOAT32) for a, b in (*pairs, *itertools.product(mma.FLOAT8S, repeat=2))]
+    table = [instruction(a, b, ir.FLOAT32) for a, b in (*pairs, *itertools.product(mma.FLOAT8S, repeat=2))]
     if capability != 103:
-        table += [_instruction(dtype, dtype, ir.INT32) for dtype in mma.INT8S]
+        table += [instruction(dtype, dtype, ir.INT32) for dtype in mma.INT8S]
     return table

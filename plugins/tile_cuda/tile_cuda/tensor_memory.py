@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
 
 from tile_cuda import ptx
 from tile_cuda.ptx import WARP, WARPGROUP
@@ -79,11 +78,28 @@ def register_layout(rows: int, columns: int, threads: int) -> Layout | None:
     return Layout.registers((rows, columns), [(4, 1, 2), (8, 0, 1), *warps], [(2, 1, 1), (2, 0, 8), *repeats])
 
 
+def _scale_digits(lines: int, count: int) -> list[tuple[int, int | None, int]]:
+    """Those beyond a lane's: line r is in column r // 32, and each further four scales take the next few columns."""
+    return [(-(-lines // LANES) * LANES // WARP, 0, WARP), (-(-count // _CELL_BYTES), 1, _CELL_BYTES)]
+
+
+def scale_layout(lines: int, count: int) -> Layout:
+    """A cell has four scales of a line, whose lane is its number modulo 32. Each quarter of the lanes has them all."""
+    lanes = [(_CELL_BYTES, 1, 1), (WARP, 0, 1), (LANES // WARP, None, 0)]
+    return Layout.memory((lines, count), [*lanes, *_scale_digits(lines, count)])
+
+
+def _holds_scales(tile: ir.Buffer) -> bool:
+    return tile.dtype == ir.UINT8 and not tile.held_by_engine
+
+
 def _arrange(tile: ir.Buffer) -> Layout | None:
     """The matrices of a stack follow one another."""
     if len(tile.shape) < 2:
         return None
     *stack, rows, columns = tile.dims
+    if _holds_scales(tile):
+        return scale_layout(rows, columns)
     if rows % rows_at_once(rows) or columns % _STEP or tile.dtype.bits not in (16, 32):
         return None
     matrix = tile_layout(rows, columns, tile.dtype.bytes).spec(ADDRESS)
@@ -100,6 +116,9 @@ def is_whole_tiles(ctx: Context, part: ir.Region, columns: int) -> bool:
 
 
 def _registers(ctx: Context, part: ir.Region, threads: int) -> Layout | None:
+    if _holds_scales(part.buffer):
+        slots = [(_CELL_BYTES, 1, 1), *_scale_digits(*part.buffer.dims)]
+        return Layout.registers(part.buffer.dims, [(WARP, 0, 1), (threads // WARP, None, 0)], slots)
     if not part.buffer.layout or part.shape != part.extents[-2:] or not is_whole_tiles(ctx, part, _STEP):
         return None
     rows, columns = ir.as_ints(part.shape)
@@ -108,8 +127,9 @@ def _registers(ctx: Context, part: ir.Region, threads: int) -> Layout | None:
 
 @functools.cache
 def _move(loads: bool, dtype: ir.DType, repeats: int) -> ir.Operation:
-    shape = f"16x{_STEP * dtype.bits}b"
-    words = repeats * _STEP * _STRIP // WARP * dtype.bits // 32
+    shape, words = f"16x{_STEP * dtype.bits}b", repeats * _STEP * _STRIP // WARP * dtype.bits // 32
+    if dtype == ir.UINT8:
+        shape, words = "32x32b", repeats
     word, constraint = ("float", "f") if dtype == ir.FLOAT32 else ("unsigned", "r")
     opcode = f"tcgen05.{'ld' if loads else 'st'}.sync.aligned.{shape}.x{repeats}.b32"
     address = '"r"(base + cell)'
@@ -124,10 +144,35 @@ def _move(loads: bool, dtype: ir.DType, repeats: int) -> ir.Operation:
     return ptx.operation(name, parameters, f"{word}* words = ({word}*)registers;", body)
 
 
-def _expand(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[ir.Stmt]:
+def _expand(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> ir.Block:
     loads = copy.src.buffer.memory == NAME
-    tile, fragment = (copy.src, copy.dst.buffer) if loads else (copy.dst, copy.src.buffer)
     engine = LOAD_ENGINE if loads else STORE_ENGINE
+    registers = copy.dst.buffer.registers if loads else None
+    loaded = (ir.Address(registers, (ir.ZERO,), "rw", registers.dims[0]),) if registers else ()
+    finish = ir.Commit(engine), ir.Wait(engine, 0, may_settle=loaded), ir.Fence(FENCE)
+    if _holds_scales(copy.dst.buffer):
+        return ir.when(ctx.warp < LANES // WARP, (*_store_scales(ctx, copy), *finish))
+    return (*_in_strips(ctx, copy, loads, engine), *finish)
+
+
+def _store_scales(ctx: Context, copy: ir.Copy) -> ir.Block:
+    """Each of four warps fills its own quarter of the lanes."""
+    fragment, tile = copy.src.buffer, copy.dst.buffer
+    cells = fragment.held.slots // _CELL_BYTES
+    repeats = math.gcd(cells, 2 * _MOST_REPEATS)
+    quarter = BASE + ir.cast(ctx.warp * (WARP << 16), ir.UINT32)
+    first = ir.Address(tile, (ir.ZERO, ir.ZERO), "w", 0)
+
+    def store(number: ir.Expr) -> list[ir.Stmt]:
+        registers = ir.Address(fragment.registers, (number * repeats * _CELL_BYTES,), "r", repeats * _CELL_BYTES)
+        base = quarter + ir.cast(number * repeats, ir.UINT32)
+        return [ir.Call(_move(False, ir.UINT8, repeats), (registers, base, first), engine=STORE_ENGINE)]
+
+    return ctx.repeat("part", cells // repeats, store)
+
+
+def _in_strips(ctx: Context, copy: ir.Copy, loads: bool, engine: str) -> ir.Block:
+    tile, fragment = (copy.src, copy.dst.buffer) if loads else (copy.dst, copy.src.buffer)
     layout = fragment.held
     slots_per_repeat = _STEP * _STRIP // WARP
     first_lane = ctx.warp % (layout.threads // WARP) * WARP
@@ -141,9 +186,7 @@ def _expand(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[i
         cell = ir.Address(tile.buffer, tile.at(corner), "r" if loads else "w", 0)
         return [ir.Call(_move(loads, fragment.dtype, repeats), (registers, BASE, cell), engine=engine)]
 
-    yield from ctx.repeat("part", layout.slots // slots, move)
-    loaded = (ir.Address(fragment.registers, (ir.ZERO,), "rw", layout.slots),) if loads else ()
-    yield from (ir.Commit(engine), ir.Wait(engine, 0, may_settle=loaded), ir.Fence(FENCE))
+    return ctx.repeat("part", layout.slots // slots, move)
 
 
 MEMORY = Memory(name=NAME, capacity=COLUMNS * COLUMN_BYTES, alignment=16 * COLUMN_BYTES, arrange=_arrange)

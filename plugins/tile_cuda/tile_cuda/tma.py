@@ -92,6 +92,17 @@ def _load(rank: int, mask: int, cluster: int, space: str = "cluster", eviction: 
     )
 
 
+@functools.cache
+def _load_for_pair(rank: int) -> ir.Operation:
+    """It reports to the barrier of the pair's first block."""
+    corner, corner_inputs = _coordinates(rank)
+    opcode = f"cp.async.bulk.tensor.{rank}d.cta_group::2.shared::cluster.global.mbarrier::complete_tx::bytes"
+    inputs = ['"r"(tl_shared(tile))', '"l"(&map)', f'"r"(tl_shared(barrier) & {ptx.IN_FIRST_BLOCK})', *corner_inputs]
+    body = ptx.asm(f"{opcode} [%0], [%1, {ptx.operands(3, rank)}], [%2];", (), inputs)
+    parameters = f"const void* tile, const tl_tensor_map& map, void* barrier, {corner}"
+    return ptx.operation(f"tma_load_{rank}d_paired", parameters, body)
+
+
 def _sides(copy: ir.Copy) -> tuple[ir.Region, ir.Region]:
     """The tensor's side and the tile's."""
     return (copy.src, copy.dst) if copy.src.buffer.memory == ir.GLOBAL else (copy.dst, copy.src)
@@ -275,7 +286,8 @@ def _expand_load(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Itera
         if copy.multicast and sharing:
             # The blocks alternate from box to box and from slot to slot, so that each sends about half.
             args = (*args, signal.slot + number)
-        yield ir.Call(_load(len(corner), copy.multicast, sharing, space, copy.eviction), args, engine=copy.engine)
+        alone = _load(len(corner), copy.multicast, sharing, space, copy.eviction)
+        yield ir.Call(alone if signal.rank is None else _load_for_pair(len(corner)), args, engine=copy.engine)
 
 
 def _expand_store(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[ir.Stmt]:

@@ -62,6 +62,8 @@ def _with_producer(ctx: Context, body: ir.Block, producer: Producer, added_roles
     for role, size in sizes.items():
         # All programs have the loops and named values, and a variable may be bound only once.
         program = ir.clone(_fence_copiers(ctx, project(ctx, body, role), body))
+        if any(isinstance(stmt, ir.Gemm) and stmt.paired for stmt in ir.walk(program)):
+            program = ir.when(ir.equal(ctx.launch.blocks[0] % ctx.launch.cluster, 0), program)
         loads += _loading(ctx, program, Threads(first, size), is_alone=size == added)
         first += size
     split = ir.If(

@@ -134,7 +134,7 @@ def _move_inputs(ctx: Context, gemm: ir.Gemm, instruction: MatrixInstruction) ->
         return copies, gemm  # Routing does it, once tiles have their memories.
     if instruction.adapt:
         instruction = instruction.adapt(gemm)
-    for side in INPUTS:
+    for side in (*INPUTS, *(matrix_tiling.SCALES if gemm.scalings else ())):
         source = matrix_tiling.region(gemm, side)
         for memory in memories.stops(ctx.chip, source.buffer.memory, matrix_tiling.operand(instruction, side)):
             tile = ctx.temporary(f"{source.buffer.name}_moved", source.extents[-2:], source.buffer.dtype, memory)

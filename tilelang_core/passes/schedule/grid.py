@@ -19,7 +19,7 @@ from tilelang_core import ir
 from tilelang_core.analysis import dataflow
 from tilelang_core.passes.common import zeroing
 from tilelang_core.passes.context import Context
-from tilelang_core.passes.schedule import block_order, clusters
+from tilelang_core.passes.schedule import block_order, clusters, paired_products
 from tilelang_core.passes.schedule.block_order import LongestFirst, Order
 
 _MOST_RESIDENT_BLOCKS = 1 << 20
@@ -137,7 +137,9 @@ def _persistent(ctx: Context, body: ir.Block, order: Order | None) -> ir.Launch:
     ctx.remark("schedule.persistent", text, flat.span)
     ctx.prover.learn_value(size, 1, _MOST_RESIDENT_BLOCKS)
     cluster = 1
-    if isinstance(order, ir.BlockOrder):
+    if not isinstance(order, LongestFirst) and (paired := paired_products.pair(ctx, body, order)):
+        cluster, (order, body) = paired_products.PAIR, paired
+    elif isinstance(order, ir.BlockOrder):
         cluster, body = clusters.pair_blocks(ctx, body, order)
 
     def place_in(round_number: ir.Expr) -> ir.Expr:

@@ -96,8 +96,9 @@ def _journey(buffer: ir.Buffer, uses: _Uses) -> object:
     if first.src.buffer.memory == ir.FRAGMENT:
         # An operand that threads put beside an accumulator goes with that, unless the two take turns differently.
         reader, _ = later[-1]
-        sums = reader.c.buffer if isinstance(reader, ir.Gemm) and len(later) == 1 else buffer
-        return sums if sums.ring is buffer.ring else buffer
+        if not isinstance(reader, ir.Gemm) or len(later) > 1:
+            return buffer
+        return reader.c.buffer if reader.c.buffer.ring is buffer.ring else (reader, buffer.ring)
     stops: list[object] = []
     for stmt, path in later:
         # Another load into a ring's buffer is a statement of its own for each buffer, so its block stands for it.

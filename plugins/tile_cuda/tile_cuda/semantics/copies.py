@@ -74,22 +74,35 @@ def _corners(coordinates: tuple[Any, ...]) -> Any:
 
 
 def _load_box(
-    instruction: Instruction, dst: Pointer, tensor: TensorMap, slot: Pointer, corner: list[int], ranks: list[int]
+    instruction: Instruction,
+    dst: Pointer,
+    tensor: TensorMap,
+    slot: Pointer,
+    corner: list[int],
+    ranks: list[int],
+    group: int = 1,
 ) -> None:
-    """One thread's box lands at the same address in each of these blocks, and is counted by that block's own slot."""
+    """One thread's box lands at the same address in each of these blocks. The first of its `group` counts it."""
     pieces, in_box, in_tensor = _box(instruction, dst, tensor, corner)
     box = np.zeros(tensor.recipe["box"], tensor.elements.dtype)
     inside = box[in_box]
     rows = instruction.rows(tensor, dst.threads[0], in_tensor)
-    loaded = rows.read(inside.shape[-1], ir.as_dtype(box.dtype.name), reports_to=slot.in_block(ranks[0]))
+    loaded = rows.read(
+        inside.shape[-1], ir.as_dtype(box.dtype.name), reports_to=slot.in_block(ranks[0] // group * group)
+    )
     inside[...] = loaded.reshape(inside.shape)
     for rank in ranks:
-        pieces.in_block(rank).write(box, reports_to=slot.in_block(rank))
+        pieces.in_block(rank).write(box, reports_to=slot.in_block(rank // group * group))
 
 
 def _tma_load(instruction: Instruction, dst: Pointer, tensor: TensorMap, channel: Pointer, *coordinates: Any) -> None:
     for lane, corner in _corners(coordinates):
         _load_box(instruction, dst.where([lane]), tensor, channel.where([lane]), corner, [instruction.rank])
+
+
+def _tma_paired(instruction: Instruction, dst: Pointer, tensor: TensorMap, channel: Pointer, *coordinates: Any) -> None:
+    for lane, corner in _corners(coordinates):
+        _load_box(instruction, dst.where([lane]), tensor, channel.where([lane]), corner, [instruction.rank], group=2)
 
 
 def _tma_multicast(instruction: Instruction, dst: Pointer, tensor: TensorMap, channel: Pointer, *rest: Any) -> None:
@@ -141,6 +154,7 @@ def _elect(instruction: Instruction) -> Any:
 MEANINGS: dict[str, Any] = {
     "cp_async_(4|8|16)(?:_if)?": _cp_async,
     r"tma_load_(\d)d(?:_evict_first|_evict_last)?": _tma_load,
+    r"tma_load_(\d)d_paired": _tma_paired,
     r"tma_load_(\d)d_for_(both|\d+)": _tma_multicast,
     r"tma_load_(\d)d_to_(\d+)": _tma_to_blocks,
     r"tma_(?:store|add)_(\d)d": _tma_store,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tile_cuda.semantics.copies import swizzled
@@ -17,8 +19,13 @@ _LANES = 128
 _COLUMN_BYTES = 4 * _LANES
 _K_BYTES = 32
 _SWIZZLES = {2: 128, 4: 64, 6: 32}
-_OPERAND_TYPES = {"f16": {0: "f16", 1: "bf16"}, "tf32": {2: "tf32"}, "f8f6f4": {0: "e4m3", 1: "e5m2"}}
-_OPERAND_TYPES["i8"] = {0: "u8", 1: "s8"}
+_OPERAND_TYPES = {
+    "f16": {0: "f16", 1: "bf16"},
+    "tf32": {2: "tf32"},
+    "i8": {0: "u8", 1: "s8"},
+    **{kind: {0: "e4m3", 1: "e5m2"} for kind in ("f8f6f4", "mxf8f6f4")},
+    **{kind: {1: "e2m1"} for kind in ("mxf4", "mxf4nvf4")},
+}
 _RESULT_TYPES = {1: ir.FLOAT32, 2: ir.INT32}
 
 
@@ -56,12 +63,15 @@ def _cells(instruction: Instruction, start: Pointer, offsets: Any) -> Pointer:
 def _move(instruction: Instruction, registers: Pointer, base: Any, start: Pointer) -> None:
     direction, bits, repeats = instruction.fields
     warps = instruction.converge(WARP)
+    start = dataclasses.replace(start, addresses=start.addresses + 4 * (base >> 16) + _COLUMN_BYTES * (base & 0xFFFF))
     addresses = start.addresses.reshape(warps, WARP)
     first_lanes = addresses[:, 0] % _COLUMN_BYTES // 4 - instruction.threads[::WARP] // WARP % 4 * WARP
-    if (addresses != addresses[:, :1]).any() or not set(first_lanes.tolist()) <= {0, 16}:
+    if (addresses != addresses[:, :1]).any() or not set(first_lanes.tolist()) <= {0, 16 * (bits != "32")}:
         instruction.fail("a warp must name one address, in its own quarter of the lanes")
-    lane, register = instruction.threads[:, None] % WARP, np.arange(int(repeats) * int(bits) // 64)
-    if bits == "256":
+    lane, register = instruction.threads[:, None] % WARP, np.arange(int(repeats) * max(1, int(bits) // 64))
+    if bits == "32":
+        row, column = np.broadcast_arrays(lane, register)
+    elif bits == "256":
         row, column = lane // 4 + 8 * (register // 2 % 2), 8 * (register // 4) + 2 * (lane % 4) + register % 2
     else:
         row, column = lane // 4 + 8 * (register % 2), 4 * (register // 2) + lane % 4
@@ -100,37 +110,66 @@ def _pieces(descriptor: int, rows: int, element_bytes: int, k_major: bool) -> An
     return swizzled(start + offsets, span).reshape(1, -1)
 
 
-def _from_shared(instruction: Instruction, descriptor: int, kind: str, rows: int, k_major: bool) -> Any:
-    dtype = TYPES[kind]
+def _from_shared(instruction: Instruction, descriptor: int, kind: str, rows: int, k_major: bool, rank: int) -> Any:
+    dtype = TYPES.get(kind, ir.UINT8)
     if _field(descriptor, 46, 15) != 1 or descriptor >> 61 not in _SWIZZLES or not (k_major or dtype.bits < 32):
         instruction.fail(f"the descriptor {descriptor:#018x} has another version, or a swizzle that does not suit")
     pieces = instruction.pointer(ir.SHARED, instruction.threads, _pieces(descriptor, rows, dtype.bytes, k_major))
-    values = as_input(pieces.read(16 // dtype.bytes, dtype), kind)
+    values = pieces.in_block(rank).read(16 // dtype.bytes, dtype)
+    if kind == "e2m1":
+        return np.stack([values & 15, values >> 4], axis=-1).view(ml_dtypes.float4_e2m1fn).reshape(rows, -1)
+    values = as_input(values, kind)
     return values.reshape(rows, -1) if k_major else values.reshape(-1, rows).T
 
 
-def _multiply(instruction: Instruction, base: Any, c: Pointer, a: Any, b: Any, forms: Any, accumulate: Any) -> None:
-    form = int(forms[0])
-    m, n = 16 * _field(form, 24, 5), 8 * _field(form, 17, 6)
-    a_kind, b_kind = (_OPERAND_TYPES[instruction.fields[0]].get(_field(form, first, 3)) for first in (7, 10))
-    dtype = _RESULT_TYPES.get(_field(form, 4, 2))
-    if len(instruction.threads) != 1:
-        instruction.fail("one thread must issue it")
-    if not (a_kind and b_kind and dtype) or m not in (64, 128) or n not in range(16, 257, 16):
-        instruction.fail(f"PTX has no such instruction descriptor: {form:#010x}")
-    if isinstance(a, Pointer):
-        left = _matrix(instruction, a, m, _K_BYTES // 4).read(4 // TYPES[a_kind].bytes, TYPES[a_kind]).reshape(m, -1)
-    else:
-        left = _from_shared(instruction, int(a[0]), a_kind, m, not _field(form, 15, 1))
-    right = _from_shared(instruction, int(b[0]), b_kind, n, not _field(form, 16, 1))
-    cells = _matrix(instruction, c, m, n)
-    old = cells.read(1, dtype).reshape(m, n) if accumulate[0] else None
-    cells.write(multiply_add(left, right.T, old, dtype).ravel())
+def _scaled(instruction: Instruction, values: Any, start: Pointer, first: int, block: int, is_e8m0: bool) -> Any:
+    """Line r has a word at lane r % 32 and column r // 32, in each quarter of the lanes."""
+    lines, depth = values.shape
+    quarter, line = np.ogrid[:4, :lines]
+    start.require_aligned(_COLUMN_BYTES)
+    offsets = 4 * (WARP * quarter + line % WARP) + _COLUMN_BYTES * (line // WARP)
+    words = _cells(instruction, start, offsets.ravel()).read(4, ir.UINT8).reshape(4, lines, 4)
+    if (words != words[0]).any() or first % (depth // block):
+        instruction.fail("the quarters of the lanes have different scales, or the first scale is not aligned")
+    scales = words[0, :, first : first + depth // block]
+    kind = ml_dtypes.float8_e8m0fnu if is_e8m0 else ml_dtypes.float8_e4m3fn
+    return values.astype(np.float64) * scales.view(kind).astype(np.float64).repeat(block, axis=1)
+
+
+def _multiply(
+    instruction: Instruction, base: Any, c: Pointer, a: Any, b: Any, forms: Any, accumulate: Any, *scales: Pointer
+) -> None:
+    """A pair's first block multiplies for both. Each has its own rows of A and of the result, and half of B."""
+    kind, block, paired = instruction.fields
+    form, ranks = int(forms[0]), (0, 1) if paired else (instruction.rank,)
+    m, n = 16 * _field(form, 24, 5) // len(ranks), 8 * _field(form, 17, 6)
+    a_kind, b_kind = (_OPERAND_TYPES[kind].get(_field(form, first, 3)) for first in (7, 10))
+    dtype = ir.FLOAT32 if scales else _RESULT_TYPES.get(_field(form, 4, 2))
+    if len(instruction.threads) != 1 or instruction.rank != ranks[0]:
+        instruction.fail("one thread must issue it, in the first block of a pair")
+    has_shape = m in ((128,) if paired or scales else (64, 128)) and n in range(0, 257, 16 * len(ranks))[1:]
+    if not (a_kind and b_kind and dtype and has_shape):
+        instruction.fail(f"the simulator knows no such instruction descriptor: {form:#010x}")
+
+    halves = [_from_shared(instruction, int(b[0]), b_kind, n // len(ranks), not _field(form, 16, 1), r) for r in ranks]
+    right = np.concatenate(halves)
+    for rank in ranks:
+        if isinstance(a, Pointer):
+            left = _matrix(instruction, a, m, _K_BYTES // 4).read(2, TYPES[a_kind]).reshape(m, -1)
+        else:
+            left = _from_shared(instruction, int(a[0]), a_kind, m, not _field(form, 15, 1), rank)
+        if scales:
+            how = int(block), bool(_field(form, 23, 1))
+            left = _scaled(instruction, left, scales[0], _field(form, 29, 2), *how)
+            right = _scaled(instruction, right, scales[1], _field(form, 4, 2), *how)
+        cells = _matrix(instruction, c, m, n).in_block(rank)
+        old = cells.read(1, dtype).reshape(m, n) if accumulate[0] else None
+        cells.write(multiply_add(left, right.T, old, dtype).ravel())
 
 
 MEANINGS: dict[str, Any] = {
-    r"tcgen05_alloc_(\d+)": _allocate,
-    r"tcgen05_dealloc_(\d+)": _free,
-    r"tcgen05_(ld|st)_16x(128|256)b_x(\d+)_\w+": _move,
-    r"tcgen05_mma_(\w+)_[st]s": _multiply,
+    r"tcgen05_alloc_(\d+)(?:_paired)?": _allocate,
+    r"tcgen05_dealloc_(\d+)(?:_paired)?": _free,
+    r"tcgen05_(ld|st)_(?:16|32)x(32|128|256)b_x(\d+)_\w+": _move,
+    r"tcgen05_mma_([^_]+)_(?:[st]s|block(\d+))(_paired)?": _multiply,
 }

@@ -8,7 +8,7 @@ from tile_cuda.interpreter import spaces, tensor_maps
 from tile_cuda.interpreter.decoding import Instruction, Step, Table
 from tile_cuda.interpreter.formats import TYPES, Array, flushed
 from tile_cuda.interpreter.instructions.barriers import places
-from tile_cuda.interpreter.state import POISON, Block, Fault, Groups, Transfer, Warp, lanes_of
+from tile_cuda.interpreter.state import POISON, Block, Fault, Groups, Mbarrier, Transfer, Warp, lanes_of
 from tile_cuda.interpreter.tensor_maps import TensorMap
 
 _COPIES, _STORE_READS, _STORE_WRITES = "cp.async", "reads of bulk stores", "writes of bulk stores"
@@ -127,8 +127,7 @@ class _Box:
         self.in_shared = tensor_map.in_shared(start)
         spaces.check_shared(block, int(self.in_shared.min()), int(self.in_shared.max()) + 1)
 
-    def load(self, block: Block, barrier_offset: int) -> None:
-        barrier = spaces.mbarrier_at(block, barrier_offset)
+    def load(self, block: Block, barrier: Mbarrier) -> None:
         block.shared[self.in_shared] = POISON
         block.unfenced[self.in_shared] = False
 
@@ -166,6 +165,7 @@ class _Box:
 def _tensor_copy(instruction: Instruction) -> Step:
     instruction.take_matching("[1-5]d")
     instruction.ignore("tile", "L2::cache_hint")
+    is_paired = instruction.take("cta_group::2")
     target_space, source_space = instruction.space(), instruction.space()
     loads = source_space == "global"
     adds = instruction.name.startswith("cp.reduce") and bool(instruction.take_matching("add"))
@@ -188,11 +188,14 @@ def _tensor_copy(instruction: Instruction) -> Step:
             box.store(warp, lane, adds)
             return
         owner, offset = spaces.in_shared(warp.block, space, int(read_barrier(warp)[lane]))
+        if is_paired and not read_mask and owner.rank // 2 == block.rank // 2:
+            box.load(block, spaces.mbarrier_at(owner, offset))
+            return
         if owner is not block:
             raise Fault("a TMA load and its mbarrier are in different blocks")
         ranks = lanes_of(int(read_mask(warp)[lane])).numbers if read_mask else np.array([block.rank])
-        for rank in ranks.tolist():
-            box.load(spaces.peer(warp.block, rank), offset)
+        for receiver in (spaces.peer(warp.block, rank) for rank in ranks.tolist()):
+            box.load(receiver, spaces.mbarrier_at(receiver, offset))
 
     def step(warp: Warp) -> None:
         for lane in warp.active.numbers.tolist():

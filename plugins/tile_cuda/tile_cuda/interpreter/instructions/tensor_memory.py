@@ -1,4 +1,4 @@
-"""Blackwell's `tcgen05`, in the forms that Triton's PTX has confirmed: one block, and 64 or 128 rows.
+"""Blackwell's `tcgen05`, in the forms that Triton's PTX has confirmed: 64 or 128 rows, or 128 in each of a pair.
 
 A product runs when the mbarrier of a commit is needed, and a store when its warp waits for it. A load's registers
 can be used at once, since the hardware tracks them, but its cells must stay as they are until the wait.
@@ -7,6 +7,7 @@ can be used at once, since the hardware tracks them, but its cells must stay as 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -18,7 +19,7 @@ from tile_cuda.interpreter.instructions import matrices
 from tile_cuda.interpreter.instructions.barriers import places
 from tile_cuda.interpreter.instructions.system import nothing
 from tile_cuda.interpreter.instructions.warpgroups import Descriptor, SharedOperand, addresses
-from tile_cuda.interpreter.state import ALL_LANES, Fault, TensorMemory, Transfer, Warp
+from tile_cuda.interpreter.state import ALL_LANES, Block, Fault, TensorMemory, Transfer, Warp
 from tilelang_core.errors import UnsupportedError
 
 _ROWS = 128
@@ -30,6 +31,7 @@ _OPERAND_TYPES = {
     "kind::f8f6f4": {0: "e4m3", 1: "e5m2"},
     "kind::i8": {0: "u8", 1: "s8"},
     "kind::mxf8f6f4": {0: "e4m3", 1: "e5m2"},
+    "kind::mxf4": {1: "e2m1"},
     "kind::mxf4nvf4": {1: "e2m1"},
 }
 _RESULT_TYPES = {1: "f32", 2: "s32"}
@@ -64,9 +66,18 @@ def _reader(memory: TensorMemory, where: tuple[slice, slice]) -> Callable[[], Ar
     return lambda: np.where(memory.cells[where] == before, before, np.uint32(ALL_LANES))
 
 
+def _group_size(instruction: Instruction) -> int:
+    return int(instruction.take_matching("cta_group::([12])")[1])
+
+
+def _group(block: Block, size: int) -> list[Block]:
+    """The block, or the two of its pair, which must both be running."""
+    return [spaces.peer(block, block.rank // size * size + number) for number in range(size)]
+
+
 def _allocate(instruction: Instruction) -> Step:
     instruction.needs_whole_warp()
-    instruction.take_matching("cta_group::1")
+    _group_size(instruction)
     space = instruction.space()
     address, count = instruction.address(instruction.operands[0], space), instruction.number(instruction.operands[1])
 
@@ -84,7 +95,7 @@ def _allocate(instruction: Instruction) -> Step:
 
 def _deallocate(instruction: Instruction) -> Step:
     instruction.needs_whole_warp()
-    instruction.take_matching("cta_group::1")
+    _group_size(instruction)
     address, count = instruction.uniform(instruction.operands[0], "u32"), instruction.number(instruction.operands[1])
 
     def step(warp: Warp) -> None:
@@ -175,7 +186,7 @@ def lanes_of(rows: int) -> Array:
 
 
 def _multiply(instruction: Instruction) -> Step:
-    instruction.take_matching("cta_group::1")
+    size = _group_size(instruction)
     types = _OPERAND_TYPES[instruction.take_matching("|".join(_OPERAND_TYPES))[0]]
     block_size = int(instruction.take_matching("block(16|32)")[1]) if instruction.take("block_scale") else 0
     if len(instruction.operands) != (7 if block_size else 5):
@@ -185,33 +196,37 @@ def _multiply(instruction: Instruction) -> Step:
     reads = [instruction.address(operand, "tensor") for operand in (d, a, b, form, *scales)]
     read_adds = instruction.reader(adds, "pred")
 
-    def issue(warp: Warp, lane: int) -> None:
-        block, memory = warp.block, warp.block.tensor_memory
+    def issue(warp: Warp, lane: int, block: Block) -> None:
+        """The part whose rows `block` has."""
+        memory = block.tensor_memory
         d, a, b, form, *scales = (int(read(warp)[lane]) % 2**64 for read in reads)
         adds, n = read_adds(warp)[lane], 8 * _field(form, 17, 6)
         a_type, b_type = (types.get(_field(form, first, 3), "") for first in (7, 10))
-        m, d_type = 16 * _field(form, 24, 5), "f32" if block_size else _RESULT_TYPES.get(_field(form, 4, 2))
-        if not (a_type and b_type and d_type) or m not in (64, _ROWS) or form & 0x600F:
+        m, d_type = 16 * _field(form, 24, 5) // size, "f32" if block_size else _RESULT_TYPES.get(_field(form, 4, 2))
+        if not (a_type and b_type and d_type) or m not in (64 * size, _ROWS) or form & 0x600F:
             raise UnsupportedError(f"the PTX interpreter does not know the instruction descriptor {form:#010x}")
 
         first_lane = d >> 16 & 16 * (m < _ROWS)
         lanes = first_lane + lanes_of(m)
 
-        def shared(word: int, rows: int, transposed: int) -> Callable[[], Array]:
+        def shared(block: Block, word: int, rows: int, transposed: int) -> Callable[[], Array]:
             return SharedOperand(block, addresses(descriptor_of(word), 0, rows, _DEPTH_BYTES, bool(transposed))).read
 
         def held(address: int, count: int) -> Callable[[], Array]:
             return _reader(memory, (slice(None), _columns(memory, address, count, first_lane)))
 
-        left = shared(a, m, _field(form, 15, 1)) if a_is_shared else held(a, _DEPTH_BYTES // 4)
-        right = shared(b, n, _field(form, 16, 1))
+        left = shared(block, a, m, _field(form, 15, 1)) if a_is_shared else held(a, _DEPTH_BYTES // 4)
+        halves = [shared(each, b, n // size, _field(form, 16, 1)) for each in _group(block, size)]
         factors = [held(address, -(-rows // 32)) for address, rows in zip(scales, (_ROWS, n), strict=False)]
         columns = _columns(memory, d, n, first_lane)
         memory.products[lanes, columns] += 1
 
         def complete() -> None:
             rows = left() if a_is_shared else left()[lanes]
-            operands = [_numbers(rows.view(np.uint8), a_type), _numbers(right(), b_type)]
+            operands = [
+                _numbers(rows.view(np.uint8), a_type),
+                _numbers(np.concatenate([read() for read in halves]), b_type),
+            ]
             for values, read, first in zip(operands, factors, (29, 4), strict=False):
                 blocks, is_e8m0 = values.shape[1] // block_size, bool(_field(form, 23, 1))
                 values *= scales_of(read(), len(values), _field(form, first, 2), blocks, is_e8m0).repeat(block_size, 1)
@@ -223,21 +238,24 @@ def _multiply(instruction: Instruction) -> Step:
         warp.groups[_PRODUCTS, lane].open.append(functools.cache(complete))
 
     def step(warp: Warp) -> None:
-        for lane in warp.active.numbers.tolist():
-            issue(warp, lane)
+        for lane, block in itertools.product(warp.active.numbers.tolist(), _group(warp.block, size)):
+            issue(warp, lane, block)
 
     return step
 
 
 def _commit(instruction: Instruction) -> Step:
-    instruction.take_matching("cta_group::1")
+    _group_size(instruction)
     instruction.take_matching("mbarrier::arrive::one")
+    read_mask = instruction.reader(instruction.operands[1], "b16") if instruction.take("multicast::cluster") else None
     locate = places(instruction, instruction.operands[0])
 
     def step(warp: Warp) -> None:
         for lane, block, offset in locate(warp):
             work = warp.groups[_PRODUCTS, lane].unfinished()
-            block.grid.transfers.append(Transfer.arrival(spaces.mbarrier_at(block, offset), work))
+            mask = int(read_mask(warp)[lane]) if read_mask else 1 << block.rank
+            for receiver in (spaces.peer(block, rank) for rank in range(mask.bit_length()) if mask >> rank & 1):
+                block.grid.transfers.append(Transfer.arrival(spaces.mbarrier_at(receiver, offset), work))
 
     return step
 
