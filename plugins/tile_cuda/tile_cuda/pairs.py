@@ -37,10 +37,11 @@ def _widening(narrow: ir.DType, wide: ir.DType) -> ir.Operation:
             f"{{.reg .b16 a, b; .reg .f32 x, y; {steps} mov.b32 {{a, b}}, %0; "
             "cvt.f32.f16 x, a; cvt.f32.f16 y, b; cvt.rn.bf16x2.f32 %0, y, x;}"
         )
-    convert = f'asm("{steps}"\n    : "=r"(bits) : "h"((unsigned short)(low.bits | high.bits << 8)));'
-    parameters = f"tl_{narrow} low, tl_{narrow} high"
+    convert = f'asm("{steps}"\n    : "=r"(bits) : "h"(codes));'
     body = ("unsigned bits;", convert, "return bits;")
-    return ptx.operation(f"tl_{_KINDS[narrow]}x2_to_{wide}", parameters, *body, result="unsigned", pure=True)
+    return ptx.operation(
+        f"tl_{_KINDS[narrow]}x2_to_{wide}", "unsigned short codes", *body, result="unsigned", pure=True
+    )
 
 
 _KINDS = {ir.FLOAT8_E4M3: "e4m3", ir.FLOAT8_E5M2: "e5m2"}
@@ -112,6 +113,21 @@ def _two_iterations(loop: ir.For, positions: list[int], pair: ir.Expr) -> list[i
             both = ir.Var("both", ir.UINT16 if codes.dtype.bits == 8 else ir.UINT32)
             pairs = ir.Buffer(codes.name, (codes.size // 2,), both.dtype, ir.LOCAL, base=codes.storage)
             operation = _OPERATIONS[source.dtype, codes.dtype]
-            result.append(ir.Call(operation, (lows[position], source), both, span=stmt.span))
+            args = (
+                (_two_codes(loop, position, pair, lows[position], source),)
+                if source.dtype in _KINDS
+                else (lows[position], source)
+            )
+            result.append(ir.Call(operation, args, both, span=stmt.span))
             result.append(ir.Store(pairs, (ir.binary("shr", stmt.indices[0], 1),), both, span=stmt.span))
     return result
+
+
+def _two_codes(loop: ir.For, position: int, pair: ir.Expr, low: ir.Expr, high: ir.Expr) -> ir.Expr:
+    """Two float8 as 16 bits. Neighbours in an array are read as one, or the compiler takes them apart first."""
+    match _unconverted(loop.body[position]):
+        case ir.Load(array, (index,)) if index is loop.var and array.memory == ir.LOCAL and array.base is None:
+            if array not in ir.writes(loop.body) and array.dims[0] % 2 == 0:
+                return ir.Buffer(array.name, (array.size // 2,), ir.UINT16, ir.LOCAL, base=array)[pair]
+    first, second = (ir.cast(ir.apply("reinterpret", code, dtype=ir.UINT8), ir.UINT32) for code in (low, high))
+    return ir.cast(first + second * 256, ir.UINT16)

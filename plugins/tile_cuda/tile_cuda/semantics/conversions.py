@@ -26,9 +26,14 @@ def _widen_float8_word(instruction: Instruction, codes: Any) -> Any:
     return codes.astype("<u2").view(dtype.numpy).astype(np.float16).view("<u4")
 
 
+def _widen_float8_pair(instruction: Instruction, codes: Any) -> Any:
+    halves = _widen_float8_word(instruction, codes).view(np.float16)
+    return halves.astype(np.float32).astype(ir.as_dtype(instruction.fields[1]).numpy).view("<u4")
+
+
 MEANINGS = {
     "tl_to_(e4m3|e5m2)x2": _to_float8_pair,
-    "tl_(?:e4m3|e5m2)x2_to_(b?float16)": _to_halves,
+    "tl_(e4m3|e5m2)x2_to_(b?float16)": _widen_float8_pair,
     "tl_to_(b?float16)x2": _to_halves,
     "tl_from_(e4m3|e5m2)x2": _widen_float8_word,
 }
