@@ -66,6 +66,7 @@ from tilelang_core.passes.place import (
     gathers,
     loop_owners,
     narrow_loads,
+    narrow_operands,
     parts,
     promote_operands,
     select_mma,
@@ -130,7 +131,7 @@ WITH_LANES = Strategy(
             gathers.look_through_indices,
             wide_rows.cut_rows,
             narrow_loads.load_unconverted,
-            narrow_loads.convert_in_registers,
+            narrow_operands.convert_in_registers,
             parts.number_parts,
         ],
         "layout": [

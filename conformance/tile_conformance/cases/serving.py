@@ -384,3 +384,20 @@ def test_two_groups_of_threads_share_a_wide_result(trial, rng, converts):
 
     q, k = small(rng, (64, 32)), small(rng, (96, 256))
     same(trial.run(main, Q=q, K=k)["C"], q @ k[:, :32].T @ k)
+
+
+@cases("stored, threads, flipped", product(("int8", "float8_e4m3fn"), (128, 256), (False, True)), quick=0)
+def test_narrow_weights_as_the_left_operand(trial, rng, stored, threads, flipped):
+    @T.prim_func
+    def main(W: T.Tensor((3, 64, 64), stored), X: T.Tensor((192, 32), "float16"), C: T.Tensor((64, 32), "float32")):
+        with T.Kernel(1, threads=threads):
+            w, x = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 32), "float16")
+            c = T.alloc_fragment((64, 32), "float32")
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(W[k, :, :], w)
+                T.copy(X[k * 64, 0], x)
+                T.gemm(w, x, c, transpose_A=flipped)
+            T.copy(c, C)
+
+    w, x = small(rng, (3, 64, 64)), small(rng, (192, 32))
+    same(trial.run(main, W=w, X=x)["C"], np.hstack(w.transpose(0, 2, 1) if flipped else w) @ x)

@@ -101,3 +101,8 @@ def test_a_head_of_512_neither_spills_nor_serialises(has_producer):
     assert [figures["spill_bytes"] for figures in kernel.resources.values()] == [0]
     assert [remark for remark in kernel.report if remark.topic == "warning"] == []
     assert ("schedule.producer" in codes(kernel.report)) == has_producer
+
+
+def test_wgmma_takes_a_widened_left_operand_from_registers():
+    report = report_of(serving.test_narrow_weights_as_the_left_operand, "int8", 128, False)
+    assert moves(report)["W"] == "tma.load" and "instruction.converted_in_registers" in codes(report)

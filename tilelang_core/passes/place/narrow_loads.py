@@ -1,27 +1,21 @@
 """Lets a tile that is widened on its way in be loaded ahead, although no asynchronous copy can convert.
 
-Needs gemms that have their instructions. In a pipelined loop, the tile is loaded as it is stored and then converted.
-Where only gemms read it, and they load it into registers anyway, they convert it there:
+In a pipelined loop, the tile is loaded as it is stored and then converted. `narrow_operands.py` may then do away with
+the wide tile.
 
-    copy(K8[...], k)            copy(K8[...], k_stored)           copy(K8[...], k_stored)
-    gemm(q, k, s)       ->      copy(k_stored, k)         ->      gemm(q, k_stored, s)
-                                gemm(q, k, s)
+    copy(K8[...], k)        ->      copy(K8[...], k_stored)
+                                    copy(k_stored, k)
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
 
 from tilelang_core import ir
-from tilelang_core.analysis import copy_vectors, dataflow, matrix_tiling, regions
-from tilelang_core.analysis.matrix_tiling import INPUTS
-from tilelang_core.analysis.thread_groups import Threads, team_inside
+from tilelang_core.analysis import copy_vectors, dataflow, regions
 from tilelang_core.passes.common import arrangement, gather_loops, software_pipeline
 from tilelang_core.passes.context import Context
 
-_MOST_CONVERSIONS = 2
-"""Of one element. Each warp that multiplies by it converts it again, which soon costs more than a wide tile saves."""
 _HAVE_ZERO = (ir.FLOAT8_E4M3, ir.FLOAT8_E5M2, ir.INT8, ir.UINT8, ir.FLOAT16, ir.BFLOAT16)
 """Narrow types in which a mask's zero can be loaded."""
 
@@ -121,50 +115,3 @@ def _is_asynchronous(ctx: Context, load: ir.Copy) -> bool:
     if any(buffer.storage is load.src.buffer.storage.original for buffer, _ in ctx.launch.safe_values):
         return False
     return copy_vectors.vector_layout(ctx, load, ctx.chip.async_copy, ctx.everyone) is not None
-
-
-def convert_in_registers(ctx: Context, body: ir.Block) -> ir.Block:
-    if ctx.launch.by_hand or ctx.chip.async_copy is None:
-        return body
-    return _forward(ctx, body, ctx.everyone, dataflow.use_counts(body))
-
-
-def _forward(ctx: Context, block: ir.Block, team: Threads, uses: Counter[ir.Buffer]) -> ir.Block:
-    result: list[ir.Stmt] = []
-    rest = block
-    while rest:
-        stmt, rest = rest[0], rest[1:]
-        if isinstance(stmt, ir.Copy) and _only_feeds_registers(ctx, stmt, rest, team, uses):
-            narrow, wide = stmt.src.buffer, stmt.dst.buffer
-            text = f"{wide.name} stays {narrow.dtype} in shared memory, and gemms convert it in registers"
-            ctx.remark("instruction.converted_in_registers", text, stmt.span, buffers=(wide.name,))
-            rest = ir.substitute(rest, {wide: narrow})
-        else:
-            inside = team_inside(stmt, team)
-            result.append(ir.map_blocks(stmt, lambda nested, inside=inside: _forward(ctx, nested, inside, uses)))  # type: ignore[misc]
-    return tuple(result)
-
-
-def _only_feeds_registers(ctx: Context, copy: ir.Copy, rest: ir.Block, team: Threads, uses: Counter[ir.Buffer]) -> bool:
-    """Whether the gemms in `rest` are all that read a widened tile, and could as well read the narrow one."""
-    narrow, wide = copy.src.buffer, copy.dst.buffer
-    if (narrow.memory, wide.memory) != (ir.SHARED, ir.SHARED) or not 8 <= narrow.dtype.bits < wide.dtype.bits:
-        return False
-    if not (copy.src.is_whole and copy.dst.is_whole) or narrow.shape != wide.shape or narrow.base or wide.base:
-        return False
-    readers = [position for position, stmt in enumerate(rest) if wide in ir.touches([stmt])]
-    if not readers or narrow in ir.writes(rest[: readers[-1] + 1]):
-        return False
-
-    reads = 0
-    for gemm, threads in ctx.walk(rest, team):
-        if not isinstance(gemm, ir.Gemm) or gemm.positions:
-            continue
-        for side in INPUTS:
-            if matrix_tiling.region(gemm, side).buffer is not wide:
-                continue
-            tiling = matrix_tiling.tiling_of(ctx, gemm, threads)
-            if matrix_tiling.is_in_place(tiling.row, gemm, side) or tiling.layout(side).copies > _MOST_CONVERSIONS:
-                return False
-            reads += matrix_tiling.operand(tiling.row, side).dtype == wide.dtype
-    return uses[wide] == reads + 1
