@@ -1,4 +1,4 @@
-"""A repeated eager call skips the work of finding its kernel, and must still get the right one."""
+"""A repeated call skips the work of finding its kernel, and must still get the right one."""
 
 import numpy
 import pytest

@@ -99,15 +99,6 @@ def call_key(value: Any) -> tuple[Any, ...]:
     return kind, value, *map(_attribute_key, _attributes_of(value))
 
 
-def arguments_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
-    """The key of a factory's call."""
-    values = (*args, *kwargs.values())
-    kinds = tuple(map(type, values))
-    if not PLAIN.issuperset(kinds):
-        values = tuple([value if type(value) in PLAIN else call_key(value) for value in values])
-    return values, kinds, *kwargs
-
-
 def argument_key(value: Any) -> Hashable:
     """It tells apart any two arguments that give different programs, for a parameter with no declaration."""
     if hasattr(value, "data_ptr"):

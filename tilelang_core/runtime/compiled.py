@@ -49,7 +49,8 @@ class CompiledKernel:
 
     def __call__(self, *arguments: Any) -> Any:
         """Launches on the tensors' device and its current stream. Returns one output bare, and otherwise a list."""
-        if "torch._dynamo" in sys.modules and tracing.is_tracing():
+        # Dynamo must not read on. Other tracers are noticed by the launcher.
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             from tilelang_core.runtime.torch_ops import call_kernel
 
             return call_kernel(self._token, *arguments)

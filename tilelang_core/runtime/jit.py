@@ -16,7 +16,7 @@ from typing import Any, overload
 
 from tilelang_core import ir
 from tilelang_core.errors import ArgumentError, TileLangError
-from tilelang_core.language.eager import EagerFunction, arguments_key, is_lazy
+from tilelang_core.language.eager import EagerFunction, call_key, is_lazy
 from tilelang_core.language.source import Source
 from tilelang_core.plugin import targets
 from tilelang_core.plugin.targets import TargetLike
@@ -58,14 +58,18 @@ class Decorated(abc.ABC):
         self._shortcuts = Shortcuts(self.signature)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" in sys.modules and tracing.is_tracing():
+        may_trace = "torch._dynamo" in sys.modules
+        found = None
+        # Dynamo must not read on. Other tracers are noticed by the launcher, once there is a kernel.
+        if not (may_trace and sys.modules["torch"].compiler.is_dynamo_compiling()):
+            try:  # noqa: SIM105 (a context manager would take as long as all the rest)
+                found = self._shortcuts.find(*args, **kwargs) if kwargs else self._shortcuts.find(*args)
+            except Exception:  # The long way says what is wrong with the call, if anything is.
+                pass
+        if found is None and may_trace and tracing.is_tracing():
             from tilelang_core.runtime.torch_ops import call_function
 
             return call_function(self._token, args, kwargs)
-        try:
-            found = self._shortcuts.find(*args, **kwargs)
-        except Exception:  # The long way says what is wrong with the call, if anything is.
-            found = None
         try:
             kernel, arguments = found or self._bind(args, kwargs)
             return kernel if arguments is None else kernel._launch(arguments)
@@ -156,10 +160,13 @@ class JITImpl(Decorated):
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[JITKernel, list[Any] | None]:
         traced, arguments = self._find(args, kwargs, partial=False)
-        if arguments is not None and traced.guards:
+        found = traced.kernel, arguments
+        if traced.guards and arguments is not None:
             reads = self._eager.reads(args, kwargs)
-            self._shortcuts.learn(args, kwargs, (traced.kernel, arguments), traced.guards, self._run_time_names, reads)
-        return traced.kernel, arguments
+            self._shortcuts.learn(args, kwargs, found, traced.guards, self._run_time_names, reads)
+        elif traced.guards and not hasattr(self.func, "__wrapped__"):  # A wrapper's signature is not its own.
+            self._shortcuts.learn(args, kwargs, found, traced.guards, (), {})
+        return found
 
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any], target: TargetLike) -> Request:
         return self._request_for(self.get_tir(*args, **kwargs), target)
@@ -195,7 +202,7 @@ class JITImpl(Decorated):
 
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any], partial: bool) -> tuple[Hashable, list[Any] | None]:
         if self._is_lazy(args, kwargs):
-            return arguments_key(args, kwargs), None
+            return call_key((args, kwargs)), None
         return self._eager.split(args, kwargs, partial)
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], partial: bool) -> tuple[_Traced, list[Any] | None]:

@@ -1,4 +1,4 @@
-"""Takes an eager call straight to the kernel that an earlier call like it had.
+"""Takes a call of a `jit` function straight to the kernel that an earlier call like it had.
 
 Working out a call's sizes and compile-time arguments takes longer than a launch. So one generated function reads from
 the arguments just what decided that before, and looks it up. The trace's guards are still tested at every call.
@@ -13,12 +13,14 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from tilelang_core import forks
-from tilelang_core.language.eager import PLAIN, Reads, argument_key
+from tilelang_core.language.eager import PLAIN, Reads, argument_key, call_key
 from tilelang_core.runtime.captures import recording
 from tilelang_core.runtime.captures.guards import Guards
 from tilelang_core.runtime.kernel import JITKernel
 
-Found = tuple[JITKernel, Sequence[Any]]
+Found = tuple[JITKernel, Sequence[Any] | None]
+"""A kernel, and what to launch it with. A factory launches nothing."""
+_Pick = Callable[[tuple[Any, ...]], Sequence[Any] | None]
 _REMEMBERED = 4096
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -34,9 +36,13 @@ class Shortcuts:
     def __init__(self, signature: inspect.Signature) -> None:
         self._parameters = list(signature.parameters.values())
         self._is_possible = not any(parameter.kind in _VARIADIC for parameter in self._parameters)
+        self._names = {each.name for each in self._parameters if each.kind != each.POSITIONAL_ONLY}
+        self._is_factory = False
+        self._takes_sizes = False
+        """Some call has given a `T.const` by its name."""
         self._learning = threading.Lock()
         self._reads: dict[str, frozenset[str]] | None = None
-        self._table: dict[Hashable, tuple[Callable[[], bool], JITKernel, Callable[..., Sequence[Any]]]] = {}
+        self._table: dict[Hashable, tuple[Callable[[], bool], Guards, JITKernel, _Pick]] = {}
         self._key: Callable[..., tuple[Hashable, tuple[Any, ...]]]
         self.find: Callable[..., Found | None] = _nothing
         """Takes a call's arguments. It may also raise, for a call that is unlike the earlier ones."""
@@ -54,27 +60,40 @@ class Shortcuts:
         if not self._is_possible:
             return
         with forks.delayed(), self._learning:
+            kernel, arguments = found
+            self._is_factory = arguments is None
             known = self._reads or {}
             wider = known | {name: known.get(name, frozenset()).union(parts) for name, parts in reads.items()}
-            if wider != self._reads:
-                self._reads, self._table = wider, {}
+            takes_sizes = self._takes_sizes or not kwargs.keys() <= self._names
+            if (wider, takes_sizes) != (self._reads, self._takes_sizes):
+                self._reads, self._takes_sizes, self._table = wider, takes_sizes, {}
                 self._generate(run_time, wider)
             try:
                 key, values = self._key(*args, **kwargs)
                 hash(key)
             except (AttributeError, IndexError, TypeError):
                 return
-            kernel, arguments = found
-            positions = [
-                position
-                for position, (parameter, value) in enumerate(zip(self._parameters, values, strict=True))
-                if parameter.name in run_time or hasattr(value, "data_ptr") or hasattr(value, "__array_interface__")
-            ]
-            pick = _picker(positions)
-            if len(positions) == len(arguments) and all(map(operator.is_, pick(values), arguments)):
-                if len(self._table) >= _REMEMBERED:
-                    self._table.clear()
-                self._table[key] = guards.hold, kernel, pick
+            if len(self._table) >= _REMEMBERED:
+                self._table.clear()
+            if arguments is None:
+                self._table[key] = guards.surely_hold, guards, kernel, _nothing
+            elif pick := self._picker(values, arguments, run_time):
+                self._table[key] = guards.surely_hold, guards, kernel, pick
+
+    def _picker(self, values: tuple[Any, ...], arguments: Sequence[Any], run_time: Collection[str]) -> _Pick | None:
+        """What takes the kernel's arguments from the values of all parameters, unless some come from elsewhere."""
+        positions = [
+            position
+            for position, (parameter, value) in enumerate(zip(self._parameters, values, strict=True))
+            if parameter.name in run_time or hasattr(value, "data_ptr") or hasattr(value, "__array_interface__")
+        ]
+        if len(positions) != len(arguments) or not all(
+            map(operator.is_, map(values.__getitem__, positions), arguments)
+        ):
+            return None
+        if len(positions) > 1:
+            return operator.itemgetter(*positions)
+        return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
     def _generate(self, run_time: Collection[str], reads: Mapping[str, frozenset[str]]) -> None:
         parts, missing, defaults = [], [], []
@@ -90,20 +109,25 @@ class Shortcuts:
                 read = ", ".join(name + part for part in sorted(reads[parameter.name]))
                 parts.append(f"None if {name} is None else ({read})")
         key = f"({''.join(f'{part}, ' for part in parts)})"
-        key = f"({key}, *extra.items()) if extra else {key}"
+        key = f"({key}, *sizes.items())" if self._takes_sizes else key
         values = f"({''.join(f'p{position}, ' for position in range(len(self._parameters)))})"
         self._key = self._function([f"return {key}, {values}"], defaults)
         # Another function that is being traced must see what this one reads.
-        doubts = " or ".join([*missing, "recording()", "not hold()"])
-        body = [f"hold, kernel, pick = table[{key}]", f"return None if {doubts} else (kernel, pick({values}))"]
+        doubts = " or ".join([*missing, "recording()", "not (surely_hold() or guards.hold())"])
+        body = [
+            f"surely_hold, guards, kernel, pick = table[{key}]",
+            f"return None if {doubts} else (kernel, pick({values}))",
+        ]
         self.find = self._function(body, defaults)
 
     def _function(self, body: Sequence[str], defaults: Sequence[Any]) -> Any:
         """It has the user's parameters, so Python binds the arguments. In `body` they are `p0`, `p1` and so on."""
         numbered = [inspect.Parameter(f"p{at}", parameter.kind) for at, parameter in enumerate(self._parameters)]
-        heading = inspect.Signature([*numbered, inspect.Parameter("extra", inspect.Parameter.VAR_KEYWORD)])
+        if self._takes_sizes:
+            numbered.append(inspect.Parameter("sizes", inspect.Parameter.VAR_KEYWORD))
+        heading = inspect.Signature(numbered)
         names: dict[str, Any] = {"table": self._table, "recording": recording.active.get, "omitted": _OMITTED}
-        names |= {"plain": PLAIN | {_Omitted}, "argument_key": argument_key}
+        names |= {"plain": PLAIN | {_Omitted}, "argument_key": call_key if self._is_factory else argument_key}
         exec("\n    ".join([f"def function{heading}:", *body]), names)
         function, code = names["function"], names["function"].__code__
         # The user's names go in only now, so that they cannot hide any of ours.
@@ -117,9 +141,3 @@ class Shortcuts:
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
-
-
-def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], Sequence[Any]]:
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))

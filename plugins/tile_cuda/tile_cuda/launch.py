@@ -67,26 +67,38 @@ class _Request(threading.local):
         self.parts = block.pack, driver.CUlaunchConfig(block.address), pointers
 
 
+_LAUNCH = """\
+def launch(x, y, z, shared_bytes, {arguments}):
+    pack, configuration, pointers = request.parts
+    pack(x, y, z, {block}, shared_bytes, current_stream({index}), {attribute}, {count}, {arguments})
+    (status,) = start(configuration, handle, pointers, 0)
+    if status:
+        try_again(status, (x, y, z))
+"""
+"""With its arguments written out, it takes half the time that `*arguments` would."""
+
+
 def _launcher(device: Device, handle: Any, entry_point: EntryPoint) -> Callable[..., None]:
     request = _Request(entry_point)
-    width, height, depth = entry_point.threads
-    attribute, count = _attribute_of(entry_point)
-    index, start = device.index, driver.cuLaunchKernelEx
-    # The public way builds a `Stream` object, which takes several microseconds.
-    current_stream = torch._C._cuda_getCurrentRawStream
 
-    def launch(x: int, y: int, z: int, shared_bytes: int, *arguments: Any) -> None:
-        pack, configuration, pointers = request.parts
-        pack(x, y, z, width, height, depth, shared_bytes, current_stream(index), attribute, count, *arguments)
-        (status,) = start(configuration, handle, pointers, 0)
+    def try_again(status: Any, grid: tuple[int, int, int]) -> None:
+        # The driver refuses a function of another context. That is rare, and asking first would cost every call.
+        if not device.is_current():
+            _, configuration, pointers = request.parts
+            with device.current():
+                (status,) = driver.cuLaunchKernelEx(configuration, handle, pointers, 0)
         if status:
-            # The driver refuses a function of another context. That is rare, and asking first would cost every call.
-            if not device.is_current():
-                with device.current():
-                    (status,) = start(configuration, handle, pointers, 0)
-            if status:
-                raise failure(f"launching {entry_point.name} on a grid of {(x, y, z)}", status)
+            raise failure(f"launching {entry_point.name} on a grid of {grid}", status)
 
+    attribute, count = _attribute_of(entry_point)
+    arguments = ", ".join(f"argument{position}" for position in range(len(entry_point.arguments)))
+    block = ", ".join(map(str, entry_point.threads))
+    source = _LAUNCH.format(arguments=arguments, block=block, index=device.index, attribute=attribute, count=count)
+    names: dict[str, Any] = {"request": request, "handle": handle, "start": driver.cuLaunchKernelEx}
+    # The public way builds a `Stream` object, which takes several microseconds.
+    names |= {"current_stream": torch._C._cuda_getCurrentRawStream, "try_again": try_again}
+    exec(compile(source, f"{__file__} for {entry_point.name}", "exec"), names)
+    launch: Callable[..., None] = names["launch"]
     return launch
 
 

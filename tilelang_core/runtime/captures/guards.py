@@ -12,6 +12,7 @@ from typing import Any
 MISSING = object()
 _BY_VALUE = (int, str, bytes)
 _MOST_COMPILED = 500
+_USUAL_ATTRIBUTES = [("__code__",), ("__defaults__",), ("__kwdefaults__",), ("cell_contents",)]
 
 
 class Guards:
@@ -37,25 +38,37 @@ class Guards:
 
     def hold(self) -> bool:
         try:
-            if not self._are_identical() and not self._are_same():
-                return False
-            for container, items in self._contents:
-                if len(container) != len(items):
-                    return False
-                if items and not all(map(operator.is_, container, items)) and not all(map(_same, container, items)):
-                    return False
+            return self.surely_hold() or self._are_same()
         except Exception:  # An entry or a cell was emptied, or another thread is changing a container.
             return False
-        return True
 
     @functools.cached_property
-    def _are_identical(self) -> Callable[[], bool]:
-        return _identity_test(self._entries, self._values)
+    def surely_hold(self) -> Callable[[], bool]:
+        """A quicker test, which may raise, or fail although they hold. One long expression beats a loop by far."""
+        if len(self._entries) + len(self._values) + len(self._contents) > _MOST_COMPILED:
+            return lambda: False
+        names: dict[str, Any] = {"same": _same, "is_": operator.is_}
+        tests = ["True"]
+        for n, (table, key, value) in enumerate(self._entries):
+            names |= {f"table{n}": table, f"key{n}": key, f"value{n}": value}
+            tests.append(f"key{n} not in table{n}" if value is MISSING else f"table{n}[key{n}] is value{n}")
+        for n, (read, old) in enumerate(self._values):
+            owner, attribute = _attribute_read_by(read)
+            names |= {f"read{n}": read, f"owner{n}": owner, f"old{n}": old}
+            reading = f"owner{n}.{attribute}" if attribute else f"read{n}()"
+            tests.append(f"((new := {reading}) is old{n} or same(new, old{n}))")
+        for n, (container, items) in enumerate(self._contents):
+            names |= {f"container{n}": container, f"items{n}": items}
+            tests.append(f"len(container{n}) == len(items{n}) and all(map(is_, container{n}, items{n}))")
+        test: Callable[[], bool] = eval(_compiled(f"lambda: {' and '.join(tests)}"), names)
+        return test
 
     def _are_same(self) -> bool:
-        if not all(_same(table.get(key, MISSING), old) for table, key, old in self._entries):
-            return False
-        return all(_same(read(), old) for read, old in self._values)
+        return (
+            all(_same(table.get(key, MISSING), old) for table, key, old in self._entries)
+            and all(_same(read(), old) for read, old in self._values)
+            and all(len(now) == len(items) and all(map(_same, now, items)) for now, items in self._contents)
+        )
 
     def accept_changes(self) -> None:
         """Makes them hold for the values that are there now."""
@@ -63,31 +76,19 @@ class Guards:
         with contextlib.suppress(Exception):
             self._values = [(read, read()) for read, _ in self._values]
             self._contents = [(container, tuple(container)) for container, _ in self._contents]
-        self._are_identical = _identity_test(self._entries, self._values)
+        vars(self).pop("surely_hold", None)
 
 
-def _identity_test(
-    entries: list[tuple[Mapping[Any, Any], Any, Any]], values: list[tuple[Callable[[], Any], Any]]
-) -> Callable[[], bool]:
-    """One long expression tests them much faster than a loop."""
-    if len(entries) + len(values) > _MOST_COMPILED:
-        return lambda: False
-    names: dict[str, Any] = {"same": _same}
-    for number, (table, key, value) in enumerate(entries):
-        names |= {f"table{number}": table, f"key{number}": key, f"value{number}": value}
-    for number, (read, value) in enumerate(values):
-        names |= {f"read{number}": read, f"old{number}": value}
-    test: Callable[[], bool] = eval(_compiled(tuple(value is MISSING for *_, value in entries), len(values)), names)
-    return test
+def _attribute_read_by(read: Callable[[], Any]) -> tuple[object, str]:
+    """The owner and the name, if it just reads one of the attributes that every trace depends on."""
+    if isinstance(read, functools.partial) and read.func is getattr and read.args[1:] in _USUAL_ATTRIBUTES:
+        return read.args[0], read.args[1]
+    return None, ""
 
 
 @functools.lru_cache(256)
-def _compiled(missing: tuple[bool, ...], values: int) -> CodeType:
-    tests = [
-        f"key{n} not in table{n}" if absent else f"table{n}[key{n}] is value{n}" for n, absent in enumerate(missing)
-    ]
-    tests += [f"((new := read{n}()) is old{n} or same(new, old{n}))" for n in range(values)]
-    return compile(f"lambda: {' and '.join(['True', *tests])}", "<guards>", "eval")
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<guards>", "eval")
 
 
 def _same(new: Any, old: Any) -> bool:
