@@ -64,6 +64,7 @@ from tilelang_core.passes.place import (
     fit_warps,
     foreign_registers,
     gathers,
+    join_products,
     loop_owners,
     narrow_loads,
     narrow_operands,
@@ -124,6 +125,7 @@ WITH_LANES = Strategy(
             # A gemm's instruction depends on where its operands are.
             demote_fragments.demote_fragments,
             updates.read_before_writing,
+            join_products.join_products,
             select_mma.select_mma,
             wide_results.share_left_operands,
             # A gemm takes over the fill of its accumulator, so fills become loops only now.

@@ -124,7 +124,7 @@ def test_a_narrow_tile_with_a_scale_for_each_row(trial, rng, rows):
 )
 def test_experts_gather_and_scatter_their_rows(trial, rng, update, dtype, threads):
     """A gather beside a plain load, under a branch that some blocks skip, and rows that go where a table says."""
-    height, tiles, tokens = threads // 2, 5, 70
+    height, tiles, tokens = threads // 2, 10, 70
     outputs = tokens if update == "add" else tiles * height
 
     @T.prim_func
@@ -161,7 +161,7 @@ def test_experts_gather_and_scatter_their_rows(trial, rng, update, dtype, thread
         small(rng, (3, 128, 96), limit=1),
         small(rng, tiles * height, limit=1),
     )
-    token, expert = rng.integers(-1, tokens + 1, tiles * height), np.array([2, -1, 0, 1, -1])
+    token, expert = rng.integers(-1, tokens + 1, tiles * height), np.array([2, -1, 0, -1, -1, 1, -1, -1, 1, 0])
     slot = rng.permutation(tiles * height) % outputs - 4
     expected = np.ones((outputs, 120))
     for row in np.flatnonzero((slot >= 0) & (expert.repeat(height) >= 0)):
@@ -401,3 +401,42 @@ def test_narrow_weights_as_the_left_operand(trial, rng, stored, threads, flipped
 
     w, x = small(rng, (3, 64, 64)), small(rng, (192, 32))
     same(trial.run(main, W=w, X=x)["C"], np.hstack(w.transpose(0, 2, 1) if flipped else w) @ x)
+
+
+@cases("flipped, order", product((True, False), ("loads_first", "in_turn", "chained")), quick=1)
+def test_a_gate_and_its_value(trial, rng, flipped, order):
+    """Two products with one left operand, which a chip may join. When `chained`, the first result is read between."""
+    shape = (64, 32) if flipped else (32, 64)
+
+    @T.prim_func
+    def main(
+        X: T.Tensor((64, 96), "float16"), W: T.Tensor((2, 3, *shape), "float16"), Y: T.Tensor((64, 64), "float32")
+    ):
+        with T.Kernel(1, threads=128):
+            x, g, u = (
+                T.alloc_shared((64, 32), "float16"),
+                T.alloc_shared(shape, "float16"),
+                T.alloc_shared(shape, "float16"),
+            )
+            gate, up = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            T.clear(gate)
+            T.fill(up, 0 if flipped else 1)
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(W[0, k, :, :], g)
+                T.copy(X[0, k * 32], x)
+                if order == "loads_first":
+                    T.copy(W[1, k, :, :], u)
+                T.gemm(x, g, gate, transpose_B=flipped)
+                if order == "chained":
+                    T.copy(gate, up)
+                if order != "loads_first":
+                    T.copy(W[1, k, :, :], u)
+                T.gemm(x, u, up, transpose_B=flipped)
+            for i, j in T.Parallel(64, 64):
+                up[i, j] = T.max(gate[i, j], 0) * up[i, j]
+            T.copy(up, Y)
+
+    x, w = small(rng, (64, 96)), small(rng, (2, 3, *shape))
+    g, u = (w.transpose(0, 1, 3, 2) if flipped else w).reshape(2, 96, 64)
+    up = x @ g + x[:, 64:] @ u[64:] if order == "chained" else x @ u + (not flipped)
+    same(trial.run(main, X=x, W=w)["Y"], np.maximum(x @ g, 0) * up)

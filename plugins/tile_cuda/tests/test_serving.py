@@ -106,3 +106,9 @@ def test_a_head_of_512_neither_spills_nor_serialises(has_producer):
 def test_wgmma_takes_a_widened_left_operand_from_registers():
     report = report_of(serving.test_narrow_weights_as_the_left_operand, "int8", 128, False)
     assert moves(report)["W"] == "tma.load" and "instruction.converted_in_registers" in codes(report)
+
+
+def test_a_gate_and_its_value_are_one_product():
+    report = report_of(serving.test_a_gate_and_its_value, True, "in_turn")
+    assert [remark.code for remark in report].count("instruction.gemm") == 1
+    assert moves(report)["W"] == "tma.load" and "conversion" not in {remark.topic for remark in report}

@@ -24,6 +24,9 @@ from tilelang_core.passes.schedule.block_order import LongestFirst, Order
 
 _MOST_RESIDENT_BLOCKS = 1 << 20
 """More than any chip runs at once."""
+_SHIFTS = 4
+"""Where blocks may skip their work, fixed shares could be far from equal. With smaller shares for so many times as
+many blocks, the hardware evens that out."""
 
 
 def map_blocks(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
@@ -42,7 +45,9 @@ def map_blocks(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
     # Both of these give each block or chiplet a fixed share, so the work must be even, or sorted.
     if may_persist and _has_producer(ctx, body) and (not uneven or isinstance(order, LongestFirst)):
         return _persistent(ctx, body, order)
-    _remark_on_persistence(ctx, body, uneven)
+    if may_persist and _has_producer(ctx, body) and not _varying_work(body, uneven):
+        return _persistent(ctx, body, order, _SHIFTS)
+    _remark_on_persistence(ctx, body, _varying_work(body, uneven))
     if may_reorder and ctx.chip.chiplets > 1 and dataflow.contains(body, ir.Gemm) and not uneven:
         return _by_chiplet(ctx, body, order)
 
@@ -76,6 +81,12 @@ def _uneven_work(ctx: Context, body: ir.Block) -> list[ir.For | ir.If]:
     by_block = dataflow.tainted(body, ctx.launch.blocks)
     control = [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.For | ir.If)]
     return [stmt for stmt in control if dataflow.depends_on(stmt, by_block) and dataflow.contains([stmt], ir.Gemm)]
+
+
+def _varying_work(body: ir.Block, uneven: list[ir.For | ir.If]) -> list[ir.For | ir.If]:
+    """Those that do more than decide whether a block works at all."""
+    in_loops = set(ir.walk(stmt for stmt in ir.walk(body) if isinstance(stmt, dataflow.Loop)))
+    return [stmt for stmt in uneven if stmt in in_loops]
 
 
 def _choose_order(ctx: Context, body: ir.Block, uneven: list[ir.For | ir.If], may_reorder: bool) -> Order | None:
@@ -128,8 +139,8 @@ def _by_chiplet(ctx: Context, body: ir.Block, order: Order | None) -> ir.Launch:
     return dataclasses.replace(flat, body=(number, *block_order.locate(ctx, tile, order), *body))
 
 
-def _persistent(ctx: Context, body: ir.Block, order: Order | None) -> ir.Launch:
-    """Each resident block runs one of the program's blocks in each round."""
+def _persistent(ctx: Context, body: ir.Block, order: Order | None, shifts: int = 1) -> ir.Launch:
+    """Each resident block runs one of the program's blocks in each round. So many `shifts` of them take turns."""
     flat = _flat(ctx)
     block, count = flat.blocks[0], flat.grid[0]
     size = ctx.grid_size
@@ -137,9 +148,9 @@ def _persistent(ctx: Context, body: ir.Block, order: Order | None) -> ir.Launch:
     ctx.remark("schedule.persistent", text, flat.span)
     ctx.prover.learn_value(size, 1, _MOST_RESIDENT_BLOCKS)
     cluster = 1
-    if not isinstance(order, LongestFirst) and (paired := paired_products.pair(ctx, body, order)):
+    if shifts == 1 and not isinstance(order, LongestFirst) and (paired := paired_products.pair(ctx, body, order)):
         cluster, (order, body) = paired_products.PAIR, paired
-    elif isinstance(order, ir.BlockOrder):
+    elif shifts == 1 and isinstance(order, ir.BlockOrder):
         cluster, body = clusters.pair_blocks(ctx, body, order)
 
     def place_in(round_number: ir.Expr) -> ir.Expr:
@@ -157,7 +168,7 @@ def _persistent(ctx: Context, body: ir.Block, order: Order | None) -> ir.Launch:
     number = ir.Let(tile, this_round * size + place_in(this_round), below=count)
     one_block = (number, *block_order.locate(ctx, tile, order), *resets, *body)
     loop = ir.For(this_round, rounds, one_block, span=flat.span, over_blocks=True)
-    resident: ir.Expr = ir.RESIDENT_BLOCKS
+    resident = ir.RESIDENT_BLOCKS * shifts
     if cluster > 1:
         # A device may have room for an odd number of blocks, but launches only whole clusters.
         resident = ir.binary("max", resident // cluster, 1) * cluster
