@@ -28,7 +28,7 @@ def vector_layout(
         addressing.vector_width(ctx, copy.dst.buffer, copy.dst.at(at), at[-1], columns),
     )
     # A gather of single elements may run across the tensor's rows, and then its own loop coalesces better.
-    shortest = 2 if copy.gather else 1
+    shortest = 2 if copy.gather and len(shape) > 1 else 1
     while length >= shortest and length * tensor.dtype.bits // 8 in instruction.vector_bytes:
         start = copy.source_at([*at[:-1], ctx.index("run", columns // length) * length])
         axis = -1 if copy.gather else copy.src.axes[-1]

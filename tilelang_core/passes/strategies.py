@@ -64,6 +64,7 @@ from tilelang_core.passes.place import (
     fit_warps,
     foreign_registers,
     gathers,
+    join_loads,
     join_products,
     loop_owners,
     narrow_loads,
@@ -112,8 +113,8 @@ WITH_LANES = Strategy(
             spin_loops.make_visible,
             dependences.keep_order,
             views.undo_reshapes,
-            parts.join_parts,
             gathers.separate_loads,
+            join_loads.join_loads,
             promote_operands.promote_operands,
             split_k.split_k,
             # It adds barriers, which the next two passes make all threads reach.

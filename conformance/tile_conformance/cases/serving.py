@@ -25,6 +25,7 @@ FILLS = ("elements", "copies", "masked")
     [
         *product((16, 1, 8, 64), FILLS, ("float16",), (64, 16)),
         *product((16, 1, 64), FILLS, ("float8_e4m3fn",), (16, 64)),
+        *product((16,), ("clamped", "values_masked"), ("float16",), (64,)),
         *product((16,), FILLS[:2], ("int8", "float8_e5m2"), (16,)),
     ],
     quick=3,
@@ -34,15 +35,16 @@ def test_a_paged_cache(trial, rng, page, fill, stored, queries):
     pages, each, length = 3 * ROWS // page, ROWS // page, STEPS * ROWS - 21
 
     @T.macro
-    def load(tile, Pool, Table, b, step):
+    def load(tile, Pool, Table, b, step, masked):
         if fill == "copies":
             for p in T.serial(each):
                 found = Table[b, step * each + p]
                 T.copy(Pool[found, :, b, :], tile[p * page : (p + 1) * page, :])
         else:
             for i, j in T.Parallel(ROWS, 64):
-                value = Pool[Table[b, (step * ROWS + i) // page], i % page, b, j]
-                tile[i, j] = T.if_then_else(step * ROWS + i < length, value, 0) if fill == "masked" else value
+                key = T.min(step * ROWS + i, length - 1) if fill == "clamped" else step * ROWS + i
+                value = Pool[Table[b, key // page], key % page, b, j]
+                tile[i, j] = T.if_then_else(step * ROWS + i < length, value, 0) if masked else value
 
     @T.prim_func
     def main(
@@ -59,17 +61,19 @@ def test_a_paged_cache(trial, rng, page, fill, stored, queries):
             T.copy(Q, q)
             T.clear(out)
             for step in T.Pipelined(STEPS, num_stages=2):
-                load(k, K, Table, b, step)
+                load(k, K, Table, b, step, fill == "masked")
                 T.gemm(q, k, s, transpose_B=True, clear_accum=True, policy=T.GemmWarpPolicy.FullCol)
                 T.copy(s, p)
-                load(v, V, Table, b, step)
+                load(v, V, Table, b, step, "masked" in fill)
                 T.gemm(p, v, out, policy=T.GemmWarpPolicy.FullCol)
             T.copy(out, Out[b, :, :])
 
     q, (k, v) = small(rng, (queries, 64)), small(rng, (2, pages, page, 2, 64))
     table = rng.integers(-1, pages + 1, (2, STEPS * each))
-    used = length if fill == "masked" else STEPS * ROWS
-    keys, values = ([rows_at(x, table[b])[:, :, b].reshape(-1, 64)[:used] for b in range(2)] for x in (k, v))
+    used = np.arange(length if "masked" in fill else STEPS * ROWS)
+    if fill == "clamped":
+        used = used.clip(max=length - 1)
+    keys, values = ([rows_at(x, table[b])[:, :, b].reshape(-1, 64)[used] for b in range(2)] for x in (k, v))
     same(trial.run(main, Q=q, K=k, V=v, Table=table)["Out"], [q @ keys[b].T @ values[b] for b in range(2)])
 
 
@@ -440,3 +444,54 @@ def test_a_gate_and_its_value(trial, rng, flipped, order):
     g, u = (w.transpose(0, 1, 3, 2) if flipped else w).reshape(2, 96, 64)
     up = x @ g + x[:, 64:] @ u[64:] if order == "chained" else x @ u + (not flipped)
     same(trial.run(main, X=x, W=w)["Y"], np.maximum(x @ g, 0) * up)
+
+
+@cases("form", ("whole_or_masked", "two_places", "two_tensors", "row_by_row", "ones_at_the_edge"), quick=1)
+def test_both_arms_of_a_branch_fill_the_tile(trial, rng, form):
+    """A sequence starts where a table says, and ends within its third tile. A row of scales comes with each tile."""
+
+    @T.prim_func
+    def main(
+        X: T.Tensor((256, 32), "float16"),
+        Y: T.Tensor((256, 32), "float16"),
+        Scale: T.Tensor((256,), "float32"),
+        Span: T.Tensor((2,), "int32"),
+        C: T.Tensor((64, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            x, scale = T.alloc_shared((64, 32), "float16"), T.alloc_shared((64,), "float32")
+            c, total = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            first = T.alloc_local((1,), "int32")
+            if Span[0] > 0:
+                first[0] = Span[0]
+            for k in T.Pipelined(3, num_stages=2):
+                top, left = first[0] + k * 64, Span[1] - k * 64
+                if form == "row_by_row":
+                    for r in T.serial(64):
+                        if r < left:
+                            T.copy(X[top + r, :], x[r, :])
+                        else:
+                            T.clear(x[r, :])
+                elif left >= 64:
+                    T.copy(X[top : top + 64, :], x)
+                elif form in ("two_places", "two_tensors"):
+                    T.copy((X if form == "two_places" else Y)[k : k + 64, :], x)
+                else:
+                    for i, j in T.Parallel(64, 32):
+                        x[i, j] = T.if_then_else(i < left, X[first[0] + k * 64 + i, j], int(form == "ones_at_the_edge"))
+                for i in T.Parallel(64):
+                    scale[i] = T.if_then_else(i < left, Scale[top + i], 0)
+                T.gemm(x, x, c, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] += c[i, j] * (scale[j] + 1)
+            T.copy(total, C)
+
+    (x, y), scale = small(rng, (2, 256, 32)), small(rng, 256)
+    rows, scales = x[5:197].copy(), scale[5:197] * (np.arange(192) < 150)
+    rows[150:] = form == "ones_at_the_edge"
+    if form in ("two_places", "two_tensors"):
+        rows[128:] = (x if form == "two_places" else y)[2:66]
+    expected = sum(
+        tile @ tile.T * (each + 1) for tile, each in zip(np.split(rows, 3), np.split(scales, 3), strict=True)
+    )
+    same(trial.run(main, X=x, Y=y, Scale=scale, Span=[5, 150])["C"], expected)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from tile_conformance.programs.draft import LARGEST_INDEX, LARGEST_INPUT, Tile
 from tile_conformance.programs.operands import Operands, axes_of, element, parallel
 from tile_conformance.programs.statements import Statement
@@ -16,7 +18,7 @@ def _fill(ops: Operands, tile: Tile) -> None:
     is_narrow = "int8" in draft.limits.dtypes and dice.one_in(4)
     tensor, step, left = draft.input("int8" if is_narrow else tile.dtype), ops.scalar(), ops.corner(columns)
     page = dice.pick([size for size in (16, 8, 1, 4, rows) if rows % size == 0])
-    form = dice.pick(["elements", "elements", "masked", "pages", "halves", "whole"])
+    form = dice.pick(["elements", "elements", "masked", "pages", "halves", "whole", "either"])
     if form == "whole" or rows < 2:
         draft.write(f"T.copy({tensor}[{ops.corner(rows)}, {left}], {tile})")
     elif form == "halves":
@@ -29,9 +31,14 @@ def _fill(ops: Operands, tile: Tile) -> None:
             draft.write(f"T.copy({source}, {tile}[page * {page} : (page + 1) * {page}, :])")
     else:
         value = f"{tensor}[Index[({step} + i // {page}) % {_ENTRIES}] * {page} + i % {page}, {left} + j]"
-        if form == "masked":
+        if form in ("masked", "either"):
             value = f"T.if_then_else(i < {ops.scalar()} * {rows // 3 + 1}, {value}, 0)"
-        with draft.under(parallel(axes_of(tile.shape))):
+        if form == "either":
+            draft.write(f"if {ops.condition()}: T.copy({tensor}[{ops.corner(rows)}, {left}], {tile})")
+        with (
+            draft.under("else") if form == "either" else contextlib.nullcontext(),
+            draft.under(parallel(axes_of(tile.shape))),
+        ):
             draft.write(f"{element(tile)} = {value}")
     draft.grow(tile, lambda: LARGEST_INPUT)
 

@@ -112,3 +112,15 @@ def test_a_gate_and_its_value_are_one_product():
     report = report_of(serving.test_a_gate_and_its_value, True, "in_turn")
     assert [remark.code for remark in report].count("instruction.gemm") == 1
     assert moves(report)["W"] == "tma.load" and "conversion" not in {remark.topic for remark in report}
+
+
+@pytest.mark.parametrize("form", ["whole_or_masked", "row_by_row"])
+def test_a_tile_that_either_arm_fills_is_loaded_ahead(form):
+    report = report_of(serving.test_both_arms_of_a_branch_fill_the_tile, form)
+    assert "schedule.producer" in codes(report) and "schedule.not_loaded_ahead" not in codes(report)
+
+
+@pytest.mark.parametrize("fill", ["clamped", "values_masked"])
+def test_only_tiles_at_the_edge_are_copied_in_vectors(fill):
+    report = report_of(serving.test_a_paged_cache, 16, fill, "float16", 64)
+    assert {"instruction.gather_in_boxes", "schedule.overlap"} <= codes(report)

@@ -198,6 +198,8 @@ def _sync_rules() -> tuple[SyncRule, ...]:
     for generic in (_THREADS, cp_async.ENGINE):
         for asynchronous in (wgmma.ENGINE, tma.LOAD_ENGINE, tma.STORE_ENGINE):
             rules.append(SyncRule(first=generic, then=asynchronous, fence="async_proxy"))
+    # Copiers hand some tiles on to TMA.
+    rules.append(SyncRule(first=_THREADS, then=cp_async.PRODUCER_ENGINE, fence="async_proxy"))
     rules.append(SyncRule(first=cp_async.PRODUCER_ENGINE, then=wgmma.ENGINE, fence="async_proxy"))
     rules.append(SyncRule(first=cp_async.PRODUCER_ENGINE, then=tma.STORE_ENGINE, fence="async_proxy"))
     rules.append(SyncRule(first=wgmma.ENGINE, then=wgmma.ENGINE, in_order=True))

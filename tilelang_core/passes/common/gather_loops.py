@@ -13,12 +13,16 @@ from typing import NamedTuple
 
 from tilelang_core import ir
 from tilelang_core.analysis import addressing, regions
+from tilelang_core.passes.common import corners
 from tilelang_core.passes.context import Context
 
 _MOST_STATEMENTS = 64
 """Each name is written out in all that follows it, which would take long in a long body."""
 _MOST_RUNS = 16
 """One thread issues a copy for each. With more, it falls behind threads that copy a vector each."""
+
+_FEWEST_ROWS = 16
+"""Of each box, where a producer's threads could copy vectors instead. They do better with shorter runs."""
 
 
 class Runs(NamedTuple):
@@ -29,13 +33,17 @@ class Runs(NamedTuple):
     box: ir.Copy
     """The plain copy of the run with this `number`."""
 
+    @property
+    def are_short(self) -> bool:
+        return self.boxes > 1 and ir.as_ints(self.box.dst.shape)[0] < _FEWEST_ROWS
+
 
 def as_gather(ctx: Context, loop: ir.Parallel) -> ir.Copy | None:
     """The loop as a copy. An instruction that moves boxes can carry it out only `as_runs`."""
     store = only_store(loop.body)
     if store is None or store.buffer.memory != ir.SHARED or loop.thread_map or ctx.launch.thread in ir.vars_in(store):
         return None
-    load = _source(store)
+    load = _source(ctx, store)
     if load is None:
         return None
     dst = regions.swept_region(ctx, loop, store.buffer, store.indices)
@@ -76,9 +84,33 @@ def as_runs(ctx: Context, gather: ir.Copy) -> Runs | None:
     return None
 
 
-def _source(store: ir.Store) -> ir.Load | None:
+def away_from_edges(ctx: Context, gather: ir.Copy) -> tuple[ir.Expr, ir.Copy]:
+    """A test that no mask or clamp changes any of a gather's indices, and what the gather is then."""
+    points = ir.Parallel(gather.gather, gather.dst.shape, ())
+    tests: list[ir.Expr] = []
+
+    def moves(value: ir.Expr) -> bool:
+        return not ir.vars_in(value).isdisjoint(gather.gather)
+
+    def usual(value: ir.Expr) -> ir.Expr | None:
+        match value:
+            case ir.Op("select", (condition, then, _)) if moves(value):
+                holds, result = condition, then
+            case ir.Op("min" | "max" as op, (one, other)) if moves(one) != moves(other):
+                result, limit = (one, other) if moves(one) else (other, one)
+                holds = result <= limit if op == "min" else limit <= result
+            case _:
+                return None
+        tests.append(corners.everywhere(ctx, points, holds, True))
+        return result
+
+    src = ir.rewrite(gather.src, expr=usual)
+    return ir.all_of(tests), dataclasses.replace(gather, src=src)
+
+
+def _source(ctx: Context, store: ir.Store) -> ir.Load | None:
     """The stored value as one load from a dense tensor, if it can be said so."""
-    condition, load = unless_zero(store.value)
+    condition, load = unless_zero(_one_load(ctx, store.value))
     if not isinstance(load, ir.Load):
         return None
     tensor = load.buffer
@@ -89,9 +121,29 @@ def _source(store: ir.Store) -> ir.Load | None:
     # The indices are now computed where the condition fails too, and only global loads are safe anywhere.
     readable = (ir.GLOBAL, ir.SHARED) if condition is ir.TRUE else (ir.GLOBAL,)
     for lookup in ir.loads_in(condition, load.indices):
+        if lookup.buffer.memory == ir.LOCAL and ir.is_constant(lookup.indices):
+            continue
         if lookup.buffer.memory not in readable or lookup.buffer.storage is store.buffer.storage:
             return None
     return ir.Load(tensor, (ir.select(condition, load.indices[0], -1), *load.indices[1:]))
+
+
+def _one_load(ctx: Context, value: ir.Expr) -> ir.Expr:
+    """A choice between two loads of one tensor, which masks may hide, as one masked load. Other values stay."""
+    if not isinstance(value, ir.Op) or value.op != "select":
+        return value
+    choice, *arms = value.args
+    (first_mask, first), (second_mask, second) = (unless_zero(_one_load(ctx, arm)) for arm in arms)
+    if not (isinstance(first, ir.Load) and isinstance(second, ir.Load) and first.buffer is second.buffer):
+        return value
+    pairs = list(zip(first.indices, second.indices, strict=True))
+    if any(one.dtype != other.dtype for one, other in pairs):
+        return value
+    indices = tuple(
+        one if ctx.prover.proves(ir.equal(one, other)) else ir.select(choice, one, other) for one, other in pairs
+    )
+    mask = ir.apply("or", choice, second_mask) if first_mask is ir.TRUE else ir.select(choice, first_mask, second_mask)
+    return ir.select(mask, ir.Load(first.buffer, indices), ir.Const(0, value.dtype))
 
 
 def without_names(body: ir.Block) -> ir.Block:
@@ -129,6 +181,8 @@ def unless_zero(value: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         # As text, since -0.0 equals 0 but has a bit set.
         case ir.Op("select", (condition, inside, ir.Const(zero))) if str(zero) in ("0", "0.0"):
             return condition, inside
+        case ir.Op("select", (condition, ir.Const(zero), inside)) if str(zero) in ("0", "0.0"):
+            return ir.negate(condition), inside
         case ir.Op("cast", (wide,)) if wide.dtype == ir.FLOAT32 and value.dtype in (ir.FLOAT16, ir.BFLOAT16):
             # A literal `0.0` makes the whole choice float32.
             condition, inside = unless_zero(wide)

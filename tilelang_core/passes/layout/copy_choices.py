@@ -15,9 +15,6 @@ from tilelang_core.passes.layout import steering
 from tilelang_core.passes.layout.copy_hazards import StoreHazards
 from tilelang_core.plugin.chip import CopyInstruction
 
-_FEWEST_ROWS = 16
-"""Of each box of a gather. A producer's threads do better with shorter runs."""
-
 
 class Choice(NamedTuple):
     instruction: CopyInstruction | None
@@ -147,7 +144,7 @@ class Chooser:
             runs = gather_loops.as_runs(ctx, copy)
             if runs is None or not self.needs_producer(instruction):
                 return "its rows are not known to come in at most 16 aligned runs of neighbours, with no mask"
-            if runs.boxes > 1 and ir.as_ints(runs.box.dst.shape)[0] < _FEWEST_ROWS and self.is_worth_copiers(copy):
+            if runs.are_short and self.is_worth_copiers(copy):
                 return "its runs of rows are so short that copying vectors is faster"
             copy = runs.box
         return instruction.refuses(ctx, copy) if instruction.refuses else None

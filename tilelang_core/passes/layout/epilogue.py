@@ -15,8 +15,9 @@ import dataclasses
 
 from tilelang_core import ir
 from tilelang_core.analysis import dataflow, regions
+from tilelang_core.passes.common import corners
 from tilelang_core.passes.context import Context
-from tilelang_core.passes.layout import masks, scatters, staging
+from tilelang_core.passes.layout import scatters, staging
 
 _Update = ir.Store | ir.Atomic
 
@@ -75,7 +76,7 @@ def _stage_unmasked(ctx: Context, loop: ir.Parallel) -> ir.Block | None:
     # All threads must come to the same verdict.
     if ctx.launch.thread in ir.vars_in(mask.condition) or ir.loads_in(mask.condition):
         return None
-    is_whole = masks.everywhere(ctx, loop, mask.condition, True)
+    is_whole = corners.everywhere(ctx, loop, mask.condition, True)
     if is_whole is ir.FALSE:
         return None
     (unmasked,) = ir.clone((dataclasses.replace(loop, body=mask.then),))

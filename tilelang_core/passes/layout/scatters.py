@@ -81,7 +81,7 @@ def _shifted(node: _Node, loop: ir.Parallel, chunk: ir.Parallel, dim: int, start
 def _only_update(ctx: Context, loop: ir.Parallel) -> tuple[ir.Expr, _Update] | None:
     """The one store or addition to a tensor that a loop over a tile makes, and the condition for it."""
     shape = loop.spread.shape
-    if len(shape) != 2 or 1 in shape or sum(1 for _ in ir.walk(loop.body)) > _MOST_STATEMENTS:
+    if loop.thread_map or len(shape) != 2 or 1 in shape or sum(1 for _ in ir.walk(loop.body)) > _MOST_STATEMENTS:
         return None
     if ir.vars_in(ir.buffers_in(loop.body)) & dataflow.bound_in([loop]):
         return None
@@ -104,7 +104,7 @@ def _only_update(ctx: Context, loop: ir.Parallel) -> tuple[ir.Expr, _Update] | N
 
 def _refusal(ctx: Context, loop: ir.Parallel, condition: ir.Expr, update: _Update) -> str | None:
     if any(
-        load.buffer.memory in (ir.FRAGMENT, ir.LOCAL) and load.indices
+        load.buffer.memory == ir.FRAGMENT or (load.buffer.memory == ir.LOCAL and not ir.is_constant(load.indices))
         for load in ir.loads_in(condition, update.indices)
     ):
         return "where or whether it stores is in registers; read that from a tensor or a shared tile"

@@ -5,6 +5,8 @@ Needs the roles split. Leaves plain copies for instructions that move boxes, and
     await(k_free)                                   first = Table[0]; second = Table[1]
     copy(K[Table[i // 16], i % 16, j], k)    ->     await(k_free)
                                                     copy(K[first, :, :], k[:16]); copy(K[second, :, :], k[16:])
+
+A gather that only a mask or a clamp keeps from being boxes is tested when it runs, and is boxes away from the edge.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ import math
 from tilelang_core import ir
 from tilelang_core.analysis import copy_vectors, engines
 from tilelang_core.analysis.thread_groups import Threads, team_inside
+from tilelang_core.ir import explicit
 from tilelang_core.layout import Layout
 from tilelang_core.passes.common import gather_loops, lookups
 from tilelang_core.passes.context import Context
@@ -32,13 +35,15 @@ def spell_out(ctx: Context, body: ir.Block) -> ir.Block:
 
 def _in_block(ctx: Context, block: ir.Block, team: Threads) -> ir.Block:
     result: list[ir.Stmt] = []
-    for stmt in block:
+    for place, stmt in enumerate(block):
         if not isinstance(stmt, ir.Copy) or not engines.is_produced(ctx, stmt.engine):
             inside = team_inside(stmt, team)
             result.append(ir.map_blocks(stmt, lambda nested, inside=inside: _in_block(ctx, nested, inside)))  # type: ignore[misc]
             continue
         by_copiers = engines.is_run_by_copiers(ctx, stmt.engine)
         early, copies = _in_vectors(ctx, stmt, team) if by_copiers else _in_boxes(ctx, stmt)
+        if by_copiers and (either := _in_boxes_if_possible(ctx, stmt, block[place:], team, [*early, *copies])):
+            early, copies = [], [either]
         position = len(result) - 1 if result and _only_waits(result[-1]) else len(result)
         result[position:position] = ir.located(early, stmt)
         result += ir.located(copies, stmt)
@@ -66,6 +71,32 @@ def _in_boxes(ctx: Context, copy: ir.Copy) -> tuple[list[ir.Stmt], list[ir.Stmt]
         (rest if first else early).extend(ir.Let(name, load) for load, name in names.items())
         rest += [dataclasses.replace(box, src=ir.substitute(box.src, names)) for box in batch]
     return early, rest
+
+
+def _in_boxes_if_possible(
+    ctx: Context, copy: ir.Copy, rest: ir.Block, team: Threads, in_vectors: list[ir.Stmt]
+) -> ir.Stmt | None:
+    """One copier then issues the boxes, and has the channel wait for their bytes as well as for all arrivals."""
+    if not copy.gather or not ctx.chip.signals.counts_bytes:
+        return None
+    is_inside, unmasked = gather_loops.away_from_edges(ctx, copy)
+    runs = None if isinstance(is_inside, ir.Const) else gather_loops.as_runs(ctx, unmasked)
+    if runs is None or runs.are_short:
+        return None
+    loaders = (each for each in ctx.chip.copy_instructions if each.expand and each.source == ir.GLOBAL)
+    loader = next((each for each in loaders if engines.is_produced(ctx, each.engine)), None)
+    if loader is None or loader.expand is None or (loader.refuses and loader.refuses(ctx, runs.box)):
+        return None
+    text = f"away from its edges, the gather from {copy.src.buffer.name} to {copy.dst.buffer.name} uses {loader.name}"
+    ctx.remark("instruction.gather_in_boxes", text, copy.span, instruction=loader.name)
+
+    signal = next(stmt for stmt in rest if isinstance(stmt, ir.Signal) and copy.dst.buffer in stmt.buffers)
+    size = ir.product(copy.dst.extents) * copy.dst.buffer.dtype.bytes
+    early, boxes = _in_boxes(ctx, dataclasses.replace(unmasked, instruction=loader.name, engine=loader.engine))
+    issue = [*early, explicit.Expect(signal.channel, signal.slot, size)]
+    for stmt in boxes:
+        issue += loader.expand(ctx, stmt, signal) if isinstance(stmt, ir.Copy) else [stmt]
+    return ir.If(is_inside, ir.when(ir.equal(ctx.rank(team), 0), issue), tuple(in_vectors))
 
 
 def _is_always_safe(load: ir.Load) -> bool:

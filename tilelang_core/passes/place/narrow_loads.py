@@ -45,6 +45,12 @@ def split(ctx: Context, stmt: ir.Stmt) -> ir.Block | None:
     return _split_loop(ctx, stmt) if isinstance(stmt, ir.Parallel) else None
 
 
+def can_run_ahead(ctx: Context, loop: ir.Parallel) -> bool:
+    """Whether a loop is a gather that an asynchronous copy can do, perhaps once it is split."""
+    gather = gather_loops.as_gather(ctx, loop)
+    return _is_asynchronous(ctx, gather) if gather else split(ctx, loop) is not None
+
+
 def _split_copy(ctx: Context, copy: ir.Copy) -> ir.Block | None:
     tensor, tile = copy.src.buffer, copy.dst.buffer
     if not _widens(tensor, tile) or not copy.dst.is_whole or not copy.dst.shape:

@@ -20,7 +20,7 @@ from tilelang_core.analysis import engines
 from tilelang_core.passes.common import software_pipeline
 from tilelang_core.passes.common.software_pipeline import Part, Pipeline
 from tilelang_core.passes.context import Context
-from tilelang_core.passes.synchronise.overlap import can_stand_alone, loop_of
+from tilelang_core.passes.synchronise.overlap import agents_by_role, can_stand_alone, loop_of
 
 _Handover = ir.Signal | ir.Await
 
@@ -38,8 +38,7 @@ def _ahead(ctx: Context, loop: ir.For) -> ir.Block | None:
     if len(gemms) < 2 or not can_stand_alone(ctx, loop_of(ctx, loop, main)):
         return None
     issuer = gemms[0].engine
-    agents = dict.fromkeys(engines.agent_of(ctx, stmt.engine) for stmt in loop.body)
-    others = [loop_of(ctx, loop, agent) for agent in agents if agent != issuer]
+    others = [loop_of(ctx, loop, agent) for agent in agents_by_role(ctx, loop) if agent != issuer]
     own = loop_of(ctx, loop, issuer)
     for last_ahead in reversed(gemms[:-1]):
         pipeline = _assign_lags(own, last_ahead, main)

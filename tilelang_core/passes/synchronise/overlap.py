@@ -31,7 +31,7 @@ def overlap_products(ctx: Context, body: ir.Block) -> ir.Block:
 
 def _overlapped(ctx: Context, loop: ir.For) -> ir.Block | None:
     main = engines.main_agent(ctx)
-    others = {engines.agent_of(ctx, stmt.engine) for stmt in ir.walk(loop.body)} - {main}
+    others = set(agents_by_role(ctx, loop)) - {main}
     own_loop = loop_of(ctx, loop, main)
     gemms = [s for s in own_loop.body if isinstance(s, ir.Gemm) and engines.completion_of(ctx, s) == "counted"]
     if len(gemms) < 2 or len(others) > 1 or not can_stand_alone(ctx, own_loop):
@@ -52,13 +52,19 @@ def _overlapped(ctx: Context, loop: ir.For) -> ir.Block | None:
     return (*ir.clone(unchanged), *pipelined)
 
 
+def agents_by_role(ctx: Context, loop: ir.For) -> list[str]:
+    """One agent for each role that works in the loop. A role's agents share its program, and so its loop."""
+    agents = (engines.agent_of(ctx, stmt.engine) for stmt in ir.walk(loop.body))
+    return list({ctx.chip.engine(agent).role: agent for agent in agents}.values())
+
+
 def loop_of(ctx: Context, loop: ir.For, agent: str) -> ir.For:
-    """The loop with only one agent's statements. Each role counts its own way round the rings."""
+    """The loop with only the statements of an agent's role. Each role counts its own way round the rings."""
     body: list[ir.Stmt] = []
     for stmt in loop.body:
         if isinstance(stmt, ir.Advance):
             body.append(dataclasses.replace(stmt, engine=agent))
-        elif isinstance(stmt, ir.Let) or engines.agent_of(ctx, stmt.engine) == agent:
+        elif isinstance(stmt, ir.Let) or ctx.chip.engine(stmt.engine).role == ctx.chip.engine(agent).role:
             body.append(stmt)
     return dataclasses.replace(loop, body=tuple(body))
 
