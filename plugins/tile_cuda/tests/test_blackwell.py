@@ -60,7 +60,16 @@ def test_threads_lend_the_tiles_that_they_load_ahead(target):
 @TARGETS
 @pytest.mark.parametrize(
     "bm, bn, threads",
-    [(64, 48, 128), slow(64, 64, 256), slow(192, 32, 384), slow(256, 32, 128), slow(128, 272, 256), slow(128, 96, 768)],
+    [
+        (64, 48, 128),
+        slow(64, 64, 256),
+        slow(192, 32, 384),
+        slow(256, 32, 128),
+        slow(128, 272, 256),
+        slow(128, 96, 768),
+        slow(64, 512, 256),
+        slow(64, 384, 384),
+    ],
 )
 @pytest.mark.parametrize("way", [slow("written_by_threads"), "from_registers"])
 def test_shapes_of_tiles_and_blocks(way, bm, bn, threads, target):

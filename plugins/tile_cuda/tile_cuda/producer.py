@@ -24,6 +24,8 @@ _FEWEST = 24
 """The least that `setmaxnreg` allows."""
 _FOR_COPIERS = 40
 """Threads that copy hold the addresses of their rows."""
+_FOR_ISSUER = 72
+"""ptxas keeps the descriptors of a loop's products in registers."""
 _BESIDE_FRAGMENTS = 24
 """The registers that copiers must leave the program's threads for addresses and temporaries."""
 _MOST = 240
@@ -77,9 +79,13 @@ def plan(ctx: Context, body: ir.Block) -> tuple[int, ir.Block, ir.Block]:
 
     pool = at_launch * (threads + added)
     raised = _raised(ctx, _FOR_COPIERS if has_copiers else _FEWEST, added)
+    if _has_issuer(ctx, body) and not has_copiers:
+        raised = min(raised, max(_raised(ctx, _FOR_ISSUER, added), _rounded_down(_registers_wanted(ctx, body))))
     if has_copiers or any(isinstance(stmt, ir.Copy) and stmt.gather for stmt in loads):
         # Addresses that divide, as a convolution's do, need all that the others can spare.
-        raised = min(raised, _rounded_down(_registers_wanted(ctx, body) + _BESIDE_FRAGMENTS))
+        # Threads that leave their products to another warp need no more than their usual margin.
+        spare = _BESIDE_FRAGMENTS if added == WARPGROUP else 0
+        raised = min(raised, _rounded_down(_registers_wanted(ctx, body) + spare))
     if raised <= at_launch:
         return as_launched
     lowered = min(_rounded_down((pool - raised * threads) // added), at_launch)
@@ -99,8 +105,11 @@ def refuses_copiers(ctx: Context, copy: ir.Copy) -> str | None:
 
 def _beside_copiers(ctx: Context, body: ir.Block) -> int:
     """The added threads, in whole warpgroups. The copiers fill one, so a warp that issues products starts another."""
-    roles = {ctx.chip.engine(stmt.engine).role for stmt in ir.walk(body)}
-    return WARPGROUP if roles <= {ROLE, ctx.chip.engine("").role} else 2 * WARPGROUP
+    return 2 * WARPGROUP if _has_issuer(ctx, body) else WARPGROUP
+
+
+def _has_issuer(ctx: Context, body: ir.Block) -> bool:
+    return any(ctx.chip.engine(stmt.engine).role not in (ROLE, ctx.chip.engine("").role) for stmt in ir.walk(body))
 
 
 def _raised(ctx: Context, kept: int, added: int) -> int:

@@ -117,6 +117,8 @@ def refusal(ctx: Context, tiling: Tiling) -> str | None:
 def _adapt(a: str, b: str, c: str, gemm: ir.Gemm) -> MatrixInstruction:
     # Only 16-bit elements lie in a thread's registers as the result of a product does.
     suits = gemm.a.buffer.memory == ir.FRAGMENT and not gemm.transpose_a and ir.as_dtype(a).bits == 16
+    # A must be in the same lanes as its result.
+    suits = suits and not tensor_memory.is_folded(gemm.c.buffer)
     through_tensor_memory = suits or gemm.a.buffer.memory == tensor_memory.NAME
     return instruction(a, b, c, tensor_memory.rows_at_once(gemm.sizes[0]), through_tensor_memory)
 

@@ -52,12 +52,20 @@ def rows_at_once(rows: int) -> int:
     return LANES if rows % LANES == 0 else LANES // 2
 
 
-def tile_layout(rows: int, columns: int, element_bytes: int) -> Layout:
+def is_folded(tile: ir.Buffer) -> bool:
+    """Whether an accumulator of 64 rows is so wide that its right half goes to the lanes which those leave free."""
+    rows, columns = tile.dims[-2:]
+    is_wide = tile.dtype.bits == 32 and columns in (384, 512)
+    return is_wide and rows_at_once(rows) < LANES and not tile.held_by_engine
+
+
+def tile_layout(rows: int, columns: int, element_bytes: int, folded: bool = False) -> Layout:
     """A row has a lane, and narrow elements share a cell. Instructions of 64 rows use half of each warp's lanes."""
     m = rows_at_once(rows)
     packed = _CELL_BYTES // element_bytes
-    lanes = [(m // 4, 0, 1), (LANES // m, None, 0), (4, 0, m // 4)]
-    return Layout.memory((rows, columns), [(packed, 1, 1), *lanes, (columns // packed, 1, packed), (rows // m, 0, m)])
+    width = columns // 2 if folded else columns
+    lanes = [(m // 4, 0, 1), (LANES // m, 1 if folded else None, width), (4, 0, m // 4)]
+    return Layout.memory((rows, columns), [(packed, 1, 1), *lanes, (width // packed, 1, packed), (rows // m, 0, m)])
 
 
 def register_layout(rows: int, columns: int, threads: int) -> Layout | None:
@@ -102,7 +110,7 @@ def _arrange(tile: ir.Buffer) -> Layout | None:
         return scale_layout(rows, columns)
     if rows % rows_at_once(rows) or columns % _STEP or tile.dtype.bits not in (16, 32):
         return None
-    matrix = tile_layout(rows, columns, tile.dtype.bytes).spec(ADDRESS)
+    matrix = tile_layout(rows, columns, tile.dtype.bytes, is_folded(tile)).spec(ADDRESS)
     inner = [(extent, None if dim is None else dim + len(stack), stride) for extent, dim, stride in matrix]
     return Layout.memory(tile.dims, [*inner, *((stack[dim], dim, 1) for dim in reversed(range(len(stack))))])
 
@@ -177,7 +185,7 @@ def _in_strips(ctx: Context, copy: ir.Copy, loads: bool, engine: str) -> ir.Bloc
     slots_per_repeat = _STEP * _STRIP // WARP
     first_lane = ctx.warp % (layout.threads // WARP) * WARP
     across = next((each.extent for each in layout.on(SLOT) if (each.dim, each.stride) == (1, _STEP)), 1)
-    repeats = math.gcd(across, _MOST_REPEATS)
+    repeats = math.gcd(across, _MOST_REPEATS)  # So no move crosses the middle of a folded tile.
     slots = repeats * slots_per_repeat
 
     def move(number: ir.Expr) -> list[ir.Stmt]:

@@ -36,7 +36,7 @@ class Case(NamedTuple):
     tolerance: float = 0
 
 
-def _product(dtype: str, bn: int, flips_b: bool, rows: int) -> Case:
+def _product(dtype: str, bn: int, flips_b: bool, rows: int, bm: int = 128) -> Case:
     bk, result = 128 // torch_dtype(dtype).itemsize, "int32" if dtype == "int8" else "float32"
     m, n, k = rows, 5 * bn - 16, 9 * bk - 16
     b_shape, b_tile = ((n, k), (bn, bk)) if flips_b else ((k, n), (bk, bn))
@@ -44,14 +44,14 @@ def _product(dtype: str, bn: int, flips_b: bool, rows: int) -> Case:
 
     @prim_func
     def main(A: left, B: right, C: product):
-        with Kernel(ceildiv(n, bn), ceildiv(m, 128), threads=256) as (col, row):
-            a, b, c = alloc_shared((128, bk), dtype), alloc_shared(b_tile, dtype), alloc_fragment((128, bn), result)
+        with Kernel(ceildiv(n, bn), ceildiv(m, bm), threads=256) as (col, row):
+            a, b, c = alloc_shared((bm, bk), dtype), alloc_shared(b_tile, dtype), alloc_fragment((bm, bn), result)
             clear(c)
             for step in Pipelined(ceildiv(k, bk), num_stages=3):
-                copy(A[row * 128, step * bk], a)
+                copy(A[row * bm, step * bk], a)
                 copy(B[col * bn, step * bk] if flips_b else B[step * bk, col * bn], b)
                 gemm(a, b, c, transpose_B=flips_b)
-            copy(c, C[row * 128, col * bn])
+            copy(c, C[row * bm, col * bn])
 
     a, b = (torch.randint(-2, 3, shape).float() for shape in ((m, k), b_shape))
     return Case(main, [each.to(torch_dtype(dtype)) for each in (a, b)], a @ (b.T if flips_b else b))
@@ -132,6 +132,7 @@ def _attention(rows: int) -> Case:
 CASES: dict[str, Callable[[int], Case]] = {
     "a float16 gemm": functools.partial(_product, "float16", 256, False),
     "a bfloat16 gemm": functools.partial(_product, "bfloat16", 128, True),
+    "a gemm of flat tiles": functools.partial(_product, "float16", 384, True, bm=64),
     "a float8 gemm": functools.partial(_product, "float8_e4m3fn", 128, True),
     "an int8 gemm": functools.partial(_product, "int8", 128, True),
     "attention": _attention,
