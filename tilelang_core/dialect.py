@@ -9,7 +9,7 @@ from tilelang_core.language.barriers import barrier_slot
 from tilelang_core.language.buffers import Buffer, Slice, Tile, region_of
 from tilelang_core.language.copies import copy, fill
 from tilelang_core.language.diagnostics import hide_frames, invalid, unsupported
-from tilelang_core.language.held_tiles import allocate_held, arrive_after_products
+from tilelang_core.language.held_tiles import allocate_held, arrive_after_products, start_product
 from tilelang_core.language.kernel import Launcher
 from tilelang_core.language.loops import Parallel, Pipelined
 from tilelang_core.language.matrices import gemm
@@ -51,6 +51,7 @@ __all__ = [
     "region_of",
     "start_copy",
     "start_fetch",
+    "start_product",
     "truth",
     "unsupported",
     "view",

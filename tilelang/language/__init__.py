@@ -48,6 +48,7 @@ from tilelang_core.language.atomics import (
 )
 from tilelang_core.language.barriers import (
     alloc_barrier,
+    alloc_cluster_barrier,
     get_warp_group_idx,
     mbarrier_arrive,
     mbarrier_wait_parity,
@@ -323,7 +324,6 @@ FloorDiv, FloorMod = floordiv, floormod
 PrimExpr, PrimFunc = _values.Value, _Program
 Serial, Unroll, Vectorized = serial, unroll, vectorized
 WarpSpecialize = ws
-alloc_cluster_barrier = alloc_barrier
 barrier_arrive, barrier_wait = mbarrier_arrive, mbarrier_wait_parity
 c2d_im2col = im2col
 call_pure_extern = call_extern

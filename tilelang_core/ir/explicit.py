@@ -65,6 +65,8 @@ class Expect(Stmt):
     channel: Channel
     slot: Expr
     bytes: Expr
+    in_first_block: bool = False
+    """The slot is that of the cluster's first block."""
 
 
 def is_awaited_by_author(stmt: Stmt) -> bool:

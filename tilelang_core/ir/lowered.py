@@ -178,6 +178,8 @@ class Channel:
     """Each signal arrives in every block of the cluster, so `arrivals` counts those of all its blocks."""
     counts: tuple[int, ...] = ()
     """Only on an author's channel, where each thread that signals is one arrival: the arrivals of each slot."""
+    of_cluster: bool = False
+    """Only on an author's. Where gemms are `paired`, the loads of both blocks report to the first block's slots."""
 
     @property
     def label(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -50,6 +51,15 @@ def alloc_barrier(arrive_count: int | Sequence[int]) -> Buffer:
         assert torch.equal(x, y)
         ```
     """
+    return _barriers(arrive_count, of_cluster=False)
+
+
+def alloc_cluster_barrier(arrive_count: int | Sequence[int]) -> Buffer:
+    """`T.alloc_barrier`, except that where blocks multiply in pairs, the loads of both report to the first block's."""
+    return _barriers(arrive_count, of_cluster=True)
+
+
+def _barriers(arrive_count: int | Sequence[int], of_cluster: bool) -> Buffer:
     trace = current()
     given = arrive_count if isinstance(arrive_count, Sequence) else [arrive_count]
     counts = tuple(constant(count, "A barrier's count") for count in given)
@@ -58,7 +68,8 @@ def alloc_barrier(arrive_count: int | Sequence[int]) -> Buffer:
         raise invalid(cause, f"Give each a count from 1 to {_MOST_ARRIVALS}.")
     ordered_by_hand()
     state = ir.Buffer("barrier", ir.as_exprs([len(counts)]), ir.UINT64, ir.SHARED, span=here(), holds_signals=True)
-    channel = ir.Channel("", ir.Ring("slots", len(counts)), "", "", max(counts), state=state, counts=counts)
+    ring = ir.Ring("slots", len(counts))
+    channel = ir.Channel("", ring, "", "", max(counts), state=state, counts=counts, of_cluster=of_cluster)
     trace.kernel().channels[trace.nameable(state)] = channel
     emit(ir.Open((channel,)))
     return Buffer(state)
@@ -90,6 +101,12 @@ def mbarrier_wait_parity(mbarrier: Tile, parity: Scalar) -> None:
     """Waits for as long as the barrier's phase has this parity. On a new barrier, waiting for 1 passes at once."""
     channel, slot = barrier_slot(mbarrier)
     emit(ir.Await(channel, slot, converted(parity, ir.INT32) % 2))
+
+
+def signal_after_products(barrier: Tile, run: int = 0, rank: ir.Expr | None = None) -> None:
+    """One thread arrives once its products are done: one of each `run` threads, or else of all."""
+    channel, slot = barrier_slot(barrier)
+    emit(ir.Signal(channel, slot=slot, rank=rank, leaders=run or math.prod(current().kernel().thread_shape)))
 
 
 def named_barrier_arrive(barrier_id: Scalar, thread_count: Scalar) -> None:

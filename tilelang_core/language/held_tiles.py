@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from tilelang_core import ir
 from tilelang_core.language import barriers
+from tilelang_core.language.asynchronous import deferring
 from tilelang_core.language.buffers import Buffer, Tile
+from tilelang_core.language.clusters import block_rank_in_cluster
+from tilelang_core.language.diagnostics import here
+from tilelang_core.language.matrices import multiply
 from tilelang_core.language.memory import allocate
 from tilelang_core.language.parameters import Shape
-from tilelang_core.language.trace import current, emit
+from tilelang_core.language.trace import current
+from tilelang_core.language.values import Scalar, truth
 
 
 def allocate_held(shape: Shape, dtype: object) -> Buffer:
@@ -16,8 +21,27 @@ def allocate_held(shape: Shape, dtype: object) -> Buffer:
     return allocate(shape, dtype, ir.SHARED, held_by_engine=True)
 
 
-def arrive_after_products(barrier: Tile, run: int = 0) -> None:
-    """One thread arrives once its products into such tiles are done: one of each `run` threads, or else of all."""
-    channel, slot = barriers.barrier_slot(barrier)
-    x, y, z = current().kernel().thread_shape
-    emit(ir.Signal(channel, slot=slot, leaders=run or x * y * z))
+def start_product(
+    A: Tile,
+    B: Tile,
+    C: Tile,
+    transposes: tuple[bool, bool],
+    clear: Scalar,
+    barrier: Tile | None,
+    paired: bool,
+) -> None:
+    """Starts a product into such a tile. If it is `paired`, `B` is half of each block's, and only the first starts it."""
+    trace = current()
+    trace.open()
+    with deferring():
+        multiply(A, B, C, *transposes, 0, clear, paired=paired)
+    if barrier is not None:
+        arrive_after_products(barrier, paired=paired)
+    issues = truth(block_rank_in_cluster() == 0) if paired else ir.TRUE
+    trace.splice(list(ir.located(ir.when(issues, trace.close()), ir.Barrier(span=here()))))
+
+
+def arrive_after_products(barrier: Tile, run: int = 0, paired: bool = False) -> None:
+    """One of each `run` threads, or of all, arrives once its products are done. If `paired`, it does in both blocks."""
+    for rank in (ir.ZERO, ir.ONE) if paired else (None,):
+        barriers.signal_after_products(barrier, run, rank)

@@ -6,10 +6,10 @@ import enum
 from typing import Any, Literal
 
 from tilelang_core import ir
+from tilelang_core.language import barriers
 from tilelang_core.language.buffers import Tile, region_of, shown, store
 from tilelang_core.language.diagnostics import invalid, unsupported
 from tilelang_core.language.extensions import extensible
-from tilelang_core.language.held_tiles import arrive_after_products
 from tilelang_core.language.loops import Hints
 from tilelang_core.language.settings import read_setting, torch_truncates_float32
 from tilelang_core.language.trace import current, emit
@@ -104,7 +104,7 @@ def gemm(
         raise unsupported("Only a T.gemm into tensor memory reports to a barrier.", "Arrive at it afterwards.")
     multiply(A, B, C, transpose_A, transpose_B, policy, clear_accum)
     if mbar is not None:
-        arrive_after_products(mbar)
+        barriers.signal_after_products(mbar)
 
 
 def multiply(
@@ -116,15 +116,16 @@ def multiply(
     policy: GemmWarpPolicy | int,
     clear_accum: Scalar,
     positions: ir.Region | None = None,
-    **scales: Any,
+    **fields: Any,
 ) -> None:
-    """Checks and emits a product. With `positions`, `A` is sparse. `scales` are the fields of a block-scaled one."""
+    """Checks and emits a product. With `positions`, `A` is sparse. `fields` are further ones of the `Gemm`."""
     if policy not in tuple(GemmWarpPolicy):
         raise invalid(f"{policy!r} is not a warp policy.", "Use T.GemmWarpPolicy.Square, FullRow or FullCol.")
     a, b, c = matrix(A, "A"), matrix(B, "B"), matrix(C, "C")
     m, k = a.extents[-2:][:: -1 if transpose_A else 1]
     k = k * 2 if positions else k
     depth, n = b.extents[-2:][:: -1 if transpose_B else 1]
+    n = n * 2 if fields.get("paired") else n
     if k is not depth or (m, n) != c.extents[-2:]:
         left, right = (f"{tile} transposed" if flag else tile for tile, flag in ((A, transpose_A), (B, transpose_B)))
         verb = "stands for" if positions else "is"
@@ -133,7 +134,7 @@ def multiply(
             f"{C} is {shown(c.extents[-2:])}.",
             "They must be M×K, K×N and M×N. Check transpose_A and transpose_B.",
         )
-    _check_types(a.buffer, b.buffer, c.buffer, may_differ=bool(scales))
+    _check_types(a.buffer, b.buffer, c.buffer, may_differ="scalings" in fields)
     total = c
     if c.buffer.memory == ir.SHARED and not c.buffer.storage.held_by_engine:
         total = ir.Region.whole(ir.Buffer(f"{c.buffer.name}_sum", (m, n), c.buffer.dtype, ir.FRAGMENT))
@@ -143,7 +144,7 @@ def multiply(
     transposes = bool(transpose_A), bool(transpose_B)
     may_truncate = not current().tfloat32.isdisjoint((a.buffer, b.buffer))
     how = truth(clear_accum), _POLICIES[policy]
-    emit(ir.Gemm(a, b, total, *transposes, *how, may_truncate=may_truncate, positions=positions, **scales))
+    emit(ir.Gemm(a, b, total, *transposes, *how, may_truncate=may_truncate, positions=positions, **fields))
     if total is not c:
         emit(ir.Copy(total, c))
 

@@ -100,9 +100,10 @@ class Channels:
     def expect(self, stmt: explicit.Expect, lanes: Lanes) -> None:
         core = self._core
         for number, part in lanes.by(core.evaluate(stmt.slot, lanes)):
-            slot = self._use(stmt.channel, number, core, part.threads)
+            owner = core.cluster.block(0, core).channels if stmt.in_first_block else self
+            slot = owner._use(stmt.channel, number, core, part.threads)
             slot.bytes_due += int(part.each(core.evaluate(stmt.bytes, part)).sum())
-            self._complete_if_due(slot, core)
+            owner._complete_if_due(slot, core)
 
     def wait(self, stmt: ir.Await, lanes: Lanes) -> Task:
         number, phase = self._core.evaluate_all((stmt.slot, stmt.phase), lanes)

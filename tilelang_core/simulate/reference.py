@@ -272,16 +272,19 @@ class _Block(Interpreter):
         self._write(stmt.dst, self.uniform(stmt.value, lanes), lanes)
 
     def _gemm(self, stmt: ir.Gemm, lanes: Lanes) -> None:
-        def matrix(region: ir.Region, transposed: bool = False) -> Value:
-            values = self._region(region, lanes).read()
+        def matrix(block: _Block, region: ir.Region, transposed: bool = False) -> Value:
+            values = block._region(region, lanes).read()
             values = values.reshape(values.shape[-2:])
             return values.T if transposed else values
 
-        a, b = matrix(stmt.a, stmt.transpose_a), matrix(stmt.b, stmt.transpose_b)
-        if stmt.positions:
-            a = tile_operations.expand_sparse(a, matrix(stmt.positions), self.fail)
-        old = None if self.uniform(stmt.clear, lanes) else matrix(stmt.c)
-        self._write(stmt.c, tile_operations.multiply_add(a, b, old, stmt.c.buffer.dtype), lanes)
+        blocks = [each for each in self.cluster.blocks if isinstance(each, _Block)] if stmt.paired else [self]
+        b = np.hstack([matrix(block, stmt.b, stmt.transpose_b) for block in blocks])
+        for block in blocks:
+            a = matrix(block, stmt.a, stmt.transpose_a)
+            if stmt.positions:
+                a = tile_operations.expand_sparse(a, matrix(block, stmt.positions), self.fail)
+            old = None if self.uniform(stmt.clear, lanes) else matrix(block, stmt.c)
+            block._write(stmt.c, tile_operations.multiply_add(a, b, old, stmt.c.buffer.dtype), lanes)
 
     def _reduce(self, stmt: ir.Reduce, lanes: Lanes) -> None:
         old = None if stmt.clear else self._region(stmt.dst, lanes).read()

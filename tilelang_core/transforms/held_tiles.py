@@ -17,7 +17,7 @@ import numpy as np
 
 from tilelang_core import ir
 from tilelang_core.analysis.uniformity import Uniformity
-from tilelang_core.errors import KernelError
+from tilelang_core.errors import KernelError, UnsupportedError
 from tilelang_core.plugin.chip import Chip, MatrixInstruction
 
 _WARP = 32
@@ -29,6 +29,7 @@ def bind(launch: ir.Launch, chip: Chip | None) -> ir.Launch:
         return launch
     rows = [row for row in chip.matrix_instructions if row.c.layout is None] if chip and chip.lanes else []
     moved = _moved(launch.body, tiles, chip, rows) if chip and rows else {}
+    _check_pairs(launch, chip, is_native=bool(moved))
     leaders = _Leaders(launch)
 
     def fit(stmt: ir.Stmt) -> ir.Block | None:
@@ -41,13 +42,26 @@ def bind(launch: ir.Launch, chip: Chip | None) -> ir.Launch:
                 product = dataclasses.replace(stmt, deferred=True)
                 leads = leaders.of(stmt, launch.threads)
                 return (product,) if stmt.deferred else (product, *_finish(rows[0].engine, leads, chip))
-            case ir.Gemm() if stmt.c.buffer.storage.held_by_engine:
+            case ir.Gemm(paired=False) if stmt.c.buffer.storage.held_by_engine:
                 return _by_threads(stmt)
             case ir.Copy(src, dst) if chip and (src.buffer in moved or dst.buffer in moved):
                 return _through_registers(stmt, moved, chip)
         return None
 
     return dataclasses.replace(launch, body=ir.substitute(ir.rewrite(launch.body, stmt=fit), moved))
+
+
+def _check_pairs(launch: ir.Launch, chip: Chip | None, is_native: bool) -> None:
+    products = [s for s in ir.walk(launch.body) if isinstance(s, ir.Gemm) and s.c.buffer.storage.held_by_engine]
+    paired = next((gemm for gemm in products if gemm.paired), None)
+    if paired is None:
+        return
+    if launch.cluster != 2 or not all(gemm.paired for gemm in products):
+        cause = "Blocks multiply in pairs only in clusters of two, and then in all products that are outside registers."
+        raise KernelError(cause, paired.span, "Pass cluster_dims=2, and pair every such product.")
+    if chip and not is_native:
+        cause = f"{chip.name} cannot do this product with a pair of blocks."
+        raise UnsupportedError(cause, paired.span, "Give each block all of B, or use T.gemm.")
 
 
 def _moved(
@@ -83,7 +97,10 @@ class _Leaders:
         present = self.uniformity.present(signal)
         waits = (each for each in ir.walk(self.launch.body) if isinstance(each, ir.Await))
         by_team = (each.channel for each in waits if np.array_equal(self.uniformity.present(each), present))
-        return present.sum() > _WARP and signal.leaders >= self.launch.threads and signal.channel in by_team
+        is_first = signal.rank in (None, ir.ZERO)
+        return (
+            is_first and present.sum() > _WARP and signal.leaders >= self.launch.threads and signal.channel in by_team
+        )
 
     def of(self, stmt: ir.Stmt, run: int) -> ir.Expr:
         """Holds in the first thread that reaches the statement, of each aligned run of so many."""

@@ -42,6 +42,34 @@ def with_roles(waits=True):
     return main
 
 
+def in_pairs(cluster=2, barrier=T.alloc_cluster_barrier):
+    @T.prim_func
+    def main(A: T.Tensor((M, K), "float16"), B: T.Tensor((N, K), "float16"), C: T.Tensor((M, N), "float32")):
+        with T.Kernel(2, threads=256, cluster_dims=cluster) as row:
+            a, b = T.alloc_shared((2, 128, 32), "float16"), T.alloc_shared((2, N // 2, 32), "float16")
+            total = T.alloc_tmem((128, N), "float32")
+            full, empty, done = barrier([64, 64]), T.alloc_barrier([1, 1]), T.alloc_barrier(1)
+            tx = T.get_thread_binding()
+            if tx < 32:
+                for k in T.serial(K // 32):
+                    T.barrier_wait(empty[k % 2], k // 2 + 1)
+                    T.tma_copy(A[row * 128, k * 32], a[k % 2, :, :], barrier=full[k % 2])
+                    T.tma_copy(B[row * (N // 2), k * 32], b[k % 2, :, :], barrier=full[k % 2])
+                    T.mbarrier_arrive(full[k % 2], 0)
+            elif tx < 64:
+                if row == 0:
+                    for k in T.serial(K // 32):
+                        T.barrier_wait(full[k % 2], k // 2)
+                        left, right = a[k % 2, :, :], b[k % 2, :, :]
+                        T.tcgen05_gemm(left, right, total, False, True, 0, k == 0, mbar=empty[k % 2], use_2cta=True)
+                    T.tcgen05_mma_arrive(done, arrive_2cta=True)
+            elif tx >= 128:
+                T.barrier_wait(done, 0)
+                T.copy(total, C[row * 128, 0])
+
+    return main
+
+
 def in_slices(tiles=2, threads=128):
     """A comes from tensor memory, plain gemms wait for themselves, and the results are a stack."""
 
@@ -125,6 +153,21 @@ def test_results(kernel, target):
 @pytest.mark.parametrize("target", ["sim:sm_100a", slow("host:sm_100a")])
 def test_tiles_of_64_rows_share_columns(target):
     check(crowded(), target)
+
+
+@pytest.mark.parametrize("target", ["sim:sm_100a", "reference", slow("host:sm_100a")])
+def test_a_pair_of_blocks(target):
+    check(in_pairs(), target)
+
+
+@pytest.mark.slow
+def test_mistakes_with_pairs():
+    with pytest.raises(SimulationError, match=r"race|uninitialised"):
+        check(in_pairs(barrier=T.alloc_barrier), "sim:sm_100a")
+    with pytest.raises(TileLangError, match="clusters of two"):
+        check(in_pairs(cluster=1), "sim:sm_100a")
+    with pytest.raises(TileLangError, match="sm_90a cannot do this product"):
+        check(in_pairs(), "sim:sm_90a")
 
 
 def test_a_missing_wait_is_found():

@@ -80,8 +80,7 @@ def allocate(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
         if isinstance(stmt, ir.Jump) and stmt.kind == "return":
             raise UnsupportedError("a block with tensor memory cannot return early", stmt.span, "use an `if` instead")
     columns = max(_FEWEST_COLUMNS, 1 << (used // COLUMN_BYTES - 1).bit_length())
-    channels = (stmt.channel for stmt in ir.walk(body) if isinstance(stmt, ir.Signal))
-    is_paired = any(channel.remote and channel.sender == tcgen05.ENGINE for channel in channels)
+    is_paired = tcgen05.is_paired(body)
     taking, giving = _allocation(columns, 2 if is_paired else 1)
     word = ir.Buffer("tensor_base_word", (ir.ONE,), ir.UINT32, ir.SHARED)
     state = ir.Buffer("tensor_done", (ir.ONE,), ir.UINT64, ir.SHARED, holds_signals=True)
@@ -99,10 +98,15 @@ def allocate(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
         return ir.map_blocks(stmt, lambda program: (*program, *closing)) if is_main else None
 
     opens = [at for at, stmt in enumerate(body) if any(isinstance(inner, ir.Open) for inner in ir.walk([stmt]))]
-    start, rest = (body[: opens[0] + 2], body[opens[0] + 2 :]) if opens else ((ir.Barrier(),), body)
+    start, rest = (
+        (body[: opens[0] + 2], body[opens[0] + 2 :])
+        if opens
+        else ((ir.ClusterBarrier() if is_paired else ir.Barrier(),), body)
+    )
     if is_paired:
-        # Both blocks must have started. They end with a barrier of the cluster already.
-        opening, rest = (ir.ClusterBarrier(), take), (*rest, ir.If(is_first_warp, (give,)))
+        # Both blocks must have started, and later both must be done. Added roles end with such a barrier already.
+        meeting = () if launch.roles else (ir.ClusterBarrier(),)
+        opening, rest = (ir.ClusterBarrier(), take), (*rest, *meeting, ir.If(is_first_warp, (give,)))
     else:
         rest = ir.rewrite(rest, stmt=close) if launch.roles else (*rest, *closing)
     body = ir.located((*opening, *start, ir.Let(BASE, word[0]), *rest), ir.Barrier(span=launch.span))

@@ -34,16 +34,16 @@ EXPECT_BYTES = ptx.function(
     f"{_MBARRIER}, int bytes",
     [ptx.asm("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;", (), [_AT, '"r"(bytes)'])],
 )
+_IN_FIRST = [f'"r"(tl_shared(barrier) & {ptx.IN_FIRST_BLOCK})', '"r"(bytes)']
 EXPECT_IN_FIRST_BLOCK = ptx.function(
     "tl_arrive_expecting_in_first",
     f"{_MBARRIER}, int bytes",
-    [
-        ptx.asm(
-            "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;",
-            (),
-            [f'"r"(tl_shared(barrier) & {ptx.IN_FIRST_BLOCK})', '"r"(bytes)'],
-        )
-    ],
+    [ptx.asm("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;", (), _IN_FIRST)],
+)
+EXPECT_BYTES_IN_FIRST_BLOCK = ptx.function(
+    "tl_expect_in_first",
+    f"{_MBARRIER}, int bytes",
+    [ptx.asm("mbarrier.expect_tx.relaxed.cluster.shared::cluster.b64 [%0], %1;", (), _IN_FIRST)],
 )
 ARRIVE_AFTER_COPIES = ptx.function(
     "tl_arrive_after_copies", _MBARRIER, [ptx.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];", (), [_AT])]

@@ -251,7 +251,8 @@ class _CudaPrinter(Printer):
             case ir.Fence(tensor_memory.FENCE):
                 return [ptx.asm("tcgen05.fence::before_thread_sync;")]
             case ir.Signal(channel, slot=slot) if tcgen05.ENGINE in (channel.sender, stmt.after):
-                commit = tcgen05.commit(channel.remote)
+                mask = 0b11 if channel.remote else 0 if stmt.rank is None else 1 << ir.as_ints([stmt.rank])[0]
+                commit = tcgen05.commit(tcgen05.is_paired(self.kernel.body), mask)
                 self.require(commit.definition)
                 return [f"{commit.name}({self.barrier(channel, slot)});"]
             case ir.Barrier(None):
@@ -284,6 +285,9 @@ class _CudaPrinter(Printer):
             case ir.Await(channel, slot, phase) if self.hands_over_stores(channel):
                 self.require(library.AWAIT_BLOCKS)
                 return [f"tl_await_blocks({self.barrier(channel, slot)}, {self.expr(phase)});"]
+            case explicit.Expect(channel, slot, announced, in_first_block=True):
+                self.require(library.EXPECT_BYTES_IN_FIRST_BLOCK)
+                return [f"tl_expect_in_first({self.barrier(channel, slot)}, {self.expr(announced)});"]
             case explicit.Expect(channel, slot, announced):
                 self.require(library.EXPECT_BYTES)
                 return [f"tl_expect({self.barrier(channel, slot)}, {self.expr(announced)});"]

@@ -41,13 +41,19 @@ _VERSION = 1 << 46
 
 
 @functools.cache
-def commit(paired: bool) -> ir.Operation:
-    """Arrives at a barrier when the thread's products are done: for a pair, at that of each block."""
-    group, multicast, mask = (2, ".multicast::cluster", ", %1") if paired else (1, "", "")
-    text = f"tcgen05.commit.cta_group::{group}.mbarrier::arrive::one.shared::cluster{multicast}.b64 [%0]{mask};"
-    inputs = ['"r"(tl_shared(barrier))', *['"h"((unsigned short)3)'] * paired]
-    name = "tl_arrive_after_paired_products" if paired else "tl_arrive_after_products"
+def commit(paired: bool, mask: int) -> ir.Operation:
+    """Arrives at a barrier when the thread's products are done: at its own, or at that of each block in `mask`."""
+    multicast, operand = (".multicast::cluster", ", %1") if mask else ("", "")
+    text = f"tcgen05.commit.cta_group::{1 + paired}.mbarrier::arrive::one.shared::cluster{multicast}.b64 [%0]{operand};"
+    inputs = ['"r"(tl_shared(barrier))', *([f'"h"((unsigned short){mask})'] if mask else [])]
+    name = f"tl_arrive_after_{'paired_' * paired}products" + (f"_at_{mask}" if mask else "")
     return ptx.operation(name, "unsigned long long* barrier", ptx.asm(text, (), inputs))
+
+
+def is_paired(body: ir.Block) -> bool:
+    """Of lowered code. Every `tcgen05` instruction of a kernel must say the same."""
+    calls = (stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Call) and stmt.engine == ENGINE)
+    return any(call.operation.name.endswith("_paired") for call in calls)
 
 
 def instruction_descriptor(m: int, n: int, a: str, b: str, c: str, a_is_k_major: bool, b_is_k_major: bool) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilelang_core import dialect
-from tilelang_core.dialect import Buffer, Scalar, Tile, invalid, unsupported
+from tilelang_core.dialect import Buffer, Scalar, Tile, invalid
 
 _WARP = 32
 
@@ -38,26 +38,21 @@ def tcgen05_gemm(
     """Starts `C += A @ B`, where `C` is in tensor memory. The first of the threads that reach it does so for all.
 
     `mbar` gets one arrival when this product and that thread's earlier ones are done. Until then, leave `A`, `B` and
-    `C` alone, except that further products may add to `C`. float32 inputs are cut to TF32. `use_2cta` is refused.
+    `C` alone, except that further products may add to `C`. float32 inputs are cut to TF32.
+
+    With `use_2cta`, the two blocks of a cluster multiply together, and only the first starts it. Each has its own rows
+    of `A` and `C`, and half of the columns of `B`, so `C` is twice as wide as the `B` given. Both get the arrival.
     """
-    _require_one_block(use_2cta)
     if not dialect.region_of(C).buffer.storage.held_by_engine:
         raise invalid(
             f"C of T.tcgen05_gemm must be in tensor memory, but {C} is not.", "Allocate it with T.alloc_tmem."
         )
-    with dialect.deferring():
-        dialect.gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, mbar=mbar)
+    dialect.start_product(A, B, C, (transpose_A, transpose_B), clear_accum, mbar, bool(use_2cta))
 
 
 def tcgen05_mma_arrive(mbar: Tile, arrive_2cta: bool = False) -> None:
-    """Each warp arrives once, when the products that it has started are done."""
-    _require_one_block(arrive_2cta)
-    dialect.arrive_after_products(mbar, _WARP)
-
-
-def _require_one_block(is_paired: bool) -> None:
-    if is_paired:
-        raise unsupported("Pairs of blocks cannot be written by hand.", "Give each block all of B, or use T.gemm.")
+    """Each warp arrives once, when the products that it has started are done. With `arrive_2cta`, in both blocks."""
+    dialect.arrive_after_products(mbar, _WARP, bool(arrive_2cta))
 
 
 def tcgen05_before_thread_sync() -> None:

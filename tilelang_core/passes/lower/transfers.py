@@ -63,17 +63,20 @@ def _by_leader(ctx: Context, transfer: explicit.Transfer) -> ir.Block:
 
 def _on_engine(ctx: Context, transfer: explicit.Transfer, instruction: CopyInstruction) -> ir.Block:
     channel = transfer.channel
+    is_paired = any(isinstance(stmt, ir.Gemm) and stmt.paired for stmt in ir.walk(ctx.launch.body))
+    to_first = bool(is_paired and channel and channel.of_cluster and transfer.multicast.bit_count() < 2)
 
     def start(multicast: int) -> ir.Block:
         assert instruction.expand is not None
         ends = transfer.src, transfer.dst
         copy = ir.Copy(*ends, instruction.name, multicast=multicast, eviction=transfer.eviction, engine=transfer.engine)
-        return tuple(instruction.expand(ctx, copy, channel and ir.Signal(channel, slot=transfer.slot)))
+        signal = channel and ir.Signal(channel, slot=transfer.slot, rank=ir.ZERO if to_first else None)
+        return tuple(instruction.expand(ctx, copy, signal))
 
     if channel is None:
         return start(0)
     size = math.prod(ir.as_ints(transfer.dst.shape)) * transfer.dst.buffer.dtype.bits // 8
-    expect = explicit.Expect(channel, transfer.slot, ir.as_expr(size))
+    expect = explicit.Expect(channel, transfer.slot, ir.as_expr(size), to_first)
     mask = transfer.multicast
     if mask.bit_count() < 2:
         return expect, *start(0)

@@ -155,7 +155,7 @@ def _multiply(
     right = np.concatenate(halves)
     for rank in ranks:
         if isinstance(a, Pointer):
-            left = _matrix(instruction, a, m, _K_BYTES // 4).read(2, TYPES[a_kind]).reshape(m, -1)
+            left = _matrix(instruction, a, m, _K_BYTES // 4).in_block(rank).read(2, TYPES[a_kind]).reshape(m, -1)
         else:
             left = _from_shared(instruction, int(a[0]), a_kind, m, not _field(form, 15, 1), rank)
         if scales:
