@@ -30,7 +30,7 @@ def start_product(
     barrier: Tile | None,
     paired: bool,
 ) -> None:
-    """Starts a product into such a tile. If it is `paired`, `B` is half of each block's, and only the first starts it."""
+    """Starts a product into such a tile. If `paired`, each block has half of `B`, and only the first starts it."""
     trace = current()
     trace.open()
     with deferring():

@@ -44,17 +44,29 @@ def configs_for(instruction):
     return {"tl.enable_fast_math": True} if instruction.truncates else {}
 
 
+def movers(instruction):
+    """The copy instructions with which threads fetch its result, if it leaves that in a memory of its own."""
+    return [each for each in CHIP.copy_instructions if each.registers and each.source in instruction.c.memories]
+
+
+def threads_for(instruction):
+    return max(each.threads for each in (instruction, *movers(instruction)))
+
+
 def block_for(instruction):
     """A thread count that suits it, and if possible none of its rivals, with a tile that it covers exactly."""
+    m, n, k = instruction.shape
+    if movers(instruction):
+        return threads_for(instruction), m, 4 * n, 2 * k
     counts = [
         units
         for units in (4, 2, 1)
         if not CHIP.lanes or units * instruction.threads <= min(256, CHIP.lanes.max_threads)
     ]
     units = next(
-        (n for n in counts if all(n * instruction.threads % other.threads for other in rivals(instruction))), counts[0]
+        (n for n in counts if all(n * instruction.threads % threads_for(other) for other in rivals(instruction))),
+        counts[0],
     )
-    m, n, k = instruction.shape
     return units * instruction.threads, math.lcm(m * units, 32), math.lcm(n * units, 32), math.lcm(2 * k, 32)
 
 

@@ -41,7 +41,9 @@ def test_matrix_instructions(chip):
         if chip.lanes:
             assert each.threads <= chip.lanes.max_threads, each.name
             assert each.threads == 1 or each.threads % chip.lanes.width == 0, each.name
-            assert each.c.layout, f"{each.name} must leave its result in registers"
+            moves = {(copy.source, copy.destination) for copy in chip.copy_instructions if copy.registers}
+            there_and_back = {(ir.FRAGMENT, each.c.memories[0]), (each.c.memories[0], ir.FRAGMENT)}
+            assert each.c.layout or there_and_back <= moves, f"threads cannot reach the result of {each.name}"
 
 
 @cases("chip", WITH_LANES)
