@@ -564,3 +564,37 @@ def test_a_large_unused_output_is_zero(target):
         assert not saved.any()
         saved.fill_(1)
         del saved
+
+
+@pytest.mark.parametrize("target", ["reference", "sim:sm_80"])
+def test_a_flag_that_steers_a_later_loop_is_the_whole_blocks(target):
+    @T.prim_func
+    def main(X: T.Tensor((2, 256), "int32"), Y: T.Tensor((2, 256), "int32")):
+        with T.Kernel(2, threads=64) as row:
+            fine = T.alloc_var("bool", True)
+            for i in T.Parallel(256):
+                Y[row, i] = 0
+                fine = fine and X[row, i] == 0
+            for i in T.Parallel(256):
+                if not fine:
+                    Y[row, 255 - i] = 1
+
+    x = torch.zeros(2, 256, dtype=torch.int32)
+    x[1, 70] = 5
+    assert tilelang.compile(main, out_idx=1, target=target)(x).sum(1).tolist() == [0, 256]
+
+
+def test_a_copy_is_ordered_although_the_author_places_the_barriers():
+    @T.prim_func
+    def main(X: T.Tensor((50, 256), "float32"), Y: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=64):
+            tile, sums = T.alloc_shared((50, 256), "float32"), T.alloc_fragment((256,), "float32")
+            T.copy(X, tile)
+            for i in T.serial(50):
+                for j in T.Parallel(256):
+                    sums[j] += tile[i, j]
+            T.copy(sums, Y)
+
+    by_author = {tilelang.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True}
+    x = torch.randint(9, (50, 256)).float()
+    assert torch.equal(tilelang.compile(main, out_idx=1, target="sim:sm_80", pass_configs=by_author)(x), x.sum(0))

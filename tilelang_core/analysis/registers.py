@@ -65,7 +65,7 @@ def can_overlap_gemms(ctx: Context, loop: ir.For) -> bool:
 def room_for_instruction(ctx: Context, unit_threads: int) -> int:
     """What is left for the result of one matrix instruction, which `unit_threads` threads run together."""
     units = math.ceil(ctx.launch.threads / unit_threads)
-    if ctx.chip.producer is not None:
+    if ctx.chip.producer is not None and not ctx.launch.by_hand:
         units += 1
     share = ctx.lanes.core_registers // (units * unit_threads * ctx.launch.min_blocks_per_core)
     return share // _ALLOCATION_UNIT * _ALLOCATION_UNIT - ctx.lanes.instruction_margin

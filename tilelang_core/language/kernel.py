@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from tilelang_core import ir
 from tilelang_core.ir import explicit
-from tilelang_core.language import cluster_grid
+from tilelang_core.language import block_flags, cluster_grid
 from tilelang_core.language.buffers import Buffer, whole_buffer
 from tilelang_core.language.diagnostics import here, invalid, require_one_of, unsupported
 from tilelang_core.language.extensions import extensible
@@ -94,6 +95,8 @@ class Launcher:
         if not launch.by_hand:  # Its products fix the order of their registers.
             refuse_shares(body)
             body = _without_launch_waits(body)
+            if not launch.thread_maps:
+                body = block_flags.for_whole_block(body, math.prod(launch.thread_shape))
         number = f"_{len(trace.launches)}" if trace.launches else ""
         finished = ir.Launch(
             launch.name or f"{trace.name}_kernel{number}",

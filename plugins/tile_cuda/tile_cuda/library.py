@@ -84,10 +84,15 @@ ARRIVE_AT_BLOCK = ptx.function(
 )
 
 ORDERED = """
-template <bool RELEASE, bool ACQUIRE, class Access> TL_FUNCTION auto tl_ordered(Access access) {
-  if (RELEASE) __threadfence();
+template <bool RELEASE, bool ACQUIRE, bool TOTAL, class Access> TL_FUNCTION auto tl_ordered(Access access) {
+  if (TOTAL) __threadfence();
+  else if (RELEASE) asm volatile("fence.acq_rel.gpu;" ::: "memory");
   auto result = access();
-  if (ACQUIRE) __threadfence();
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
+  if (ACQUIRE) asm volatile("fence.acquire.gpu;" ::: "memory");
+#else
+  if (ACQUIRE) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
   return result;
 }"""
 

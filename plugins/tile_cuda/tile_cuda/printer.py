@@ -360,7 +360,8 @@ class _CudaPrinter(Printer):
         self.require(library.ORDERED)
         releases = "false" if stmt.order == "acquire" else "true"
         acquires = "false" if stmt.order == "release" else "true"
-        return f"tl_ordered<{releases}, {acquires}>([&] {{ return {access}; }})"
+        is_total = "true" if stmt.order == "seq_cst" else "false"
+        return f"tl_ordered<{releases}, {acquires}, {is_total}>([&] {{ return {access}; }})"
 
     def relaxed_atomic(self, stmt: ir.Atomic) -> str:
         op = stmt.op

@@ -183,6 +183,8 @@ class _Checker:
             raise KernelError(cause, stmt.span, "Move it out of the condition, and ahead of any T.thread_return.")
         if not isinstance(stmt, ir.Barrier) or stmt.count is None or is_for_block(stmt, self.launch.threads):
             return
+        if self.launch.by_hand and dataflow.calls_foreign_code(self.launch.body):
+            return  # That may arrive too.
         barriers = (other for other in self.statements if isinstance(other, ir.Barrier))
         number = ir.as_int(ir.ZERO if stmt.id is None else stmt.id)
         alike = (b for b in barriers if b.id is None or number is None or ir.as_int(b.id) in (number, None))

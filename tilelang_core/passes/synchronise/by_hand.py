@@ -189,6 +189,9 @@ class _RoleSynchroniser(Synchroniser):
                 entry[dataclasses.replace(access, role=None)] = progress
         body, left = self.block(stmt.body, entry, team)
         steps, _ = self.hazards.finish(left)
+        if self.ends_kernel(stmt):
+            # No thread will come back to what has been stored, so it need only have left shared memory.
+            steps = tuple(dataclasses.replace(s, until_stored=False) if isinstance(s, ir.Wait) else s for s in steps)
 
         role = team if explicit.shakes_hands([stmt]) else None
         done: State = {}
@@ -198,6 +201,12 @@ class _RoleSynchroniser(Synchroniser):
             progress = self.hazards.just_finished(access)._replace(fenced=True)
             done[dataclasses.replace(access, role=role)] = progress
         return (dataclasses.replace(stmt, body=(*body, *steps)),), merge(state, done)
+
+    def ends_kernel(self, role: ir.Team) -> bool:
+        path = self.paths.get(role)
+        if path is None or any(isinstance(outer, dataflow.Loop) for outer in dataflow.enclosing(path)):
+            return False
+        return all(position == len(block) - 1 for block, position in path)
 
     def arms_conflict(self, branch: ir.If, team: Threads) -> bool:
         return not explicit.shakes_hands([branch]) and super().arms_conflict(branch, team)

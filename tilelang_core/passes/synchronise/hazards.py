@@ -206,9 +206,16 @@ class Hazards:
         is_authors = not self.ctx.options.barriers and not (earlier.buffer.scratch or earlier.buffer.storage.demoted)
         if earlier.engine != self.main or later.engine != self.main:
             return not (is_authors and self.ctx.launch.by_hand)  # an engine may do any thread's part
-        if is_authors:
+        if is_authors and not (self._is_dealt_by_compiler(earlier) or self._is_dealt_by_compiler(later)):
             return False  # the author has asked to order their own buffers
         return self.footprints.between_threads(earlier, later)
+
+    def _is_dealt_by_compiler(self, access: Footprint) -> bool:
+        """Whether the author of a plain kernel can only have guessed which threads make it."""
+        stmt, launch = access.stmt, self.ctx.launch
+        if launch.by_hand or not isinstance(stmt, ir.Collective) or (isinstance(stmt, ir.Parallel) and stmt.thread_map):
+            return False
+        return not (launch.thread_maps and any(buffer.memory == ir.FRAGMENT for buffer in ir.touches([stmt])))
 
     def keep_apart(self, earlier: Footprint, later: Footprint) -> bool:
         """Whether, where only some threads run, two accesses need no barrier although their threads are not known."""

@@ -183,5 +183,5 @@ TABLE: Table = {
     **dict.fromkeys(("mbarrier.arrive", "mbarrier.expect_tx"), _signal),
     "mbarrier.try_wait.parity": _try_wait,
     "fence.proxy.async": _proxy_fence,
-    **dict.fromkeys(("membar", "fence.sc", "fence.acq_rel", "fence.mbarrier_init"), nothing),
+    **dict.fromkeys(("membar", "fence.sc", "fence.acq_rel", "fence.acquire", "fence.mbarrier_init"), nothing),
 }
