@@ -238,6 +238,8 @@ class Buffer:
     """It is the state of an author's channel. Its uses need no ordering, and no other buffer may have its bytes."""
     held_by_engine: bool = False
     """Its author wants it in the memory of the chip's matrix engine. In traced IR it is a shared tile."""
+    wants_swizzle: bool = False
+    """Its author gave it a stock swizzle, and counts on that to spread a column over the banks."""
 
     # The passes decide the rest. A buffer never changes, so a decision replaces it: see `replace_buffers`.
     layout: Layout | None = None

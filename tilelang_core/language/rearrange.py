@@ -21,6 +21,8 @@ def rearranged(body: ir.Block, layouts: Mapping[ir.Buffer, Layout | SharedLayout
     pointed = {part.buffer: stmt for stmt in ir.walk(body) for part in ir.parts(stmt) if isinstance(part, ir.Address)}
     for buffer, layout in layouts.items():
         if buffer.memory != ir.GLOBAL and buffer not in pointed:
+            if isinstance(layout, SharedLayout) and layout.swizzled and buffer.memory == ir.SHARED and not buffer.base:
+                body = ir.replace_buffers(body, {buffer: dataclasses.replace(buffer, wants_swizzle=True)})
             continue
         if isinstance(layout, Layout):
             body = _apply(body, buffer, layout)

@@ -119,3 +119,17 @@ def test_foreign_code_that_uses_cutlass_gets_its_types(monkeypatch):
 def test_a_layout_expands_to_a_stack():
     stack = T.Layout((4, 8), lambda i, j: (j, i)).expand(3)
     assert (stack.get_output_shape(), stack.map_forward_index([2, 1, 5])) == ([3, 8, 4], [2, 5, 1])
+
+
+def test_a_tile_that_threads_index_themselves_gets_the_swizzle_asked_for():
+    @T.prim_func
+    def main(X: T.Tensor((32, 64), "float16"), Y: T.Tensor((32,), "float16")):
+        with T.Kernel(1, threads=32):
+            tile, row = T.alloc_shared((32, 64), "float16"), T.get_thread_binding()
+            T.annotate_layout({tile: layout.make_swizzled_layout(tile)})
+            T.copy(X, tile)
+            Y[row] = tile[row, 9]
+
+    kernel, x = tilelang.compile(main, out_idx=1, target="sim:sm_90a"), torch.randn(32, 64).half()
+    assert torch.equal(kernel(x), x[:, 9])
+    assert "^" in next(line for line in kernel.get_kernel_source().splitlines() if " Y[" in line)

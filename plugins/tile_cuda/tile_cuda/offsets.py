@@ -12,6 +12,8 @@ from collections.abc import Set
 
 from tilelang_core import ir
 
+_VECTOR_BYTES = 16
+
 FROM = """
 template <class T> TL_FUNCTION T* tl_from(T* tile, int index) {
   int bytes = index * sizeof(T);
@@ -24,11 +26,17 @@ def unrolled_counters(body: ir.Block) -> set[ir.Var]:
     return {stmt.var for stmt in ir.walk(body) if isinstance(stmt, ir.For) and stmt.kind == "unrolled"}
 
 
-def of_swizzled(index: ir.Expr, counters: Set[ir.Var]) -> tuple[ir.Expr, ir.Expr] | None:
+def of_swizzled(index: ir.Expr, dtype: ir.DType, counters: Set[ir.Var]) -> tuple[ir.Expr, ir.Expr] | None:
     """The thread's part of an index and the constant part, if it is swizzled and has both."""
     varying, fixed = _split(index, counters)
     is_swizzled = any(isinstance(part, ir.Op) and part.op == "bitxor" for part in ir.parts(varying))
-    return (varying, fixed) if is_swizzled and ir.vars_in(fixed) else None
+    if not is_swizzled or not (used := ir.vars_in(fixed)):
+        return None
+    # NVRTC joins the accesses to neighbours only if it sees how they are aligned.
+    steps = (ir.substitute(fixed, {each: ir.Const(int(each is var), each.dtype) for each in used}) for var in used)
+    start = ir.as_int(ir.substitute(fixed, {each: ir.Const(0, each.dtype) for each in used})) or 0
+    has_neighbours = any(0 < ((ir.as_int(step) or 0) - start) * dtype.bytes < _VECTOR_BYTES for step in steps)
+    return None if has_neighbours else (varying, fixed)
 
 
 def _split(index: ir.Expr, counters: Set[ir.Var]) -> tuple[ir.Expr, ir.Expr]:

@@ -88,7 +88,8 @@ class _CudaPrinter(Printer):
 
     def element(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> str:
         text = super().element(buffer, indices)
-        if buffer.memory == ir.SHARED and indices and (terms := offsets.of_swizzled(indices[0], self.counters)):
+        is_tile = buffer.memory == ir.SHARED and indices
+        if is_tile and (terms := offsets.of_swizzled(indices[0], buffer.dtype, self.counters)):
             self.require(offsets.FROM)
             array = text.removesuffix(f"[{self.expr(indices[0])}]")
             return f"tl_from({array}, {self.expr(terms[0])})[{self.expr(terms[1])}]"

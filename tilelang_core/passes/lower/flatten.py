@@ -117,6 +117,7 @@ class _Flattener:
                 count = value.count and value.count * buffer.dtype.bits // element.dtype.bits
                 return ir.Address(element.buffer, element.indices, value.mode, count)
             case ir.Op("select", (test, chosen, otherwise)):
+                test = self.possible(test, facts)
                 arms = (
                     self.expr(chosen, on_chip.assuming(facts, test)),
                     self.expr(otherwise, on_chip.assuming(facts, test, holds=False)),
@@ -132,6 +133,13 @@ class _Flattener:
     def unproven(self, condition: ir.Expr, facts: Facts) -> ir.Expr:
         """`condition` without the terms that are known to hold."""
         return ir.all_of([term for term in dataflow.conjuncts(condition) if not self.ctx.prover.proves(term, facts)])
+
+    def possible(self, condition: ir.Expr, facts: Facts) -> ir.Expr:
+        """`condition` without the alternatives that are known to fail, such as the far edge of a band."""
+        if not isinstance(condition, ir.Op) or condition.op != "or" or ir.loads_in(condition):
+            return condition
+        terms = (self.possible(term, facts) for term in condition.args)
+        return ir.apply("or", *(ir.FALSE if self.ctx.prover.proves(ir.negate(t), facts) else t for t in terms))
 
     def block(self, block: ir.Block, facts: Facts) -> ir.Block:
         result: list[ir.Stmt] = []

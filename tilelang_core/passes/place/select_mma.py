@@ -38,7 +38,8 @@ def _arrange_tiles(ctx: Context, body: ir.Block) -> ir.Block:
     operands = [region.buffer for gemm in gemms for region in (gemm.a, gemm.b)]
     row_major = dataflow.plain_buffers(body)
     arranged: dict[ir.Buffer, ir.Buffer] = {}
-    for buffer in (*operands, *_accessed_across_rows(body, multiplies=bool(gemms))):
+    asked = [buffer for buffer in ir.buffers_in(body) if buffer.wants_swizzle]
+    for buffer in (*operands, *asked, *_accessed_across_rows(body, multiplies=bool(gemms))):
         if buffer.memory == ir.SHARED and buffer.storage not in row_major:
             tile = arrangement.arrange(ctx, buffer)
             if tile is not buffer:
