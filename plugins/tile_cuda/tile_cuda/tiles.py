@@ -44,6 +44,19 @@ def swizzled(tile: ir.Buffer) -> Layout | None:
     return Layout.memory(shape, [(width, last, 1), *rows, (shape[-1] // width, last, width)], swizzle)
 
 
+def is_plain_or_in_panels(tile: ir.Buffer) -> bool:
+    """Whether it is row-major, arranged as above, or so in narrower panels or matrix by matrix, as authors may ask."""
+    layout = tile.layout
+    if layout is None or layout == swizzled(tile):
+        return True
+    if layout.swizzle is None or len(tile.dims) < 2 or tile.dims[-2] % SWIZZLED_ROWS:
+        return False
+    bits, base, shift = layout.swizzle
+    last, width = len(tile.dims) - 1, 1 << bits + base
+    is_known = tile.dtype.bytes << base == _PIECE_BYTES and 0 < bits <= shift == _log2(SWIZZLED_ROWS)
+    return is_known and layout.spec(ADDRESS)[:2] == [(width, last, 1), (tile.dims[-2], last - 1, 1)]
+
+
 def panel_bytes(ctx: Context, tile: ir.Buffer) -> int:
     """The length of a swizzled row; 0 for a plain tile."""
     layout = tile.storage.layout

@@ -213,7 +213,7 @@ def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
         return f"{tensor.name} may be empty"
     if not _has_short_coordinates(ctx, ir.Region.whole(tensor) if by_hand else region):
         return "its coordinates have 32 bits, and this tile's may need more"
-    if tile.buffer.storage.layout not in (None, tiles.swizzled(tile.buffer.storage)):
+    if not tiles.is_plain_or_in_panels(tile.buffer.storage):
         return "the tile is swizzled in another way, for the threads that cross its rows"
     if _box(ctx, tile) is None:
         return "the tile cannot be cut into boxes of at most 256 a side, with rows of whole 16 bytes"

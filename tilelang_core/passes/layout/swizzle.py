@@ -55,7 +55,8 @@ def arrange_tiles(ctx: Context, body: ir.Block) -> ir.Block:
 def arrange_crossed_tiles(ctx: Context, body: ir.Block) -> ir.Block:
     """On any chip, a tile that only threads use is rearranged if their accesses collide, as those of a transpose do."""
     memory = ctx.chip.memory(ir.SHARED)
-    if not (memory and memory.banks) or ctx.launch.by_hand:
+    # An author's asynchronous copies need their vectors whole.
+    if not (memory and memory.banks) or ctx.launch.by_hand or dataflow.contains(body, ir.Defer):
         return body
     arranged: dict[ir.Buffer, ir.Buffer] = {}
     for tile, found in _accesses(ctx, body, _threads_own_tiles(ctx, body)).items():
