@@ -46,7 +46,8 @@ def configs_for(instruction):
 
 def movers(instruction):
     """The copy instructions with which threads fetch its result, if it leaves that in a memory of its own."""
-    return [each for each in CHIP.copy_instructions if each.registers and each.source in instruction.c.memories]
+    memories = () if instruction.c.layout else instruction.c.memories
+    return [each for each in CHIP.copy_instructions if each.registers and each.source in memories]
 
 
 def threads_for(instruction):
