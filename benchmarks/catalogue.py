@@ -13,6 +13,7 @@ from benchmarks import contest, kernels, models, plain, ranking, rows, training
 GROUPS = {
     "table": plain.WORKS,
     "others": plain.OTHERS,
+    "shapes": plain.SHAPES,
     "examples": kernels.WORKS,
     "models": models.WORKS,
     "training": training.WORKS,

@@ -132,17 +132,10 @@ WORKS = [
     add_layer_norm(32768, 4096),
     softmax(32768, 4096),
 ]
-UNEVEN_TILES = tiles(
-    GEMM_KEYWORDS, (128, 192, 64, 4, 256), (192, 192, 64, 4, 384), (128, 256, 64, 4, 256), (128, 128, 64, 4, 256)
-)
 OTHERS = [
     gemm_float32(4096, 4096, 4096),
     dataclasses.replace(
         gemm(4096, 4096, 4096, False), family="gemm_small_tile", tiles=tiles(GEMM_KEYWORDS, (128, 128, 32, 3, 128))
-    ),
-    *(
-        dataclasses.replace(gemm(size, size, size, False), family="gemm_uneven", tiles=UNEVEN_TILES)
-        for size in (1536, 3000, 3072, 5000)
     ),
     *(
         dataclasses.replace(attention(16384 // seq, 16, seq, 128, True), family="attention_length")
@@ -150,3 +143,25 @@ OTHERS = [
     ),
 ]
 """Cases that show where speed holds and where it falls."""
+
+MODEL_TILES = tiles(
+    GEMM_KEYWORDS,
+    (128, 256, 64, 4, 256),
+    (128, 128, 64, 4, 256),
+    (192, 192, 64, 4, 384),
+    (64, 128, 64, 4, 128),
+    (64, 64, 128, 4, 128),
+)
+_LAYERS = ((4096, 4096), (4096, 14336), (2112, 7168), (5120, 1536))
+SHAPES = [
+    *(
+        dataclasses.replace(gemm(m, n, k, False), family="gemm_model", tiles=MODEL_TILES)
+        for m in (8, 96, 320, 777, 1280, 2500)
+        for n, k in _LAYERS
+    ),
+    *(
+        dataclasses.replace(gemm(*shape, False), family="gemm_uneven", tiles=MODEL_TILES)
+        for shape in ((256, 256, 16384), (1536, 1536, 1536), (3000, 3000, 3000), (5000, 5000, 5000))
+    ),
+]
+"""Sizes that no usual tile divides well among the cores."""

@@ -75,7 +75,8 @@ class Trial:
     def compile(self, source: Any, pass_configs: Mapping[str, Any] | None = None) -> Kernel:
         """Ends the case as declined if the chip rightly refuses the program."""
         subject, program = self.subject, as_program(source)
-        configs = {**subject.settings.pass_configs, **(pass_configs or {})}
+        # Most cases are about the tiles that they name. `shapes.py` lets the compiler choose.
+        configs = {"tl.keep_tiles": True, **subject.settings.pass_configs, **(pass_configs or {})}
         with self._declining(program), patience():
             compiled = tilelang.compile(program, target=subject.target, pass_configs=configs)
         return Kernel(compiled, subject)

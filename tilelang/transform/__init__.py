@@ -32,6 +32,7 @@ class PassConfigKey(str, enum.Enum, metaclass=_OpenToPlugins):
     # These change numbers.
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
     TL_DISABLE_FAST_MATH = "tl.disable_fast_math"
+    TL_KEEP_TILES = "tl.keep_tiles"
     TL_EXACT_FLOAT32 = "tl.exact_float32"
     TL_FAST_FLOAT8_ACCUMULATION = "tl.fast_float8_accumulation"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
@@ -44,6 +45,7 @@ class PassConfigKey(str, enum.Enum, metaclass=_OpenToPlugins):
     # These change only speed and resources.
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
+    TL_DISABLE_DEPENDENT_LAUNCH = "tl.disable_dependent_launch"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
     TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
     TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"

@@ -64,11 +64,15 @@ def can_overlap_gemms(ctx: Context, loop: ir.For) -> bool:
 
 def room_for_instruction(ctx: Context, unit_threads: int) -> int:
     """What is left for the result of one matrix instruction, which `unit_threads` threads run together."""
-    units = math.ceil(ctx.launch.threads / unit_threads)
-    if ctx.chip.producer is not None and not ctx.launch.by_hand:
-        units += 1
-    share = ctx.lanes.core_registers // (units * unit_threads * ctx.launch.min_blocks_per_core)
-    return share // _ALLOCATION_UNIT * _ALLOCATION_UNIT - ctx.lanes.instruction_margin
+    has_producer = ctx.chip.producer is not None and not ctx.launch.by_hand
+    return instruction_room(ctx.lanes, ctx.launch.threads, unit_threads, has_producer, ctx.launch.min_blocks_per_core)
+
+
+def instruction_room(lanes: Lanes, threads: int, unit_threads: int, has_producer: bool, blocks: int = 1) -> int:
+    """The same for any block, of which `blocks` share a core."""
+    units = math.ceil(threads / unit_threads) + has_producer
+    share = lanes.core_registers // (units * unit_threads * blocks)
+    return share // _ALLOCATION_UNIT * _ALLOCATION_UNIT - lanes.instruction_margin
 
 
 def room_for_prefetches(ctx: Context, loop: ir.For) -> int:

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, NamedTuple
 
 from tilelang_core.errors import Span
-from tilelang_core.ir.expr import Buffer, Expr, Var
+from tilelang_core.ir.expr import TRUE, Buffer, Expr, Var
 from tilelang_core.ir.stmt import Block, ThreadMap
 
 
@@ -18,6 +18,8 @@ class BlockOrder:
 
     panel: int
     along: Literal["row", "column"] = "row"
+    pairs: bool = False
+    """Neighbours across a panel run as a cluster where they can, and load once what they have in common."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +80,10 @@ class Launch:
     """So many consecutive blocks along x run at once, and can reach one another's on-chip memory."""
 
     # The passes decide the rest.
+    runs: Expr = TRUE
+    """A condition on the call's sizes. Unless it holds, nothing is launched."""
+    one_round: bool = False
+    """Its tiles were chosen for all blocks to run at once, so nothing is gained by making them persistent."""
     roles: tuple[Role, ...] = ()
     """Empty unless threads were added. The first is the program's own `threads`."""
     contended: frozenset[Buffer] = frozenset()

@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 
 from tilelang_core import ir
 from tilelang_core.analysis import indices
-from tilelang_core.errors import CompilerBug, ResourceError, Span, TileLangError
+from tilelang_core.errors import CompilerBug, ResourceError, Span, TileLangError, UnsupportedError
 from tilelang_core.ir.stages import STAGES, Stage
 from tilelang_core.passes import fit
 from tilelang_core.passes.check import guards, limits
-from tilelang_core.passes.context import Context, Pass
+from tilelang_core.passes.context import Context, Fit, Pass
 from tilelang_core.passes.lower import assemble
+from tilelang_core.passes.place.canonicalise import normalise
 from tilelang_core.passes.result import Lowered
+from tilelang_core.passes.shape import choose
 from tilelang_core.passes.strategies import strategy_of
 from tilelang_core.passes.synchronise import allocate
 from tilelang_core.plugin.chip import Chip
@@ -48,28 +50,55 @@ def _blaming_the_compiler(span: Span | None) -> Iterator[None]:
 def _lower(program: ir.Program, chip: Chip, options: Options, general: bool, observe: Observer | None) -> Lowered:
     ir.verify(program)
     program = author_sync.bind(program, chip, options)
-    program, remarks = limits.check(program, chip, options), list[Remark]()
+    program = limits.check(program, chip, options)
     prover, assumed, compact = guards.assume(program, chip, general)
-    kernels, workspaces = [], list(program.workspaces)
     # The launcher allocates workspaces, so they need no guard.
-    aligned = dict(assumed.aligned) | {workspace: chip.lanes.vector_bytes for workspace in workspaces if chip.lanes}
-    for number, given in enumerate(program.launches):
+    aligned = dict(assumed.aligned) | {each: chip.lanes.vector_bytes for each in program.workspaces if chip.lanes}
+    lowered: list[Context] = []
+    for given in program.launches:
         given = indices.widen_indices(given, compact, prover.ranges)
-        launch = widen_block.widened(given, chip)
-        if launch is not given:
-            text = f"the block has {launch.threads} threads, since the registers of {given.threads} would overflow"
-            remarks.append(Remark.of("fit.more_threads", text, launch.span, count=launch.threads))
-        prover.learn_index(launch.thread, ir.as_expr(launch.threads))
-        for block, extent in zip(launch.blocks, launch.grid, strict=True):
-            prover.learn_index(block, extent)
+        start = Context(chip, options, given, given, prover, aligned, compact)
+        lowered += _recut(start, observe) or [_through_stages(start, given, observe)]
 
-        ctx = _fitted(Context(chip, options, launch, launch, prover, aligned, compact), observe)
-        ctx = _run(ctx, "lower", observe)
-        kernel = assemble.kernel_of(ctx, program, number)
-        kernels.append(kernel)
-        remarks += ctx.remarks
-        workspaces += [each for each in kernel.arguments if isinstance(each, ir.Buffer) and each.workspace]
-    return Lowered(tuple(kernels), tuple(workspaces), assumed, tuple(remarks))
+    program = dataclasses.replace(program, launches=tuple(ctx.written for ctx in lowered))
+    kernels = tuple(assemble.kernel_of(ctx, program, number) for number, ctx in enumerate(lowered))
+    added = [each for kernel in kernels for each in kernel.arguments if isinstance(each, ir.Buffer) and each.workspace]
+    remarks = tuple(remark for ctx in lowered for remark in ctx.remarks)
+    return Lowered(kernels, tuple(dict.fromkeys([*program.workspaces, *added])), assumed, remarks)
+
+
+def _recut(start: Context, observe: Observer | None) -> list[Context]:
+    """The lowered launches that do this one's work with other tiles, or none if the author's are best."""
+    if not choose.may_recut(start):
+        return []
+    ctx = _apply(normalise.normalise, _with_indices(start.attempt(Fit())), None)
+    try:
+        lowered = [_through_stages(start, launch, observe) for launch in choose.recut_launch(ctx)]
+    except (ResourceError, UnsupportedError):
+        return []  # Only the author's own tiles can be their mistake.
+    if lowered:
+        lowered[0].remarks[:0] = ctx.remarks
+    return lowered
+
+
+def _through_stages(start: Context, given: ir.Launch, observe: Observer | None) -> Context:
+    launch = widen_block.widened(given, start.chip)
+    added = [each for each in ir.buffers_in(launch.body) if each.workspace]
+    aligned = {**start.aligned, **dict.fromkeys(added, start.lanes.vector_bytes)} if added else start.aligned
+    start = dataclasses.replace(start, launch=launch, written=launch, aligned=aligned, compact=start.compact | {*added})
+    ctx = _run(_fitted(_with_indices(start), observe), "lower", observe)
+    if launch is not given:
+        text = f"the block has {launch.threads} threads, since the registers of {given.threads} would overflow"
+        ctx.remarks.insert(0, Remark.of("fit.more_threads", text, launch.span, count=launch.threads))
+    return ctx
+
+
+def _with_indices(ctx: Context) -> Context:
+    """Tells the prover the ranges of the launch's indices."""
+    ctx.prover.learn_index(ctx.launch.thread, ir.as_expr(ctx.launch.threads))
+    for block, extent in zip(ctx.launch.blocks, ctx.launch.grid, strict=True):
+        ctx.prover.learn_index(block, extent)
+    return ctx
 
 
 def _run(ctx: Context, stage: Stage, observe: Observer | None) -> Context:

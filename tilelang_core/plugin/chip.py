@@ -268,6 +268,8 @@ class MatrixInstruction(Model):
     """It can be told to ignore the old `c`."""
     pairs: bool = False
     """It can do an `ir.Gemm` that is `paired`, unless it `refuses`. The chip's loads must then follow `Signal.rank`."""
+    transposes: bool = False
+    """It reads both operands from memory at full speed, whichever of their dimensions runs along the rows."""
     truncates: bool = False
     """It multiplies float32 with fewer bits, so it is used only where the author has asked for that."""
     splits: bool = False
@@ -368,6 +370,48 @@ class Clock(Model):
     """The names of the plugin's own operations in which a warp waits for others."""
 
 
+class Rates(Model):
+    """How fast a chip with lanes works, for the cost model. Rates are for one clock, and times in clocks."""
+
+    cores: PositiveInt = 108
+    """How many run blocks."""
+    hertz: float = 1.4e9
+    """Its clock under load."""
+    products: float = 1024
+    """A core's multiply-adds of 16 bits, on its best matrix instruction."""
+    arithmetic: float = 64
+    """A core's other operations."""
+    shared_bytes: float = 128
+    """What a core's shared memory can take or give."""
+    core_bytes: float = 48
+    """What one core can load from global memory."""
+    padding_bytes: float = 48
+    """The zeros that a core's loads can fill in, where a tile hangs over its tensor."""
+    store_bytes: float = 24
+    """What one core can store there, while the others do the same."""
+    cache_bytes: float = 3500
+    """What the last cache can give to all cores."""
+    memory_bytes: float = 1200
+    """What global memory can give or take."""
+    latency: float = 1000
+    """From asking for a tile until it is there."""
+    step: float = 0
+    """What a loop's loads take in each step, however small they are."""
+    meeting: float = 1000
+    """What it costs blocks to meet: at a cluster's barriers, or by a launch that depends on theirs."""
+    launch: float = 4000
+    """What an empty kernel takes."""
+    cluster_shares: tuple[float, ...] = (1,)
+    """The share of the cores that clusters of 1, 2, 3 and so on blocks can fill."""
+    are_measured: bool = False
+    """They have been fitted to the hardware. Only then does the compiler change an author's tiles by them."""
+
+    def cores_for(self, cluster: int) -> int:
+        """How many cores a grid of such clusters can use."""
+        share = self.cluster_shares[min(cluster, len(self.cluster_shares)) - 1]
+        return max(int(self.cores * share / cluster + 0.01), 1) * cluster
+
+
 Pass = tuple[Literal["place", "layout", "schedule", "synchronise", "lower"], Callable[..., Any]]
 """The shared stage that a plugin's own pass follows, and that pass: `(Context, Block) -> Block | Launch`."""
 
@@ -422,6 +466,10 @@ class Chip(Model):
     multicast_pays: Callable[[list[ir.Copy]], bool] | None = None
     """Given the producer's loads that two neighbouring blocks have in common: whether to run the two as a cluster,
     which loads those once. The chip's instruction must then follow `Copy.multicast`."""
+    starts_early: bool = False
+    """Every launch is `dependent`, which shortens the gap after the one before. It needs `explicit.AWAIT_LAUNCH`."""
+    rates: Rates = Rates()
+    """How fast it is. Rough figures still rank a kernel's configurations."""
     dtypes: frozenset[str] = frozenset(ir.DTYPES) - {ir.FLOAT8_E4M3FNUZ, ir.FLOAT8_E5M2FNUZ}
     """The types that it has. A kernel that uses another is refused, with its line."""
     operations: frozenset[str] = frozenset()

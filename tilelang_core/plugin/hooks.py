@@ -71,6 +71,15 @@ def tilelang_device(target: Target) -> Device | None:
 
 
 @_hookspec
+def tilelang_cores(target: Target) -> int | None:
+    """Answer if the current device runs the target, and has another number of cores than `Chip.rates` says.
+
+    The number becomes `Options.cores`. It is asked at every compilation of a gemm, and must not open a device.
+    """
+    raise NotImplementedError
+
+
+@_hookspec
 def tilelang_fallback(target: Target) -> Fallback | None:
     """Answer if the current device runs the target, and no hardware has yet proven its instructions.
 

@@ -30,6 +30,10 @@ class Options(Model):
     """On-chip buffers that are not needed at the same time may share bytes."""
     check_races: bool = True
     """A race that the compiler can prove is refused."""
+    keep_tiles: bool = False
+    """Each block keeps the tile that its author gave it, and all of its sum."""
+    cores: int | None = None
+    """Those of the device, where the plugin has said that its chip's table does not describe it."""
     flags: tuple[str, ...] = ()
     """For the vendor's compiler."""
     plugin: dict[str, bool | int | str] = Field(default_factory=dict)

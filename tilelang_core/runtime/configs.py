@@ -19,6 +19,7 @@ _SWITCHES = {
     "tl.enable_fast_math": ("fast_math", True),
     "tl.exact_float32": ("exact_float32", True),
     "tl.fast_float8_accumulation": ("fast_float8_accumulation", True),
+    "tl.keep_tiles": ("keep_tiles", True),
     "tl.disable_thread_storage_sync": ("barriers", False),
     "tirx.disable_vectorize": ("vectorize", False),
     "tir.disable_vectorize": ("vectorize", False),

@@ -260,14 +260,15 @@ def request_of(
         [program.compile_flags, compile_flags],
         () if resolved == REFERENCE else plugin_of(resolved).backend.pass_configs,
     )
-    if torch_truncates_float32() and _multiplies_float32(program):
+    if torch_truncates_float32() and any(gemm.a.buffer.dtype == ir.FLOAT32 for gemm in _gemms(program)):
         options = options.model_copy(update={"truncate_float32": True})
+    if resolved != REFERENCE and _gemms(program):
+        options = options.model_copy(update={"cores": plugin_of(resolved).ask("tilelang_cores", target=resolved)})
     return Request(program, resolved, options)
 
 
-def _multiplies_float32(program: ir.Program) -> bool:
-    statements = (stmt for launch in program.launches for stmt in ir.walk(launch.body))
-    return any(isinstance(stmt, ir.Gemm) and stmt.a.buffer.dtype == ir.FLOAT32 for stmt in statements)
+def _gemms(program: ir.Program) -> list[ir.Gemm]:
+    return [stmt for launch in program.launches for stmt in ir.walk(launch.body) if isinstance(stmt, ir.Gemm)]
 
 
 def as_program(func: Any) -> ir.Program:

@@ -20,6 +20,7 @@ from tile_cuda import (
     ping_pong,
     producer,
     ptx,
+    rates,
     scaled_mma,
     shifts,
     tiles,
@@ -89,7 +90,9 @@ def describe(arch: str, options: Options) -> Chip:
     like = options.plugin.get("tl.lower_as", arch)
     if like not in architectures.NAMES:
         raise ArgumentError(f"tl.lower_as is {like!r}", fix=f"use one of {', '.join(architectures.NAMES)}")
-    return _describe(str(like), has_block_scales=like == arch)
+    chip = _describe(str(like), has_block_scales=like == arch)
+    starts_early = arch == "sm_90a" and not options.plugin.get("tl.disable_dependent_launch")
+    return chip.model_copy(update={"rates": rates.of(str(like), options), "starts_early": starts_early})
 
 
 @functools.cache

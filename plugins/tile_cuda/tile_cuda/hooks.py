@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tile_cuda import architectures, first_contact
+from tile_cuda import architectures, first_contact, rates
 from tilelang_core import ir
 from tilelang_core.plugin import (
     Backend,
@@ -35,7 +35,13 @@ def tilelang_backend() -> Backend:
         architecture_aliases=architectures.ALIASES,
         default_architecture="sm_90a",
         device_type="cuda",
-        pass_configs=("tl.disable_wgmma", "tl.disable_tma_lower", "tl.ptxas_register_usage_level", "tl.lower_as"),
+        pass_configs=(
+            "tl.disable_wgmma",
+            "tl.disable_tma_lower",
+            "tl.ptxas_register_usage_level",
+            "tl.lower_as",
+            "tl.disable_dependent_launch",
+        ),
         command_options=(
             CommandOption(name="disable-wgmma", pass_config="tl.disable_wgmma", help="Multiply with mma.sync."),
             CommandOption(name="disable-tma", pass_config="tl.disable_tma_lower", help="Copy without TMA."),
@@ -60,6 +66,11 @@ def tilelang_detect() -> str | None:
 @hookimpl
 def tilelang_fallback(target: Target) -> Fallback | None:
     return first_contact.fallback(target.arch)
+
+
+@hookimpl
+def tilelang_cores(target: Target) -> int | None:
+    return None if target.simulated else rates.unusual_cores(target.arch)
 
 
 @hookimpl

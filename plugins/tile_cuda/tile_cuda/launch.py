@@ -17,6 +17,8 @@ from tilelang_core.errors import TargetError
 from tilelang_core.plugin import Argument, ArgumentBlock, Binary, EntryPoint, Function
 
 _LARGEST_PORTABLE_CLUSTER = 8
+_FIRST_TO_CAPTURE_DEPENDENCE = 12030
+"""Earlier drivers cannot put a dependent launch into a graph."""
 _CONFIGURATION = [Argument(kind="scalar", dtype=dtype) for dtype in (*["uint32"] * 7, "handle", "handle", "uint32")]
 """The fields of a `CUlaunchConfig`: grid, block, shared bytes, stream, attributes and their number."""
 
@@ -106,7 +108,7 @@ def _attribute_of(entry_point: EntryPoint) -> tuple[int, int]:
     """The address of the launch's attributes, and their number. A cluster's size is in the machine code."""
     if entry_point.cooperative:  # Its blocks must all fit at once, so it does not start early.
         return _switched_on("COOPERATIVE", "cooperative").getPtr(), 1
-    if entry_point.dependent:
+    if entry_point.dependent and call(driver.cuDriverGetVersion) >= _FIRST_TO_CAPTURE_DEPENDENCE:
         return _switched_on("PROGRAMMATIC_STREAM_SERIALIZATION", "programmaticStreamSerializationAllowed").getPtr(), 1
     return 0, 0
 

@@ -156,8 +156,9 @@ class _CudaPrinter(Printer):
     def signature(self) -> str:
         kernel = self.kernel
         in_common = self.tensors_in_common()
-        if kernel.dependent:
-            # ptxas moves the loads from a `restrict` tensor above the wait for the launch that writes it.
+        opens_with_wait = any(isinstance(s, ir.Call) and s.operation == explicit.AWAIT_LAUNCH for s in kernel.body[:1])
+        if kernel.dependent and not opens_with_wait:
+            # ptxas may move loads above the wait, and `dependence.py` can check only one that comes first.
             in_common = {argument for argument in kernel.arguments if isinstance(argument, ir.Buffer)}
         parameters = []
         for argument in kernel.arguments:

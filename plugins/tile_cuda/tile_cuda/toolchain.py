@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from tile_cuda import clamps, headers, losses
+from tile_cuda import clamps, dependence, headers, losses
 from tile_cuda.architectures import capability, is_ptx
 from tilelang_core.errors import ArgumentError, CompilerBug, TargetError
 from tilelang_core.plugin import Binary, Options
@@ -48,6 +48,9 @@ def build(source: str, arch: str, options: Options) -> Binary:
     arguments = _arguments(source, arch, flags, options)
     if is_ptx(arch):
         arguments.append(f"--define-macro={clamps.FENCE_MACRO}")  # The driver's ptxas may be one that needs it.
+    may_start_early = dependence.WAIT in source and "__restrict__" in source
+    if may_start_early and is_ptx(arch):  # Its machine code cannot be checked.
+        source = source.replace("__restrict__", "")
     code, log = _compile(source, arguments, "PTX" if is_ptx(arch) else "CUBIN")
     warnings = [f"the flag {flag} means nothing to NVRTC, and is ignored" for flag in ignored]
     major, minor = capability(arch)
@@ -57,6 +60,8 @@ def build(source: str, arch: str, options: Options) -> Binary:
         if clamps.has_fused_comparison(code):
             code, log = _compile(source, [*arguments, "--ptxas-options=-O0"])
             warnings.append(_UNOPTIMISED)
+    if may_start_early and not is_ptx(arch) and dependence.may_load_early(code):
+        return build(source.replace("__restrict__", ""), arch, options)
     warnings += [losses.explained(line) for line in log.splitlines() if "Performance Loss" in line]
     return Binary(
         code=code,

@@ -211,6 +211,7 @@ def _instruction(a: str, b: str, c: str) -> MatrixInstruction:
         b=MatrixOperand(dtype=b, memories=(ir.SHARED,)),
         c=MatrixOperand(dtype=c, memories=(ir.FRAGMENT,), layout=_across_warps(result)),
         overwrites=True,
+        transposes=ir.as_dtype(a).bits == 16,
         truncates=a == ir.FLOAT32,
         longest_sum=mma.LONGEST_FLOAT8_SUM if a in mma.FLOAT8S else None,
         refuses=_refusal,

@@ -14,7 +14,7 @@ def why_none(ctx: Context, body: ir.Block, warps: int = 1) -> str | None:
     """Why the block cannot get so many more warps, if it cannot."""
     launch = ctx.launch
     statements = list(ir.walk(body))
-    if launch.by_hand or launch.cluster > 1:
+    if launch.by_hand or (launch.cluster > 1 and not _loads_before_meeting(body)):
         return "its author counts on the block's threads"
     if not ctx.options.specialize:
         return "the options forbid producer warps"
@@ -53,3 +53,13 @@ def cannot_follow(around: Iterable[ir.Stmt]) -> bool:
 def replayed(body: ir.Block, code: Iterable[ir.Stmt]) -> dict[ir.Buffer, ir.Buffer]:
     """Replacements for the variables that steer their `code`, which they then compute for themselves."""
     return {variable: dataclasses.replace(variable, replayed=True) for variable in dataflow.locals_behind(body, code)}
+
+
+def _loads_before_meeting(body: ir.Block) -> bool:
+    """Whether a producer can do all its work first, and then go through the cluster's barriers with the others."""
+    meetings = [at for at, stmt in enumerate(body) if dataflow.contains([stmt], ir.ClusterBarrier)]
+    if not all(isinstance(body[at], ir.ClusterBarrier) for at in meetings):
+        return False
+    later = ir.walk(body[meetings[0] :] if meetings else ())
+    fills_tile = (isinstance(stmt, ir.Copy) and stmt.dst.buffer.memory != ir.GLOBAL for stmt in later)
+    return not any(fills_tile) and not dataflow.contains(body[meetings[0] :] if meetings else (), ir.Gemm)

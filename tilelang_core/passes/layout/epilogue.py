@@ -28,6 +28,8 @@ def stage_output(ctx: Context, body: ir.Block) -> ir.Block:
     def stage(stmt: ir.Stmt) -> ir.Block | None:
         if not isinstance(stmt, ir.Parallel):
             return None
+        if any(buffer.workspace for buffer in ir.writes([stmt])):
+            return None  # Other blocks are waiting for it, and staging would delay them.
         return _stage(ctx, stmt) or _stage_unmasked(ctx, stmt) or scatters.stage(ctx, stmt, written)
 
     return ir.rewrite(body, stmt=stage) if ctx.fit.stage_output else body

@@ -21,7 +21,8 @@ def kernel_of(ctx: Context, program: ir.Program, number: int) -> ir.Kernel:
     # Simplifying would undo this, so it comes after even the plugin's passes.
     body = _with_thread_bound(ctx, overflow.define_overflow(ctx, launch.body))
     cooperative = any(_is_grid_barrier(stmt) for stmt in ir.walk(body))
-    dependent = launch.dependent and explicit.AWAIT_LAUNCH.name in ctx.chip.operations and not cooperative
+    wanted = launch.dependent or ctx.chip.starts_early
+    dependent = wanted and explicit.AWAIT_LAUNCH.name in ctx.chip.operations and not cooperative
     if dependent and not _author_awaits_launch(ctx, program):
         body = (ir.Call(explicit.AWAIT_LAUNCH, span=launch.span), *body)
     used = _used(launch, body)
@@ -37,7 +38,7 @@ def kernel_of(ctx: Context, program: ir.Program, number: int) -> ir.Kernel:
     return ir.Kernel(
         name=_name(launch, number if len(program.launches) > 1 else None),
         arguments=(*values, *descriptors),
-        grid=launch.grid,
+        grid=(ir.select(launch.runs, launch.grid[0], 0), *launch.grid[1:]),
         blocks=launch.blocks,
         grid_size=ctx.grid_size,
         thread_shape=(launch.threads + launch.added_threads, 1, 1) if launch.roles else launch.thread_shape,

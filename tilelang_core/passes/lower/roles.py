@@ -66,13 +66,14 @@ def _with_producer(ctx: Context, body: ir.Block, producer: Producer, added_roles
             program = ir.when(ir.equal(ctx.launch.blocks[0] % ctx.launch.cluster, 0), program)
         loads += _loading(ctx, program, Threads(first, size), is_alone=size == added)
         first += size
+    loads += tuple(dataclasses.replace(stmt) for stmt in body if isinstance(stmt, ir.ClusterBarrier))
     split = ir.If(
         ctx.warp < threads // ctx.lanes.width,
         (ir.Team(0, threads, (*main_opening, *work), main),),
         (ir.Team(threads, added, (*producer_opening, *loads), producer.role),),
     )
     whole: ir.Block = (split,)
-    if ctx.launch.cluster > 1:
+    if any(isinstance(stmt, ir.Signal) and stmt.channel.remote for stmt in ir.walk(body)):
         # A block may signal another only once that has opened its channels, and only until it has ended.
         whole = (ir.ClusterBarrier(), split, ir.ClusterBarrier())
     whole = tuple(dataclasses.replace(stmt, span=ctx.launch.span) for stmt in whole)
@@ -121,7 +122,7 @@ def _open_channels(ctx: Context, body: ir.Block, thread: ir.Var) -> ir.Block:
         return ()
     span = ctx.launch.span
     # Another block of an author's cluster may signal them.
-    barrier = ir.ClusterBarrier(span=span) if ctx.written.cluster > 1 else ir.Barrier(span=span)
+    barrier = ir.ClusterBarrier(span=span) if ctx.written.cluster > 1 and ctx.launch.by_hand else ir.Barrier(span=span)
     return ir.If(ir.equal(thread, 0), (ir.Open(channels),), span=span), barrier
 
 

@@ -25,7 +25,7 @@ def pair_blocks(ctx: Context, body: ir.Block, order: ir.BlockOrder) -> tuple[int
     if ctx.chip.multicast_pays is None:
         return 1, body
     common = _common_loads(ctx, body, order)
-    if not common or not ctx.chip.multicast_pays(common):
+    if not common or not (order.pairs or ctx.chip.multicast_pays(common)):
         return 1, body
     names = tuple(tile.name for tile in dict.fromkeys(load.dst.buffer.storage for load in common))
     text = f"blocks run in pairs, which share the loads of {', '.join(names)}"

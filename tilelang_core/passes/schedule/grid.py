@@ -35,6 +35,8 @@ def map_blocks(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
         return body  # the author's own code may read the hardware's indices
     if ctx.launch.cluster > 1:
         return body  # the author has chosen which blocks run together
+    if ctx.launch.one_round:
+        return _at_once(ctx, body)
     uneven = _uneven_work(ctx, body)
     # A block may wait for those before it, and they must then have started.
     may_reorder = not dataflow.may_wait(body)
@@ -123,6 +125,16 @@ def _flat(ctx: Context) -> ir.Launch:
     count = ir.cast(ir.product(extents), ir.INT32)
     blocks = (ctx.index("block", count), ir.Var("block_y"), ir.Var("block_z"))
     return dataclasses.replace(ctx.launch, blocks=blocks, grid=(count, ir.ONE, ir.ONE))
+
+
+def _at_once(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
+    """When all blocks start together, their order matters only for which of them make a pair."""
+    order = ctx.launch.order
+    if order is None or not order.pairs:
+        return body
+    cluster, body = clusters.pair_blocks(ctx, body, order)
+    flat = _flat(ctx)
+    return dataclasses.replace(flat, body=(*block_order.locate(ctx, flat.blocks[0], order), *body), cluster=cluster)
 
 
 def _by_chiplet(ctx: Context, body: ir.Block, order: Order | None) -> ir.Launch:

@@ -99,12 +99,30 @@ def _lives(
     may_reuse = ctx.options.reuse_memory and ctx.options.barriers and ctx.written.cluster == 1
     sent = (stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Call) and stmt.operation == explicit.STORE_IN_BLOCK)
     unordered |= ir.writes(sent)
+    sides = _on_one_side(ctx, body) if may_reuse and ctx.launch.one_round else {}
     for buffer in lives:
         size = ir.as_int(buffer_sizes.total_bytes(ctx, buffer))
         is_worth_reusing = may_reuse and size is not None and size > _WORTH_REUSING
         if not is_worth_reusing or buffer in pinned or buffer in unordered or buffer.per_warp or buffer.holds_signals:
-            lives[buffer] = _FOREVER
+            lives[buffer] = sides.get(buffer, _FOREVER) if is_worth_reusing and buffer not in pinned else _FOREVER
     return lives
+
+
+def _on_one_side(ctx: Context, body: ir.Block) -> dict[ir.Buffer, Interval]:
+    """Once all threads have passed a barrier that no loop repeats, what was loaded for them has landed and been read.
+
+    So the tiles that only a producer fills before it can share bytes with those that threads use after it.
+    """
+    split = next((at for at, stmt in enumerate(body) if isinstance(stmt, ir.Barrier) and stmt.id is None), None)
+    if split is None:
+        return {}
+    before, after = body[:split], body[split:]
+    if any(engines.completion_of(ctx, stmt) == "signalled" for stmt in ir.walk(after)):
+        return {}
+    moment = len(list(ir.walk(before)))
+    loaded = ir.writes(stmt for stmt in ir.walk(before) if engines.completion_of(ctx, stmt) == "signalled")
+    early = dict.fromkeys(loaded - ir.touches(after), Interval(0, moment))
+    return early | dict.fromkeys(ir.touches(after) - ir.touches(before), Interval(moment + 1, math.inf))
 
 
 def _used_out_of_order(ctx: Context, body: ir.Block) -> set[ir.Buffer]:

@@ -1,0 +1,97 @@
+"""Chooses how to cut a sum of products among the chip's cores, by the cost model.
+
+The author's tiles stay, unless others are clearly faster. A loop that only loads and multiplies may get any tiles, and
+any other sum may be split. With dynamic sizes the tiles stay, and each call works out into how many parts to split.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from tilelang_core import ir
+from tilelang_core.analysis import cost, dataflow
+from tilelang_core.analysis.work import work_of
+from tilelang_core.passes.context import Context
+from tilelang_core.passes.shape import candidates, cuts, recut, split, sums
+from tilelang_core.passes.shape.cuts import Cut
+from tilelang_core.passes.shape.sums import Sum
+
+_WORTH_CHANGING = 1.03
+_LEAST_GAIN = 800
+"""Clocks. About half a microsecond, which is within the model's error."""
+_KEEPING = "TL_KEEP_TILES keeps them as written"
+
+
+def may_recut(ctx: Context) -> bool:
+    """A quick test, which spares other kernels the search."""
+    launch = ctx.launch
+    if ctx.options.keep_tiles or not ctx.chip.rates.are_measured or launch.by_hand:
+        return False
+    # The variant for awkward calls assumes too little to be worth it.
+    tensors = {buffer for buffer in ir.touches(launch.body) if buffer.memory == ir.GLOBAL}
+    return dataflow.contains(launch.body, ir.Gemm) and tensors <= ctx.compact and bool(ctx.aligned)
+
+
+def recut_launch(ctx: Context) -> list[ir.Launch]:
+    """The launches that take the place of a normalised one, or none if it stays."""
+    found = sums.find(ctx.prover, ctx.launch)
+    if found is None:
+        return []
+    if not ir.is_constant(ctx.launch.grid) or _depends_on_sizes(found):
+        return _by_sizes(ctx, found)
+    choices = candidates.Candidates(ctx, found)
+    written = Cut.as_written(found)
+    best = min(choices.all(), key=choices.clocks)
+    before, after = choices.clocks(choices.deepened(written)), choices.clocks(best)
+    if before <= max(after * _WORTH_CHANGING, after + _LEAST_GAIN):
+        return []
+    _report(ctx, found, written, best)
+    return cuts.launches(ctx.prover, found, best)
+
+
+def _depends_on_sizes(found: Sum) -> bool:
+    return bool(ir.vars_in(found.loop.extent) - set(found.launch.blocks) - dataflow.bound_in(found.launch.body))
+
+
+def _by_sizes(ctx: Context, found: Sum) -> list[ir.Launch]:
+    """The launch as it is, and a split one, of which each call runs one."""
+    launch, rates = found.launch, ctx.chip.rates
+    steps = found.loop.extent
+    if ir.loads_in(steps) or ir.vars_in(steps) & {*launch.blocks, *dataflow.bound_in(launch.body)}:
+        steps = ir.ZERO  # The launcher cannot know.
+    if ir.loads_in(launch.grid) or any(extent.dtype != ir.INT32 for extent in launch.grid):
+        return []
+    work = work_of(launch, ctx.chip, {})
+    if not work.loops:
+        return []
+    # A part must take a few times as long as the meeting of the parts.
+    step = cost.step_clocks(work.loops[-1].each, work.threads, 1, rates)
+    fewest_steps = math.ceil(candidates.meeting_clocks(ctx.chip, candidates.total_bytes(found), False) / step)
+    # Dividing by one extent after another keeps their product from overflowing.
+    parts: ir.Expr = ir.as_expr(rates.cores)
+    for extent in launch.grid:
+        parts //= ir.binary("max", extent, 1)
+    parts = ir.minimum(ir.minimum(parts, steps // fewest_steps), candidates.MOST_PARTS)
+    if ctx.prover.bounds(parts)[1] < 2:
+        return []
+    text = f"calls with too few tiles for {rates.cores} cores share each tile's sum among several blocks"
+    ctx.remark("schedule.split_sum", f"{text}; {_KEEPING}", found.loop.span)
+    is_split = parts > 1
+    shared = split.in_two_launches(ctx.prover, cuts.prepared(ctx.prover, found), ir.binary("max", parts, 1), is_split)
+    whole = dataclasses.replace(ctx.written, runs=ir.negate(is_split))
+    return [whole, *(recut.renewed(ctx.prover, dataclasses.replace(each, runs=is_split)) for each in shared)]
+
+
+def _report(ctx: Context, found: Sum, written: Cut, cut: Cut) -> None:
+    span = found.loop.span
+    if dataclasses.astuple(cut)[:5] != dataclasses.astuple(written)[:5]:
+        tile = f"{cut.rows}×{cut.columns}×{cut.depth}"
+        text = f"tiles are {tile}, with {cut.threads} threads and {cut.stages} stages, which suits the cores better"
+        ctx.remark("schedule.recut", f"{text}; {_KEEPING}", span)
+    if cut.swapped:
+        ctx.remark("schedule.swapped", "the operands are exchanged, so that tiles can have few or odd rows", span)
+    if cut.parts > 1:
+        where = "in a cluster" if cut.in_cluster else "by a second launch"
+        text = f"{cut.parts} blocks share each tile's sum, and their parts are added {where}"
+        ctx.remark("schedule.split_sum", f"{text}; {_KEEPING}", span, count=cut.parts)
