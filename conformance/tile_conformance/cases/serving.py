@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 
 import tilelang.language as T
-from tile_conformance.kit import cases, padded, rounded, same, small
+from tile_conformance.kit import allocate, cases, padded, rounded, same, small
 from tilelang_core import ir
 
 ROWS, STEPS = 64, 5
@@ -495,3 +495,24 @@ def test_both_arms_of_a_branch_fill_the_tile(trial, rng, form):
         tile @ tile.T * (each + 1) for tile, each in zip(np.split(rows, 3), np.split(scales, 3), strict=True)
     )
     same(trial.run(main, X=x, Y=y, Scale=scale, Span=[5, 150])["C"], expected)
+
+
+@cases("memory", ("fragment", "shared"), quick=0)
+def test_rows_go_where_the_kernel_has_worked_out(trial, rng, memory):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), Slot: T.Tensor((64,), "int32"), C: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            row = allocate(memory, (64,), "int32")
+            for i in T.Parallel(64):
+                row[i] = Slot[i] - 3
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                if row[i] != 5:
+                    C[row[i], j] = c[i, j]
+
+    a, slot, expected = small(rng, (64, 64)), rng.permutation(64), np.ones((64, 64))
+    is_stored = (slot >= 3) & (slot != 8)
+    expected[slot[is_stored] - 3] = (a @ a)[is_stored]
+    same(trial.run(main, A=a, Slot=slot, C=np.ones((64, 64)))["C"], expected)

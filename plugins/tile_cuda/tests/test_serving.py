@@ -124,3 +124,7 @@ def test_a_tile_that_either_arm_fills_is_loaded_ahead(form):
 def test_only_tiles_at_the_edge_are_copied_in_vectors(fill):
     report = report_of(serving.test_a_paged_cache, 16, fill, "float16", 64)
     assert {"instruction.gather_in_boxes", "schedule.overlap"} <= codes(report)
+
+
+def test_rows_whose_places_are_in_a_fragment_are_stored_wide():
+    assert "instruction.scatter" in codes(report_of(serving.test_rows_go_where_the_kernel_has_worked_out, "fragment"))

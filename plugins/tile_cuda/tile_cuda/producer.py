@@ -99,7 +99,7 @@ def refuses_copiers(ctx: Context, copy: ir.Copy) -> str | None:
         return "the block has no room for another warpgroup"
     needed = _registers_wanted(ctx, body) - ctx.lanes.producer_margin + _BESIDE_FRAGMENTS
     if needed > _raised(ctx, _FOR_COPIERS, added):
-        return "another warpgroup would leave the others too few registers"
+        return "another warpgroup would leave the others too few registers; use smaller fragments"
     return None
 
 

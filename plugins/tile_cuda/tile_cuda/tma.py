@@ -208,7 +208,7 @@ def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
     if ctx.alignment(tensor) % _UNIT_BYTES or not all(map(is_whole_units, tensor.steps[:-1])):
         return f"{tensor.name} and its rows are not known to be aligned to 16 bytes"
     if not (by_hand or is_whole_units(region.origin[-1])):
-        return "the tile is not known to start on 16 bytes"
+        return "the tile is not known to start on 16 bytes; write its first column as a multiple"
     if not all(prover.proves(extent > 0) for extent in tensor.shape):
         return f"{tensor.name} may be empty"
     if not _has_short_coordinates(ctx, ir.Region.whole(tensor) if by_hand else region):

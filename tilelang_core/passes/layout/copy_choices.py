@@ -49,6 +49,13 @@ class Chooser:
         for stmt, team in self.ctx.walk(self.body):
             if isinstance(stmt, ir.Copy) and not stmt.instruction:
                 choices[stmt] = self.choose(stmt, team, no_producer)
+        # The wait between iterations orders only an engine's stores with one another.
+        for first in filter(self.hazards.must_wait_for_last_iteration, list(choices)):
+            stores = self.hazards.stores_beside(first)
+            if not all(choices[store].instruction for store in stores):
+                for store in stores:
+                    if instruction := choices[store].instruction:
+                        choices[store] = Choice(None, (f"{instruction.name}: threads make a store that it may meet",))
         return choices
 
     def choose(self, copy: ir.Copy, team: Threads, no_producer: str | None) -> Choice:
@@ -135,7 +142,7 @@ class Chooser:
         if any(buffer.storage is src.storage.original for buffer, _ in ctx.launch.safe_values):
             return "it pads with zeros only"
         if src.memory == ir.GLOBAL and src.storage in self.written:
-            return f"the kernel also writes {src.name}"
+            return f"the kernel also writes {src.name}; write to another tensor, or in a launch of its own"
         if dst.memory == ir.GLOBAL and self.hazards.may_come_back(copy, team):
             return f"the kernel may come back to this part of {dst.name} too soon; store each part in one place"
         if instruction.vector and copy_vectors.vector_layout(ctx, copy, instruction, team) is None:
@@ -160,11 +167,11 @@ class Chooser:
             return "where or whether it reads is computed in its loop, or by each thread; read that from a tensor"
         for outer in around:
             if isinstance(outer, ir.Team):
-                return "only some of the threads reach it"
+                return "only some of the threads reach it; take it out of the condition on them"
             if isinstance(outer, dataflow.Loop) and _is_left_while_in_use(outer, tile):
                 return f"a loop may be left between two uses of {tile.name}; leave it before the copy"
         block, position = self.paths[self.parts(copy)[-1]][-1]
         user = next((stmt for stmt in block[position + 1 :] if tile in ir.touches([stmt])), None)
         if user is None or not dataflow.needs_old_value([user], tile):
-            return f"nothing beside it reads {tile.name}"
+            return f"nothing in its own branch reads {tile.name}; copy it there, or from one tensor in both arms"
         return None

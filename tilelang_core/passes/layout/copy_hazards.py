@@ -28,18 +28,20 @@ class StoreHazards:
         if self._others_may_meet(copy):
             return True
         block, _ = self.paths[copy][-1]
-        can_wait = team == self.ctx.everyone and all(other in block for other in self._stores_beside(copy))
+        can_wait = team == self.ctx.everyone and all(other in block for other in self.stores_beside(copy))
         return not can_wait and self._iterations_may_meet(copy)
 
     def must_wait_for_last_iteration(self, copy: ir.Copy) -> bool:
         """Whether this asynchronous copy is the first of some stores that may meet those of an earlier iteration."""
         if copy.dst.buffer.memory != ir.GLOBAL or copy.adds or self.ctx.launch.by_hand:
             return False
-        return copy is self._stores_beside(copy)[0] and any(map(self._iterations_may_meet, self._stores_beside(copy)))
+        return copy is self.stores_beside(copy)[0] and any(map(self._iterations_may_meet, self.stores_beside(copy)))
 
     def _is_only_added_to(self, tensor: ir.Buffer) -> bool:
-        """Additions may land in any order."""
+        """Additions may land in any order, unless a release is to vouch for them."""
         for stmt in ir.walk(self.body):
+            if isinstance(stmt, ir.Atomic) and stmt.order not in ("relaxed", "acquire"):
+                return False
             uses = sum(access.region.buffer.storage is tensor for access in ir.own_accesses(stmt))
             match stmt:
                 case ir.Copy(dst=ir.Region(target), adds=True) | ir.Atomic("add", target, result=None, order="relaxed"):
@@ -48,7 +50,7 @@ class StoreHazards:
                 return False
         return True
 
-    def _stores_beside(self, copy: ir.Copy) -> list[ir.Copy]:
+    def stores_beside(self, copy: ir.Copy) -> list[ir.Copy]:
         """All copies to the same tensor, this one included."""
         return [other for other in self.paths if other.dst.buffer is copy.dst.buffer]
 
@@ -60,9 +62,7 @@ class StoreHazards:
         excluded = self._in_other_branches(copy)
         excluded_uses = dataflow.use_counts(excluded)[tensor]
         excluded_statements = set(ir.walk(excluded))
-        others = [
-            other for other in self._stores_beside(copy) if other is not copy and other not in excluded_statements
-        ]
+        others = [other for other in self.stores_beside(copy) if other is not copy and other not in excluded_statements]
         if 1 + len(others) + excluded_uses != self.uses[tensor] or len(others) >= _MOST_COMPARED:
             return True
         return not all(self._are_disjoint(copy.dst, other.dst) for other in others)
@@ -87,7 +87,7 @@ class StoreHazards:
         if len(loops) > 1 or not isinstance(loop, ir.For) or ir.vars_in(copy.dst) & dataflow.bound_in(loop.body):
             return True
         later = {loop.var: loop.var + 1 + self.ctx.index("gap", loop.extent)}
-        later_places = (ir.substitute(other.dst, later) for other in self._stores_beside(copy))
+        later_places = (ir.substitute(other.dst, later) for other in self.stores_beside(copy))
         return not all(self._are_disjoint(copy.dst, place) for place in later_places)
 
     def _are_disjoint(self, one: ir.Region, other: ir.Region) -> bool:

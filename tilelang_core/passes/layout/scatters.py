@@ -55,6 +55,9 @@ def stage(ctx: Context, loop: ir.Parallel, written: set[ir.Buffer]) -> ir.Block 
         staged = dataclasses.replace(staged, per_warp=None)
         draining = spread(layout.shape, layout.threads, ctx.lanes.width, width)
 
+    shared_rows, places = _share_rows(ctx, loop, (condition, update.indices))
+    condition = ir.substitute(condition, places)
+    update = dataclasses.replace(update, indices=ir.substitute(update.indices, places))
     tables = lookups.RowLookups(ctx, written)
     passes: list[ir.Stmt] = []
     for start in range(0, loop.spread.shape[dim], layout.shape[dim]):
@@ -68,7 +71,21 @@ def stage(ctx: Context, loop: ir.Parallel, written: set[ir.Buffer]) -> ir.Block 
         )
     text = f"the rows of {tensor.name} are staged, and go out in vectors of {width * tensor.dtype.bytes} bytes"
     ctx.remark("instruction.scatter", text, loop.span, buffers=(tensor.name,), count=width * tensor.dtype.bytes)
-    return (*tables.loops, *passes)
+    return (*shared_rows, *tables.loops, *passes)
+
+
+def _share_rows(ctx: Context, loop: ir.Parallel, steering: object) -> tuple[list[ir.Stmt], dict[ir.Load, ir.Load]]:
+    """Other threads will store each row, so what a fragment says of it goes to shared memory too."""
+    layout = loop.spread.select([0])
+    loops: list[ir.Stmt] = []
+    places: dict[ir.Load, ir.Load] = {}
+    for load in ir.loads_in(steering):
+        if load.buffer.memory == ir.FRAGMENT:
+            table = ctx.temporary(f"{load.buffer.name}_staged", layout.shape, load.dtype, ir.SHARED)
+            rows = ctx.parallel(layout.shape, lambda _: (), layout)
+            loops.append(dataclasses.replace(rows, body=(ir.Store(table, rows.vars, load.buffer[rows.vars]),)))
+            places[load] = table[load.indices]
+    return loops, places
 
 
 def _shifted(node: _Node, loop: ir.Parallel, chunk: ir.Parallel, dim: int, start: int) -> _Node:
@@ -103,11 +120,10 @@ def _only_update(ctx: Context, loop: ir.Parallel) -> tuple[ir.Expr, _Update] | N
 
 
 def _refusal(ctx: Context, loop: ir.Parallel, condition: ir.Expr, update: _Update) -> str | None:
-    if any(
-        load.buffer.memory == ir.FRAGMENT or (load.buffer.memory == ir.LOCAL and not ir.is_constant(load.indices))
-        for load in ir.loads_in(condition, update.indices)
-    ):
-        return "where or whether it stores is in registers; read that from a tensor or a shared tile"
+    for load in ir.loads_in(condition, update.indices):
+        is_by_thread = load.buffer.memory == ir.LOCAL and not ir.is_constant(load.indices)
+        if is_by_thread or (load.buffer.memory == ir.FRAGMENT and load.indices != loop.vars[:1]):
+            return "where or whether each element goes is in registers; keep one index for each row"
     # The value is now computed where the condition fails too.
     for load in ir.loads_in(update.value) if condition is not ir.TRUE else ():
         is_checked = load.buffer.memory == ir.GLOBAL and load.buffer.storage.pointer is None

@@ -72,6 +72,10 @@ def _choose(ctx: Context, body: ir.Block) -> tuple[Chooser, dict[ir.Copy, Choice
         better = informed.choose_all(None)
         if _pipelined_loads(informed, better) > _pipelined_loads(chooser, choices):
             return informed, better, named.names
+        # Telling would not help, so what speaks against the producer even then is the reason to report.
+        for copy, hindsight in zip(list(choices), better.values(), strict=True):
+            if hindsight.instruction is choices[copy].instruction:
+                choices[copy] = hindsight
     if chooser.producer_code(choices) and not _pipelined_loads(chooser, choices):
         without = chooser.choose_all("no pipelined loop would use a producer")
         # Where something else spoke against the producer, that is the better reason to report.

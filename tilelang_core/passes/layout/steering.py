@@ -38,7 +38,7 @@ class Steering:
         result: list[ir.Stmt] = []
         for stmt in block:
             if isinstance(stmt, ir.For) and stmt.stages > 1:
-                result += self._with_names(stmt, [*self._tellable(stmt, stmt), *self._invariant(stmt)])
+                result += self._with_names(stmt, self._invariant(stmt))
             elif isinstance(stmt, ir.While) and (loads := self._tellable(stmt, stmt)):
                 test = ir.If(ir.negate(stmt.condition), (ir.Jump("break"),), span=stmt.span)
                 body = (*self._with_names(test, loads), *self._named(stmt.body))
@@ -65,8 +65,8 @@ class Steering:
         changing = {*dataflow.bound_in([loop]), *dataflow.may_change(loop.body)}
         found: list[ir.Load] = []
         in_parallel = dataflow.in_parallel_loops(loop.body)
-        for stmt in ir.walk(loop.body):
-            if isinstance(stmt, ir.Let | ir.If | ir.Copy) and stmt not in in_parallel:
+        for stmt in ir.walk([loop]):
+            if isinstance(stmt, ir.Let | ir.If | ir.For | ir.Copy) and stmt not in in_parallel:
                 varying = changing.union(stmt.gather) if isinstance(stmt, ir.Copy) else changing
                 steady = [load for load in ir.loads_in(stmt) if not dataflow.depends_on(load, varying)]
                 found += [load for load in steady if load.buffer.memory == ir.SHARED]
