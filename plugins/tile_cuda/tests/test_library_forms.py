@@ -1,6 +1,7 @@
 """Ways of writing that published Hopper kernels use get the code that their authors count on."""
 
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -133,3 +134,28 @@ def test_a_tile_that_threads_index_themselves_gets_the_swizzle_asked_for():
     kernel, x = tilelang.compile(main, out_idx=1, target="sim:sm_90a"), torch.randn(32, 64).half()
     assert torch.equal(kernel(x), x[:, 9])
     assert "^" in next(line for line in kernel.get_kernel_source().splitlines() if " Y[" in line)
+
+
+def test_a_role_frees_its_inputs_while_its_last_result_is_still_being_stored():
+    @T.prim_func
+    def main(X: T.Tensor((4, 8, 64), "float32"), Y: T.Tensor((4, 8, 64), "float32")):
+        with T.Kernel(1, threads=256):
+            given, result = T.alloc_shared((8, 64), "float32"), T.alloc_shared((8, 64), "float32")
+            held, full, empty = T.alloc_fragment((8, 64), "float32"), T.alloc_barrier(128), T.alloc_barrier(128)
+            for k in T.serial(4):
+                with T.ws(0):
+                    T.barrier_wait(empty, k + 1)
+                    T.tma_copy(X[k, :, :], given, barrier=full)
+                    T.barrier_arrive(full)
+                with T.ws(1):
+                    T.barrier_wait(full, k)
+                    T.copy(given, held)
+                    T.barrier_arrive(empty)
+                    T.copy(held, result)
+                    T.sync_threads(1, 128)
+                    T.copy(result, Y[k, :, :])
+
+    kernel, x = tilelang.compile(main, out_idx=1, target="sim:sm_90a"), torch.randn(4, 8, 64)
+    assert torch.equal(kernel(x), x)
+    order = re.findall(r"^ +(?:asm.*(bulk\.wait_group\S*)|(tl_arrive)\(&empty)", kernel.get_kernel_source(), re.M)
+    assert ["".join(each) for each in order[:3]] == ["tl_arrive", "bulk.wait_group", "bulk.wait_group.read"]

@@ -14,6 +14,8 @@ The author orders the roles, and waits for the work that they start. The rest is
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable
 
 from tilelang_core import ir
 from tilelang_core.analysis import dataflow
@@ -67,6 +69,34 @@ def _is_foreign(stmt: ir.Stmt | None) -> bool:
     return isinstance(stmt, ir.Call) and stmt.operation == ir.operations.EXTERN
 
 
+def _channels_unconcerned_with_stores(ctx: Context, body: ir.Block) -> dict[ir.Stmt | None, set[ir.Channel]]:
+    """A role's store of a result from a tile of its own need not hold up its signals to those who only load for it."""
+    steps = [(stmt, team) for stmt, team in ctx.walk(body) if not ir.blocks_of(stmt)]
+    tellers = [stmt for stmt, _ in steps if _may_tell_others(stmt)]
+    if ctx.launch.cluster > 1 or any(isinstance(stmt, ir.Atomic) or _is_foreign(stmt) for stmt in tellers):
+        return {}
+    users: dict[ir.Buffer, set[Threads]] = defaultdict(set)
+    waiters: dict[ir.Channel, set[Threads]] = defaultdict(set)
+    for stmt, team in steps:
+        for buffer in ir.touches([stmt]):
+            users[buffer].add(team)
+        if isinstance(stmt, ir.Await):
+            waiters[stmt.channel].add(team)
+
+    def meet(some: Iterable[Threads], others: Iterable[Threads]) -> bool:
+        return any(one.first < other.end and other.first < one.end for one in some for other in others)
+
+    found: dict[ir.Stmt | None, set[ir.Channel]] = {}
+    read = ir.reads(body)
+    for store, role in steps:
+        if isinstance(store, ir.Copy) and store.dst.buffer.memory == ir.GLOBAL and store.dst.buffer.storage not in read:
+            tile, tensor = store.src.buffer.storage, store.dst.buffer.storage
+            sharers = {team for each in users if ctx.launch.allocation.overlap(each, tile) for team in users[each]}
+            if sharers == {role}:
+                found[store] = {channel for channel, teams in waiters.items() if not meet(teams, users[tensor])}
+    return found
+
+
 def _splits_team(stmt: ir.Stmt) -> bool:
     return any(isinstance(inner, ir.Team) for block in ir.blocks_of(stmt) for inner in block)
 
@@ -84,11 +114,14 @@ class _RoleSynchroniser(Synchroniser):
         super().__init__(ctx, body)
         self.started = [(stmt, team) for stmt, team in ctx.walk(body) if explicit.is_awaited_by_author(stmt)]
         self.paths = dict(dataflow.paths(body))
+        self.unconcerned = _channels_unconcerned_with_stores(ctx, body)
         self.left_by_roles: State = {}
         """What earlier roles left open, at a branch into roles."""
 
     def accesses(self, stmt: ir.Stmt, team: Threads) -> list[Footprint]:
         found = super().accesses(stmt, team)
+        if isinstance(stmt, ir.Copy):
+            return [each for each in found if each.buffer.memory != ir.LOCAL]  # Its corner is read as it starts.
         # The registers of the author's products are the author's to wait for.
         return [each for each in found if not each.is_private] if explicit.is_awaited_by_author(stmt) else found
 
@@ -116,11 +149,16 @@ class _RoleSynchroniser(Synchroniser):
         return (*steps, *statements), state
 
     def finish_before(self, stmt: ir.Stmt, state: State) -> Ordered:
-        """Between two calls of foreign code, the fences are the author's to place."""
-        if not all(map(_is_foreign, filter(_may_tell_others, ir.walk([stmt])))):
-            return self.hazards.finish(state)
-        own = {access: progress for access, progress in state.items() if not _is_foreign(access.stmt)}
-        steps, _ = self.hazards.finish(own)
+        """Finishes the work of which `stmt` may tell others."""
+        tellers = list(filter(_may_tell_others, ir.walk([stmt])))
+
+        def is_told(work: ir.Stmt | None) -> bool:
+            if _is_foreign(work):  # Between two calls of foreign code, the fences are the author's to place.
+                return not all(map(_is_foreign, tellers))
+            unconcerned = self.unconcerned.get(work, ())
+            return not all(isinstance(each, ir.Signal) and each.channel in unconcerned for each in tellers)
+
+        steps, _ = self.hazards.finish({access: progress for access, progress in state.items() if is_told(access.stmt)})
         return steps, self.hazards.after(steps, state)
 
     def loop_of_fetches(self, loop: ir.Stmt, state: State, team: Threads) -> Ordered:
