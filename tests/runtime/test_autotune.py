@@ -164,7 +164,7 @@ def test_mistakes_and_failures():
     with pytest.raises(ArgumentError, match="did you mean 'warmup'"):
         tuned([FAST], warmups=1)
     with pytest.raises(ArgumentError, match="must be a list of dicts"):
-        tuned({"rounds": [1, 2]})
+        tuned([1, 2])
     with pytest.raises(ArgumentError, match="get_executor"):
         tuned([FAST], executor="127.0.0.1")
     with pytest.raises(ArgumentError, match="has 1 results, but the reference returns 2"):

@@ -188,7 +188,7 @@ def annotate_layout(layout_map: Mapping[Buffer, Any]) -> None:
             launch.thread_maps[buffer] = layout.thread_map(buffer.shape)
         elif isinstance(layout, Layout | SharedLayout) and buffer.memory != ir.FRAGMENT:
             launch.layouts[buffer] = layout
-            if buffer.memory != ir.GLOBAL and not launch.dialect:
+            if isinstance(layout, Layout) and buffer.memory != ir.GLOBAL and not launch.dialect:
                 text = (
                     f"unless its address is taken, the layout of {buffer.name} has no effect: the compiler arranges it"
                 )

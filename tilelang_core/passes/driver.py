@@ -67,6 +67,20 @@ def _lower(program: ir.Program, chip: Chip, options: Options, general: bool, obs
     return Lowered(kernels, tuple(dict.fromkeys([*program.workspaces, *added])), assumed, remarks)
 
 
+def with_final_tiles(program: ir.Program, chip: Chip, options: Options) -> ir.Program:
+    """The program with the launches that `lower` would make of its own. It runs no stage, so it is quick."""
+    with _blaming_the_compiler(program.span):
+        program = limits.check(author_sync.bind(program, chip, options), chip, options)
+        prover, assumed, compact = guards.assume(program, chip, general=False)
+        launches: list[ir.Launch] = []
+        for given in program.launches:
+            given = indices.widen_indices(given, compact, prover.ranges)
+            ctx = Context(chip, options, given, given, prover, dict(assumed.aligned), compact)
+            recut = choose.may_recut(ctx) and choose.recut_launch(_apply(normalise.normalise, _with_indices(ctx), None))
+            launches += [widen_block.widened(launch, chip) for launch in recut or [given]]
+        return dataclasses.replace(program, launches=tuple(launches))
+
+
 def _recut(start: Context, observe: Observer | None) -> list[Context]:
     """The lowered launches that do this one's work with other tiles, or none if the author's are best."""
     if not choose.may_recut(start):

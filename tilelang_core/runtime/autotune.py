@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -23,9 +24,12 @@ from tilelang_core.runtime.tuning.naming import describe
 from tilelang_core.runtime.tuning.settings import Config, TrialSettings, given_inputs
 
 if TYPE_CHECKING:
-    from tilelang_core.runtime.tuning.search import AutotuneResult
+    from tilelang_core.runtime.tuning.estimates import Estimate
+    from tilelang_core.runtime.tuning.search import AutotuneResult, Subject
 
-Configs = Iterable[Mapping[str, Any]] | Callable[..., Iterable[Mapping[str, Any]]]
+Choices = Iterable[Mapping[str, Any]] | Mapping[str, Any]
+"""Configurations, or the values that each argument may take."""
+Configs = Choices | Callable[..., Choices]
 _PASS_CONFIGS = "pass_configs"
 _OPTIONS = ("out_idx", _PASS_CONFIGS, "compile_flags")
 
@@ -54,6 +58,13 @@ class Tuned(Decorated):
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
         """The best kernel for these arguments."""
         return self._find(args, kwargs, partial=True).kernel
+
+    def rank(self, /, *args: Any, **kwargs: Any) -> list[Estimate]:
+        """Each configuration with the cost model's `latency` for these arguments, the best first. None is compiled."""
+        from tilelang_core.runtime.tuning.search import rank
+
+        configs = self._configs_for(args, kwargs)
+        return rank(self._subject(args, kwargs, self._given(args, kwargs), configs), self._settings, configs)
 
     def get_tir(self, /, *args: Any, **kwargs: Any) -> Any:
         choices = self._choices_for(args, kwargs)
@@ -101,11 +112,16 @@ class Tuned(Decorated):
         traced, arguments = impl._find(args, keywords, partial)
         return _Choice(found._mark(traced.kernel) if found else traced.kernel, arguments, config, traced.guards)
 
-    def _checked(self, configs: Iterable[Mapping[str, Any]]) -> list[Config]:
+    def _configs_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Config]:
+        return self._checked(self._configs(*args, **kwargs) if callable(self._configs) else self._configs)
+
+    def _checked(self, configs: Choices) -> list[Config]:
+        if isinstance(configs, Mapping):
+            configs = _combinations(configs)
         try:
             listed, parameters = [dict(config) for config in configs], self.signature.parameters
         except (TypeError, ValueError):
-            raise ArgumentError(f"configs must be a list of dicts, but is {configs!r}") from None
+            raise ArgumentError(f"configs must be a list of dicts or a dict of lists, but is {configs!r}") from None
         if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
             for key in {key for config in listed for key in config} - {*parameters, _PASS_CONFIGS}:
                 guess = closest(str(key), parameters)
@@ -143,14 +159,25 @@ class Tuned(Decorated):
         return frozenset((name, _value_key(value)) for name, value in given.items() if name not in self._not_in_key)
 
     def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Mapping[str, Any]) -> AutotuneResult | None:
-        configs = self._checked(self._configs(*args, **kwargs) if callable(self._configs) else self._configs)
+        configs = self._configs_for(args, kwargs)
         placeholders = self._not_in_key & kwargs.keys()
         if any(name in given and name not in placeholders for config in configs for name in config):
             return None
 
         with forks.delayed():
+            from tilelang_core.runtime.tuning.search import Search, first_choice
+
+        subject, settings = self._subject(args, kwargs, given, configs), self._settings
+        if settings.search == "first" and not settings.checks:
+            return first_choice(subject, settings, configs)
+        return Search(subject, settings, configs).run()
+
+    def _subject(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], given: Mapping[str, Any], configs: list[Config]
+    ) -> Subject:
+        with forks.delayed():
             from tilelang_core.runtime.tensors import real
-            from tilelang_core.runtime.tuning.search import Search, Subject
+            from tilelang_core.runtime.tuning.search import Subject
 
         target = resolve(self._impl._settings["target"])
 
@@ -172,8 +199,7 @@ class Tuned(Decorated):
                 inputs = list(map(real, arguments))
         specialised = {name: real(value) for name, value in given.items() if name not in self._not_in_key}
         name, identity = getattr(self.func, "__name__", "kernel"), self._identity(specialised, fixed)
-        subject = Subject(name, identity, target, inputs, trace, compile, inputs_are_live=inputs is not fixed)
-        return Search(subject, self._settings, configs).run()
+        return Subject(name, identity, target, inputs, trace, compile, inputs_are_live=inputs is not fixed)
 
     def _identity(self, specialised: Mapping[str, Any], inputs: list[Any] | None) -> dict[str, Any]:
         return {
@@ -189,6 +215,12 @@ class Tuned(Decorated):
             with contextlib.suppress(Exception):
                 return self._impl._run_time_arguments(args, self._applied(config, kwargs)[1])
         return None
+
+
+def _combinations(ranges: Mapping[str, Any]) -> list[Config]:
+    """Anything but a list, a tuple or a range is a single value."""
+    choices = [values if isinstance(values, list | tuple | range) else [values] for values in ranges.values()]
+    return [dict(zip(ranges, chosen, strict=True)) for chosen in itertools.product(*choices)]
 
 
 def _is_tensor(value: object) -> bool:
@@ -211,11 +243,13 @@ def autotune(
     over, and it is an error if none is left. A call that gives a tuned argument itself is compiled as it stands.
 
     Args:
-        configs: A list of dicts of compile-time arguments, or a function from the call's arguments to one.
+        configs: A list of dicts of compile-time arguments; a dict of lists or ranges, for all their combinations; or
+            a function from the call's arguments to either.
         do_not_specialize: The names of arguments whose values share one search. A tuned one is searched for even if
             a call gives it by keyword.
         **settings: `ref_prog` is the function to check results against, and `warmup` and `rep` are the milliseconds
-            for each trial. The manual's page on tuning lists the others.
+            for each trial. `search="first"` takes the cost model's first choice, and times nothing. The manual's page
+            on tuning lists the others.
 
     Examples:
         ```python
@@ -265,7 +299,14 @@ class AutoTuner:
         """Takes the same keywords as `set_profile_args`, for this run alone."""
         budgets: dict[str, Any] = {"warmup": warmup, "rep": rep, "timeout": timeout, **more}
         settings = self._settings.changed({name: n for name, n in budgets.items() if n is not None})
-        impl = (self._fn if isinstance(self._fn, JITImpl) else jit(self._fn))._with(**self._compile_args)
-        result = Tuned(impl, self._configs, settings, ())._search((), {}, {})
+        result = self._tuned(settings)._search((), {}, {})
         assert result is not None  # With no arguments given, there is always a search.
         return result
+
+    def rank(self) -> list[Estimate]:
+        """Each configuration with the cost model's `latency`, the best first. None is compiled."""
+        return self._tuned(self._settings).rank()
+
+    def _tuned(self, settings: TrialSettings) -> Tuned:
+        impl = (self._fn if isinstance(self._fn, JITImpl) else jit(self._fn))._with(**self._compile_args)
+        return Tuned(impl, self._configs, settings, ())

@@ -162,7 +162,7 @@ def _request(name: str, value: Any, arguments: Mapping[str, Any]) -> Request:
 
 def _require_configuration(name: str, tuned: Tuned, arguments: Mapping[str, Any]) -> None:
     """Tuning would need the device, so the command compiles one configuration."""
-    first = {} if callable(tuned._configs) else next(iter(tuned._configs), {})
+    first = {} if callable(tuned._configs) else next(iter(tuned._checked(tuned._configs)), {})
     unset = {key for key, each in tuned.signature.parameters.items() if each.default in (None, each.empty)}
     if wanted := [f"--arg {key}={value}" for key, value in first.items() if key in unset and key not in arguments]:
         raise ArgumentError(f"{name} is autotuned, and needs one configuration", fix=f"add, say, {' '.join(wanted)}")

@@ -8,15 +8,15 @@ import functools
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from cloudpickle import dumps
 
-from tilelang_core import ir
+from tilelang_core import forks, ir
 from tilelang_core.errors import ArgumentError, TargetError, TileLangError, TileLangWarning
 from tilelang_core.plugin.backend import Target
 from tilelang_core.plugin.targets import REFERENCE, device_type_of, plugin_of
@@ -32,6 +32,9 @@ from tilelang_core.runtime.tuning.store import Store, Trial, canonical
 from tilelang_core.runtime.tuning.trial import Job, Outcome
 from tilelang_core.runtime.tuning.workload import Supplier, pack, unpack
 
+if TYPE_CHECKING:
+    from tilelang_core.runtime.tuning.estimates import Estimate
+
 _MOST_BUILDERS = 16
 _LEAST_SECONDS_TO_TRACE = 10
 _USUAL_RATIO = 0.01
@@ -44,7 +47,7 @@ class AutotuneResult:
 
     kernel: JITKernel
     config: Config
-    latency: float
+    latency: float | None
     ref_latency: float | None
     trials: tuple[Trial, ...] = ()
 
@@ -67,6 +70,47 @@ class Subject:
     inputs_are_live: bool = False
     """They are the arguments of a call, which is launched after the search."""
 
+    def traced(self, config: Config, settings: TrialSettings) -> Request:
+        return isolation.within(max(settings.timeout, _LEAST_SECONDS_TO_TRACE), functools.partial(self.trace, config))
+
+
+def rank(subject: Subject, settings: TrialSettings, configs: Sequence[Config]) -> list[Estimate]:
+    """The most promising first. Those that tie keep their order."""
+    with forks.delayed():
+        from tilelang_core.runtime.tuning import estimates
+
+    found = []
+    for config in configs:
+        try:
+            request = subject.traced(config, settings)
+        except Exception as error:
+            found.append(estimates.invalid(config, error))
+        else:
+            found.append(estimates.forecast(config, request, subject.inputs).estimate)
+    return sorted(found, key=lambda each: each.latency)
+
+
+def first_choice(subject: Subject, settings: TrialSettings, configs: Sequence[Config]) -> AutotuneResult:
+    """The most promising configuration that compiles. Nothing runs, so it needs no device."""
+    if not configs:
+        raise ArgumentError("the autotuner was given no configurations")
+    failures: list[Trial] = []
+    for config, *_ in rank(subject, settings, configs):
+        try:
+            result = AutotuneResult(subject.compile(config), config, None, None, tuple(failures))
+        except Exception as error:
+            outcome = trial.failure(error, "invalid")
+            failures.append(Trial(config=describe_config(config), status=outcome.status, reason=outcome.reason))
+        else:
+            result._mark(result.kernel)
+            return result
+    raise _all_failed(subject, failures)
+
+
+def _all_failed(subject: Subject, trials: Sequence[Trial]) -> TileLangError:
+    first = f"The first, {trials[0].config} ({trials[0].status}): {trials[0].reason}"
+    return TileLangError(f"all {len(trials)} configurations failed for {subject.name}. {first}")
+
 
 class Search:
     def __init__(self, subject: Subject, settings: TrialSettings, configs: Sequence[Config]) -> None:
@@ -85,23 +129,52 @@ class Search:
     def run(self) -> AutotuneResult:
         if not self._recall_holds():
             self.trials, self.store.ref_latency = {}, None
-        missing = [key for key in self.configs if key not in self.trials]
-        if missing:
-            self._trace(missing)
-            self._spread(self.settings.executor) if self.settings.executor else self._run_here()
+        stored = len(self.trials)
+        if stored < len(self.configs):
+            self._try_missing()
+        has_tried = sum(each.status != "skipped" for each in self.trials.values()) > stored
         trials = sorted((self.trials[key] for key in self.configs), key=lambda t: (t.latency is None, t.latency or 0))
         if trials[0].latency is None:
-            first = f"The first, {trials[0].config} ({trials[0].status}): {trials[0].reason}"
-            raise TileLangError(f"all {len(trials)} configurations failed for {self.subject.name}. {first}")
+            raise _all_failed(self.subject, trials)
         config = self.configs[canonical(trials[0].config)]
         kernel, ref_latency = self.subject.compile(config), self.store.ref_latency
         if ref_latency is None and (ref_latency := self.supplier.time_reference(kernel.prim_func)) is not None:
             self.store.add_reference(ref_latency)
-        if missing:
+        if has_tried:
             self.display.results(trials, ref_latency)
         result = AutotuneResult(kernel, config, trials[0].latency, ref_latency, tuple(trials))
         result._mark(kernel)
         return result
+
+    def _try_missing(self) -> None:
+        """In rounds, since each round's times say which others still have a chance."""
+        with forks.delayed():
+            from tilelang_core.runtime.tuning import estimates, shortlist
+
+        search = self.settings.search
+        ranks = search == "first" or (search == "promising" and len(self.configs) > shortlist.ALWAYS_TIMED)
+        # The times that are stored also show how far the model errs.
+        self._trace([key for key in self.configs if key not in self.trials or (ranks and self.trials[key].latency)])
+        if not ranks:
+            self._try(self.jobs)
+            return
+        inputs = self.subject.inputs
+        forecasts = {key: estimates.forecast(self.configs[key], job.request, inputs) for key, job in self.jobs.items()}
+        expected = {key: each.estimate for key, each in forecasts.items()}
+        if search == "first":
+            for key in sorted(expected, key=lambda key: expected[key].latency):
+                if self._best() is None and key not in self.trials:
+                    self._try([key])
+        else:
+            while keys := shortlist.next_trials(forecasts, {key: each.latency for key, each in self.trials.items()}):
+                self._try(keys)
+        for key in expected.keys() - self.trials.keys():
+            reason = f"the cost model expects {expected[key].latency:.4f} ms, so it would beat none that was timed"
+            self.trials[key] = Trial(config=describe_config(self.configs[key]), status="skipped", reason=reason)
+
+    def _try(self, keys: Iterable[str]) -> None:
+        if jobs := {key: self.jobs[key] for key in keys}:
+            self._spread(jobs, self.settings.executor) if self.settings.executor else self._run_here(jobs)
 
     def _find_device(self) -> tuple[torch.device, str]:
         """Where inputs are made, and the model that the results hold for. With an executor, that may be elsewhere."""
@@ -204,8 +277,7 @@ class Search:
         index, threads = (None, None) if settings.executor else (self.device.index, torch.get_num_threads())
         for key in keys:
             try:
-                trace = functools.partial(self.subject.trace, self.configs[key])
-                request = isolation.within(max(settings.timeout, _LEAST_SECONDS_TO_TRACE), trace)
+                request = self.subject.traced(self.configs[key], settings)
                 signature = signature_of(request.program)
             except Exception as error:
                 self._record(key, trial.failure(error, "invalid"))
@@ -221,15 +293,13 @@ class Search:
             manual = settings.checks and settings.manual_check_prog is not None
             self.jobs[key] = Job(request, own, plugin, self.device_type, index, manual, threads)
 
-    def _run_here(self) -> None:
+    def _run_here(self, jobs: Mapping[str, Job]) -> None:
         """All compile before any is timed, so that compiling does not disturb the timing."""
-        if not self.jobs:
-            return
-        first = next(iter(self.jobs.values()))
+        first = next(iter(jobs.values()))
         built: dict[str, Job] = {}
         pool = ThreadPoolExecutor(self.settings.num_workers or min(_cores(), _MOST_BUILDERS))
         try:
-            builds = {pool.submit(trial.build, job): key for key, job in self.jobs.items()}
+            builds = {pool.submit(trial.build, job): key for key, job in jobs.items()}
             # Meanwhile, a mistake in the inputs shows itself, and the process that measures gets going.
             self.supplier.workload(first.request.program)
             trial.identify(self.device_type, first.device_index, first.settings.isolate)
@@ -241,15 +311,15 @@ class Search:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         with self.display.stage("timing", len(built)) as advance:
-            for key in filter(built.__contains__, self.jobs):
+            for key in filter(built.__contains__, jobs):
                 job = dataclasses.replace(built[key], best=self._best_latency())
                 self._record(key, trial.measure(job, self.supplier.workload(job.request.program)))
                 advance()
 
-    def _spread(self, executor: Executor) -> None:
+    def _spread(self, jobs: Mapping[str, Job], executor: Executor) -> None:
         futures = {}
         try:
-            for key, job in self.jobs.items():
+            for key, job in jobs.items():
                 pickled = dumps(dataclasses.replace(job, best=self._best_latency()))
                 futures[executor.submit(trial.run_anywhere, pickled, self.supplier.workload(job.request.program))] = key
             for key, outcome in self._completed("compiling and timing", futures):

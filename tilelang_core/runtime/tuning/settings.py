@@ -7,7 +7,7 @@ import contextvars
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Literal
 
 from tilelang_core.errors import ArgumentError
 from tilelang_core.language.diagnostics import closest
@@ -25,6 +25,8 @@ class TrialSettings:
     Inputs are always reused between trials, so `cache_input_tensors` has no effect.
     """
 
+    search: Literal["promising", "all", "first"] = "promising"
+    """Which configurations are timed: those that the cost model leaves a chance, every one, or none."""
     warmup: float = 25
     rep: float = 100
     timeout: float = 100
@@ -50,6 +52,8 @@ class TrialSettings:
     """Show progress, and then a table of the best, on standard error."""
 
     def __post_init__(self) -> None:
+        if self.search not in ("promising", "all", "first"):
+            raise ArgumentError(f"search must be 'promising', 'all' or 'first', but is {self.search!r}")
         if self.executor is not None and not isinstance(self.executor, Executor):
             fix = "for a dask.distributed client, pass client.get_executor()"
             raise ArgumentError(f"executor must be a concurrent.futures.Executor, but is {self.executor!r}", fix=fix)

@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
     from tilelang_core.runtime.tuning.workload import Workload
 
-Status = Literal["timed", "too large", "invalid", "wrong", "crashed", "hung", "unavailable"]
-"""`unavailable` blames the machine and not the configuration, so it is not stored."""
+Status = Literal["timed", "too large", "invalid", "wrong", "crashed", "hung", "unavailable", "skipped"]
+"""`unavailable` blames the machine, and `skipped` is only the cost model's opinion, so those are not stored."""
 
 
 @dataclass(frozen=True)
