@@ -81,7 +81,7 @@ from tilelang_core.passes.place.canonicalise import collisions, dependences, exi
 from tilelang_core.passes.place.wide_rows import plan as wide_rows
 from tilelang_core.passes.schedule import grid, held_rings, split_teams, stage_count
 from tilelang_core.passes.schedule.pipeliner import async_loads, register_loads
-from tilelang_core.passes.sequential import gemms, thread_operations, threads
+from tilelang_core.passes.sequential import gemms, overhang, thread_operations, threads
 from tilelang_core.passes.sequential import loops as loop_nests
 from tilelang_core.passes.synchronise import (
     allocate,
@@ -281,6 +281,7 @@ SEQUENTIAL = Strategy(
             # Blocks run side by side here too.
             collisions.make_atomic,
             normalise.normalise,
+            overhang.trim_tiles,
             spin_loops.make_visible,
             teams.find_teams,
             common_transfers.choose_leaders,

@@ -73,3 +73,11 @@ def test_a_tile_is_transposed_in_blocks_bit_for_bit(target):
     x = np.arange(16 * 24, dtype="int32").reshape(16, 24) + 0x7F800000  # As floats, these are signalling NaNs.
     np.testing.assert_array_equal(kernel(x), x.T)
     assert "@transpose." in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_tile_with_more_rows_than_its_tensors_is_trimmed(rows):
+    kernel = tilelang.compile(gemm.get_tir(rows, 40, 24, "float32", "float32", bn=32, bk=16), -1, target="cpu")
+    a, b = whole_numbers(rows, 24), whole_numbers(24, 40)
+    np.testing.assert_array_equal(kernel(a, b), a @ b)
+    assert [remark.count for remark in kernel.report if remark.code == "schedule.trimmed"] == [rows]
