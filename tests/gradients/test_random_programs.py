@@ -4,7 +4,10 @@ Many more run with `python -m tests.gradients.test_random_programs TARGET FIRST_
 """
 
 import contextlib
+import gc
+import io
 import sys
+import time
 from unittest import mock
 
 import pytest
@@ -78,6 +81,23 @@ def test_many(kind, target, count):
         kind(seed, target)
 
 
+def main(target, first, end):
+    """Most of the time goes to the compiler's passes. The collector is kept from going through torch's objects too."""
+    failed = []
+    for seed in range(int(first), int(end)):
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                (check_tiled if seed % 10 == 9 else check)(seed, target)
+        except Exception as error:
+            failed.append(seed)
+            print(f"seed {seed}: {error!r}")
+        gc.collect()
+        gc.freeze()
+        if seed % 10 == 9:
+            print(f"up to seed {seed}, {len(failed)} failed, in {time.process_time():.0f} s", flush=True)
+    return bool(failed)
+
+
 if __name__ == "__main__":
-    for number in range(*map(int, sys.argv[2:])):
-        check(number, sys.argv[1])
+    gc.set_threshold(100_000)
+    sys.exit(main(*sys.argv[1:]))

@@ -14,6 +14,7 @@ _Node = TypeVar("_Node")
 _S = TypeVar("_S", bound=Stmt)
 _BLOCK_FIELDS = ("body", "then", "otherwise")
 _BINDING_FIELDS = ("var", "vars", "result")
+_PARTS, _PLACES, _SEQUENCES = (Expr, Buffer), (Load, Address), (tuple, list)
 
 
 def _fields(stmt: Stmt) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -36,7 +37,9 @@ def blocks_of(stmt: Stmt) -> tuple[Block, ...]:
 
 def map_blocks(stmt: _S, change: Callable[[Block], Iterable[Stmt]]) -> _S:
     """The statement with `change` applied to each of its blocks. It is the same object if none changes."""
-    changes: dict[str, Any] = {name: tuple(change(getattr(stmt, name))) for name in _fields(stmt)[0]}
+    if not (names := _fields(stmt)[0]):
+        return stmt
+    changes: dict[str, Any] = {name: tuple(change(getattr(stmt, name))) for name in names}
     same = all(block == getattr(stmt, name) for name, block in changes.items())
     return stmt if same else dataclasses.replace(stmt, **changes)
 
@@ -45,8 +48,8 @@ def walk(block: Iterable[Stmt]) -> Iterator[Stmt]:
     """Every statement, outer ones first."""
     for stmt in block:
         yield stmt
-        for nested in blocks_of(stmt):
-            yield from walk(nested)
+        for name in _fields(stmt)[0]:
+            yield from walk(getattr(stmt, name))
 
 
 def bound_by(stmt: Stmt) -> tuple[Var, ...]:
@@ -63,25 +66,30 @@ def bound_by(stmt: Stmt) -> tuple[Var, ...]:
 
 def parts(*nodes: object) -> Iterator[Expr | Buffer]:
     """Each expression and buffer in `nodes`, once. For a statement, that leaves out the statements nested in it."""
+    # The compiler spends more time here than anywhere else, so the commonest kinds come first.
     seen: set[object] = set()
-    stack: list[object] = list(reversed(nodes))
+    stack: list[Any] = list(reversed(nodes))
     while stack:
         node = stack.pop()
-        if isinstance(node, tuple | list):
-            stack += reversed(node)
+        kind = type(node)
+        if kind is tuple:
+            stack += node[::-1]
+        elif isinstance(node, _PARTS):
+            if node not in seen:
+                seen.add(node)
+                yield node
+                if isinstance(node, Op):
+                    stack += node.args[::-1]
+                elif isinstance(node, _PLACES):
+                    stack += (*node.indices[::-1], node.buffer)
+                elif isinstance(node, Buffer):
+                    stack += (node.storage.pointer, node.strides, *node.shape[::-1])
+        elif isinstance(node, Stmt):
+            stack += [getattr(node, name) for name in reversed(_fields_of_class(kind)[1])]
         elif isinstance(node, Region):
             stack += (node.extents, node.origin, node.buffer)
-        elif isinstance(node, Stmt):
-            stack += (getattr(node, name) for name in reversed(_fields(node)[1]))
-        elif isinstance(node, Expr | Buffer) and node not in seen:
-            seen.add(node)
-            yield node
-            if isinstance(node, Op):
-                stack.append(node.args)
-            elif isinstance(node, Load | Address):
-                stack += (node.indices, node.buffer)
-            elif isinstance(node, Buffer):
-                stack += (node.storage.pointer, node.strides, node.shape)
+        elif isinstance(node, _SEQUENCES):
+            stack += reversed(node)
 
 
 def vars_in(*nodes: object) -> set[Var]:
