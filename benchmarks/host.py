@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import subprocess
@@ -16,6 +17,7 @@ import tilelang
 import tilelang.language as T
 from benchmarks import timing
 from benchmarks.work import randn
+from examples import train_transformer
 from examples.plain_kernels import add_into, gemm
 
 
@@ -90,4 +92,19 @@ def compilation(device: str) -> list[Cost]:
     ]
 
 
-PARTS = {"launch": launch, "compile": compilation}
+def transformer(device: str, steps: int = 200) -> list[Cost]:
+    """The example's model is so small that the host sets its pace."""
+    ours, eager = (
+        train_transformer.train(ops, device, steps) for ops in (train_transformer.KERNELS, train_transformer.TORCH)
+    )
+    compiled = train_transformer.train(
+        train_transformer.TORCH, device, steps, functools.partial(torch.compile, fullgraph=True)
+    )
+    timing.require_close("the loss", ours[0], eager[0], 1e-2)
+    gap = float((ours[0] - eager[0]).abs().max())
+    note = f"eager {eager[1] * 1e3:.2f}, torch.compile {compiled[1] * 1e3:.2f}"
+    note += f"; the loss stays within {gap:.0e} of eager's for {steps} steps"
+    return [Cost("a step of `examples/train_transformer.py`", ours[1] * 1e3, "ms", note)]
+
+
+PARTS = {"launch": launch, "compile": compilation, "transformer": transformer}

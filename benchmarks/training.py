@@ -13,9 +13,8 @@ from torch.nn.attention import SDPBackend
 
 from benchmarks import rivals
 from benchmarks.plain import GEMM_TILES
-from benchmarks.timing import Runner
 from benchmarks.work import Problem, Tile, Work, by, randn, tiles
-from examples import gemm_bias_gelu, plain_kernels, rms_norm, train_transformer, window_attention
+from examples import gemm_bias_gelu, plain_kernels, rms_norm, window_attention
 from tilelang.jit import JITImpl
 
 Function = Callable[..., torch.Tensor]
@@ -56,7 +55,7 @@ def bias_gelu(m: int, n: int, k: int) -> Work:
         return _problem([a, b / k**0.5, bias, d_c], plain, {"torch.compile": _compiled(plain)})
 
     factory, work = gemm_bias_gelu.gemm_bias_gelu, 6 * m * n * k
-    return Training("train_gemm", by(m, n, k), factory, (m, n, k), GEMM_TILES[:2], problem, work, tolerance=TOLERANCE)
+    return Training("train_gemm", by(m, n, k), factory, (m, n, k), GEMM_TILES[:3], problem, work, tolerance=TOLERANCE)
 
 
 def by_rows(factory: JITImpl, plain: Function, m: int, n: int, matrices: int, vectors: int) -> Work:
@@ -117,23 +116,6 @@ def windowed(*shape: int, window: int, cap: float) -> Work:
     return Training(
         "train_window", by(*shape, window), factory, arguments, ATTENTION_TILES, problem, work, tolerance=TOLERANCE
     )
-
-
-def transformer_steps(device: str) -> dict[str, Runner]:
-    """A step of the example's model, with our kernels and with torch's operators."""
-
-    def stepper(ops: Any, wrap: Callable[[Any], Any]) -> Runner:
-        torch.manual_seed(0)
-        model = wrap(train_transformer.Transformer(ops).to(device))
-        optimiser = torch.optim.Adam(model.parameters(), lr=3e-3)
-        text = torch.randint(
-            train_transformer.WORDS, (train_transformer.BATCH, train_transformer.SEQ + 1), device=device
-        )
-        return functools.partial(train_transformer.step, model, optimiser, text)
-
-    ways = {"kernels": train_transformer.KERNELS, "eager": train_transformer.TORCH}
-    runners = {name: stepper(ops, lambda model: model) for name, ops in ways.items()}
-    return runners | {"torch.compile": stepper(train_transformer.TORCH, _compiled)}
 
 
 WORKS = [

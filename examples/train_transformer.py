@@ -161,14 +161,6 @@ class Transformer(nn.Module):
         return self.ops.cross_entropy(self.head(self.ops.rms_norm(x, self.gain)), text[:, 1:].flatten()).mean()
 
 
-def step(model, optimiser, text):
-    loss = model(text)
-    optimiser.zero_grad()
-    loss.backward()
-    optimiser.step()
-    return loss.item()
-
-
 def train(ops, device, steps, wrap=lambda model: model, rank=0, processes=1):
     """The loss of each step, and the median seconds that one took."""
     torch.manual_seed(0)
@@ -177,7 +169,11 @@ def train(ops, device, steps, wrap=lambda model: model, rank=0, processes=1):
     texts = torch.randint(WORDS, (steps, BATCH, 4)).repeat(1, 1, SEQ)[..., : SEQ + 1]
     for text in texts[:, rank::processes].to(device):
         start = time.perf_counter()
-        losses.append(step(model, optimiser, text))
+        loss = model(text)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        losses.append(loss.item())
         times.append(time.perf_counter() - start)
     return torch.tensor(losses), sorted(times)[steps // 2]
 

@@ -67,6 +67,30 @@ def test_a_block_of_a_norm_sums_many_rows_and_equal_gradients_are_stored_once():
     assert [each.name for each in derived.prim_func.outputs] == ["dX", "dGain", "dBias"]
 
 
+def test_repeatable_sums_of_a_norm_still_have_many_blocks():
+    derived = plain_kernels.add_layer_norm(32768, 4096).gradient(deterministic=True)
+    assert not statements(derived, ir.Atomic)
+    assert [ir.as_int(launch.grid[0]) for launch in derived.prim_func.launches] == [512, 1, 1]
+
+
+def test_two_passes_over_a_row_store_its_gradient_once():
+    @T.prim_func
+    def main(X: T.Tensor((3, 10), D), Y: T.Tensor((3, 10), D)):
+        with T.Kernel(3) as b:
+            squares, total = T.alloc_fragment((4,), D), T.alloc_fragment((1,), D)
+            for step in T.serial(3):
+                for j in T.Parallel(4):
+                    squares[j] += X[b, step * 4 + j] * X[b, step * 4 + j]
+            T.reduce_sum(squares, total, dim=0)
+            for step in T.serial(3):
+                for j in T.Parallel(4):
+                    Y[b, step * 4 + j] = X[b, step * 4 + j] * T.rsqrt(total[0])
+
+    kernel = tilelang.compile(main, -1)
+    assert_matches(kernel, F.normalize, [torch.randn(3, 10).double()])
+    assert len(kernel.gradient().prim_func.launches) == 1
+
+
 def test_leaves_that_shared_a_gradient_accumulate_apart():
     x, residual, gain, bias = (torch.randn(shape).half().requires_grad_() for shape in ((2, 8), (2, 8), (8,), (8,)))
     plain_kernels.add_layer_norm(2, 8)(x, residual, gain, bias).square().sum().backward()

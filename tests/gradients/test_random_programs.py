@@ -54,6 +54,7 @@ def check_tiled(seed, target):
     print(source)
     with (
         mock.patch.object(launches, "arranged", lambda space, whole, *_: [whole]),
+        mock.patch.object(launches, "regular", lambda space, nodes: nodes),
         mock.patch.object(saving, "has_long_loop", lambda launch: False),
     ):
         expected = gradients(tilelang.compile(program, -1, target="reference"), inputs)

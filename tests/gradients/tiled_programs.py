@@ -76,8 +76,15 @@ class Writer:
             lines += self.change() if dice.random() < 0.75 else self.mixing()
         lines += [f"T.copy({dice.choice('VVK')}[{self.rarely(head, 'h')}, step * bn, 0], v)"]
         lines += [self.rarely("T.gemm(s, v, out)", "T.gemm(s, v, out, clear_accum=True)")]
-        if dice.random() < 0.15:
-            lines = ["if (step + b) % 3 != 1:", *(f"    {line}" for line in lines)]
+        if dice.random() < 0.3:
+            tests = [
+                "(step + b) % 3 != 1",
+                "step * bn < (b + 1) * bm",
+                "(step + 1) * bn >= b * bm - 1",
+                "h <= step",
+                "b < 2",
+            ]
+            lines = [f"if T.And({', '.join(dice.choices(tests, k=2))}):", *(f"    {line}" for line in lines)]
         return [
             f"for step in T.Pipelined({self.rarely(self.range, self.steps())}, num_stages=2):",
             *(f"    {line}" for line in lines),

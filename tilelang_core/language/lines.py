@@ -55,7 +55,7 @@ class Lines:
     def dtype(self) -> ir.DType:
         return self.region.buffer.dtype
 
-    def each(self, length: int) -> Iterator[tuple[Line, ir.Expr]]:
+    def each(self, length: ir.Operand) -> Iterator[tuple[Line, ir.Expr]]:
         """Traces the caller's loop body in parallel, for so many positions of every line."""
         for *line, position in each_point(tuple(map(ir.as_expr, (*self.shape, length)))):
             yield line, position

@@ -97,7 +97,7 @@ def _pick(keys: _Keys, count: int) -> _Positions:
     return picked.load
 
 
-def _sort(keys: _Keys) -> _Positions:
+def _sort(keys: _Keys, count: int) -> _Positions:
     """Sorts keys and positions together, in one word where they fit."""
 
     def words(line: Line, position: ir.Expr) -> tuple[ir.Expr, ...]:
@@ -108,7 +108,7 @@ def _sort(keys: _Keys) -> _Positions:
             return key, position
         return (ir.binary("bitor", ir.cast(key, ir.INT64) * ir.Const(1 << 32, ir.INT64), position),)
 
-    last_word = sorting_network.sort(keys.source, words)
+    last_word = sorting_network.sort(keys.source, words, count)
     mask = (1 << (keys.source.length - 1).bit_length()) - 1
     return lambda line, place: ir.binary("bitand", ir.cast(last_word(line, place), ir.INT32), mask)
 
@@ -121,7 +121,7 @@ def _rank(what: str, keys: _Keys, count: int, values: Tile | None, indices: Tile
         raise invalid(cause, "Give the indices an int32 tile.")
     positions: _Positions = lambda _, place: place  # noqa: E731
     if source.length > 1:
-        positions = _pick(keys, count) if count <= min(_MOST_ROUNDS, source.length // 2) else _sort(keys)
+        positions = _pick(keys, count) if count <= min(_MOST_ROUNDS, source.length // 2) else _sort(keys, count)
     written = {each.region.buffer.storage for each in (to_values, to_indices) if each}
     if to_values and source.region.buffer.storage in written:
         source = source.scratch("unsorted", source.length, source.dtype, ir.SHARED)

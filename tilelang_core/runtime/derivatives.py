@@ -71,6 +71,8 @@ class Derivatives:
 
     def keeper(self) -> JITKernel | None:
         """A forward kernel that also returns what would cost too much to compute again, if there is any."""
+        if "_keeper" in vars(self):
+            return self._keeper
         with forks.delayed(), self._making:
             return self._keeper
 
@@ -87,6 +89,8 @@ class Derivatives:
         return self._compiled(request, rearranges=False)
 
     def kernel(self, request: Request) -> JITKernel:
+        if isinstance(ready := self._made.get(request), JITKernel):
+            return ready
         with forks.delayed(), self._making:
             if request not in self._made:
                 try:

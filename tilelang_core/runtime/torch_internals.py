@@ -6,7 +6,7 @@ Most of these questions have no public form. `tracing.is_tracing` asks one more 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -27,8 +27,6 @@ and the public `increment_version` takes twice as long."""
 dispatch_modes: Callable[[], int] = _torch._C._len_torch_dispatch_stack
 """How many dispatch modes are active, apart from those before autograd."""
 
-without_dispatch_modes: Callable[[], AbstractContextManager[object]] = _python_dispatch._disable_current_modes
-
 below_autograd: Callable[[], AbstractContextManager[object]] = _torch._C._AutoDispatchBelowAutograd
 """Lets an operator's autograd kernel call the operator. The public `register_autograd` refuses any that write."""
 
@@ -40,6 +38,11 @@ is_batch: Callable[[torch.Tensor], bool] = _torch._C._functorch.is_legacy_batche
 
 share_storage: Callable[[object, object], bool] = _torch._C._is_alias_of
 """It also serves fake tensors, which have no addresses to compare."""
+
+
+def without_dispatch_modes() -> AbstractContextManager[object]:
+    """Taking none off the stack would cost every call that autograd records several microseconds."""
+    return _python_dispatch._disable_current_modes() if is_recording() else nullcontext()  # type: ignore[no-untyped-call,unused-ignore]
 
 
 def is_recording() -> bool:

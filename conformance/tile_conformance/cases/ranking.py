@@ -80,6 +80,8 @@ def test_positions_of_extremes(trial, rng, dtype, shape, dim, memory):
         ("int64", (2, 24), 1, 12, True),
         ("float32", (4, 5), 1, 1, False),
         ("int16", (1, 50), 1, 20, False),
+        ("float32", (2, 700), 1, 50, True),
+        ("float64", (130, 2), 0, 33, False),
     ],
     quick=1,
 )

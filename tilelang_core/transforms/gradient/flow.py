@@ -263,6 +263,20 @@ def map_effects(flow: Flow, change: Callable[[Write], Iterable[Node]]) -> Flow:
     return tuple(result)
 
 
+def unwrapped(loop: Loop) -> tuple[Loop, ir.Expr]:
+    """A loop whose whole body is under one condition, as the loop of that body and the condition."""
+    match loop.body:
+        case (Loop(is_branch=True) as branch,):
+            steps = {(each.init, each.result): each.next for each in branch.carried}
+            inners = {each.inner for each in loop.carried}
+            if steps.keys() == {(each.inner, each.next) for each in loop.carried} and inners.isdisjoint(
+                values_in(branch.extent)
+            ):
+                carried = tuple(each._replace(next=steps[each.inner, each.next]) for each in loop.carried)
+                return dataclasses.replace(loop, carried=carried, body=branch.body), branch.extent
+    return loop, ir.TRUE
+
+
 def without_effects(flow: Flow) -> Flow:
     return map_effects(flow, lambda _: ())
 
@@ -294,6 +308,13 @@ def renamed(flow: Flow, names: Mapping[Any, Any]) -> Flow:
         return dataclasses.replace(node, start=start, extent=extent, carried=carried, body=renamed(node.body, names))
 
     return tuple(map(rename, flow))
+
+
+def with_tiles(node: Node, names: Mapping[Any, Any]) -> Node:
+    """Renames what a node that is no loop uses, and what it defines."""
+    (node,) = renamed((node,), names)
+    out = vars(node)["out"]
+    return dataclasses.replace(node, **{"out": names.get(out, out)})
 
 
 def pruned(flow: Flow, wanted: Iterable[Value] = ()) -> Flow:

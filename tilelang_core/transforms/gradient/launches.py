@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tilelang_core import ir
 from tilelang_core.transforms.gradient import activity, flow, owners, saving, whole_tensors
-from tilelang_core.transforms.gradient.arrange.linear import with_rising_axes
+from tilelang_core.transforms.gradient.arrange.indexing import regular
 from tilelang_core.transforms.gradient.arrange.piece import Piece
 from tilelang_core.transforms.gradient.arrange.pieces import arranged
 from tilelang_core.transforms.gradient.emit import emit
@@ -41,7 +41,7 @@ class Backward:
         written = ir.writes(self.launch.body)
         self.seeds = seeds = {tensor: gradient for tensor, gradient in self.gradients.items() if tensor in written}
         nodes = flow.map_effects(lift(space, self.launch), lambda write: [write] * (write.out.storage in seeds))
-        self.forward = nodes = with_rising_axes(space, simplified(nodes))
+        self.forward = nodes = regular(space, simplified(nodes))
         activity.refuse_hidden_paths(nodes, activity.active_in(nodes, self.active), self.launch.thread)
         nodes = simplified(with_fixed_maxima(space, nodes))
         active = activity.active_in(nodes, self.active)
@@ -107,15 +107,17 @@ class Backward:
 
     def shared_axes(self, piece: Piece, sites: list[Site]) -> tuple[ir.Var, ...]:
         """The axes of the grid along which blocks may add to one element."""
-        blocks, (first, *others) = piece.blocks, sites
-        view = first.write.out
+        (first, *others), view = sites, sites[0].write.out
+        # Where blocks share out a loop, one of its iterations belongs to one block.
+        turns = {loop.part: loop.var for loop in first.loops if all(loop in site.loops for site in others)}
+        blocks = [turns.get(var, var) for var in piece.blocks]
         apart: set[ir.Var] = set()
         if (view.base is None or view.strides is None) and all(site.write.out is view for site in others):
             apart = self.space.determined_by_all([site.write.indices for site in sites], blocks)
             if not others:
                 outer = [*blocks, *(loop.var for loop in first.loops if not loop.is_branch)]
                 apart |= self.space.determined(first.write.indices, first.write.vars, outer)
-        return tuple(var for var in blocks if var not in apart)
+        return tuple(var for var in piece.blocks if turns.get(var, var) not in apart)
 
     def resolved(self, nodes: Flow, tensors: set[ir.Buffer], stored: set[ir.Buffer], passed: Collection[Value]) -> Flow:
         """Sends what is added to `tensors` to their gradients, and drops what is added to others."""

@@ -233,6 +233,10 @@ class _Sweep:
         states = [each for each in loop.carried if each.result in self.gradients]
         if not states and not any(flow.sites(loop.body)):
             return
+        if loop.is_branch:
+            # The gradient of a sum then passes through it unchanged, as it does through a loop.
+            names = {each.init: each.inner for each in states if each.init in self.active}
+            loop = dataclasses.replace(loop, body=flow.renamed(loop.body, names))
         visible = {each for each in loop.inner_uses & self.active if isinstance(each, ir.Buffer)}
         visible -= {each.inner for each in loop.carried}
         # In order of appearance, so that the same program always gives the same text.

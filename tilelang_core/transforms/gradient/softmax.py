@@ -60,20 +60,6 @@ def _is_maximum(node: Write) -> bool:
     return node.op in ("max", "min") or (node.is_dense and isinstance(node.value, ir.Op) and node.value.op == "max")
 
 
-def _unwrapped(loop: Loop) -> tuple[Loop, ir.Expr]:
-    """A loop whose whole body is under one condition, as the loop of that body and the condition."""
-    match loop.body:
-        case (Loop(is_branch=True) as branch,):
-            steps = {(each.init, each.result): each.next for each in branch.carried}
-            inners = {each.inner for each in loop.carried}
-            if steps.keys() == {(each.inner, each.next) for each in loop.carried} and inners.isdisjoint(
-                flow.values_in(branch.extent)
-            ):
-                carried = tuple(each._replace(next=steps[each.inner, each.next]) for each in loop.carried)
-                return dataclasses.replace(loop, carried=carried, body=branch.body), branch.extent
-    return loop, ir.TRUE
-
-
 def _wrapped(loop: Loop, condition: ir.Expr) -> Loop:
     if condition is ir.TRUE:
         return loop
@@ -106,7 +92,7 @@ class _Online:
         """`empty_at` has the tiles that are zero wherever an earlier maximum is -inf."""
         if loop.is_branch:
             return None
-        loop, condition = _unwrapped(loop)
+        loop, condition = flow.unwrapped(loop)
         steps = {node.out: node for node in loop.body if isinstance(node, Write)}
         for peak in loop.carried:
             step = steps.get(peak.next)

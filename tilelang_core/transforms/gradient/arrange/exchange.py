@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from tilelang_core import ir
 from tilelang_core.transforms.gradient import flow
-from tilelang_core.transforms.gradient.arrange import linear, sums
+from tilelang_core.transforms.gradient.arrange import indexing, linear, sums
 from tilelang_core.transforms.gradient.arrange.handover import Handover, can_hand_over
 from tilelang_core.transforms.gradient.arrange.piece import Piece, products_in
 from tilelang_core.transforms.gradient.flow import Flow, Loop, Site, Write
@@ -137,23 +137,12 @@ class Exchange:
 
     def _span(self, var: ir.Var, step: ir.Var, start: ir.Expr, stop: ir.Expr | None) -> tuple[ir.Expr, ir.Expr] | None:
         """The values of `var` whose loop reaches `step`: they end after it, and do not start after it."""
-        extent, facts = self.blocks[var], self.space.facts
+        extent = self.blocks[var]
         first = ir.ZERO if stop is None else linear.least_reaching(stop, var, step + 1, extent)
         last = linear.least_reaching(start, var, step + 1, extent)
         if first is None or last is None:
             return None
-
-        def decided(part: ir.Expr) -> ir.Expr | None:
-            match part:
-                case ir.Op("select", (ir.Op("le", (a, b)), then, otherwise)):
-                    low, high = facts.interval(b - a)
-                    return then if low >= 0 else otherwise if high < 0 else None
-                case ir.Op("min" | "max" as op, (a, b)):
-                    low, high = facts.interval(facts.difference(a, b))
-                    return (b, a)[op == "max"] if low >= 0 else (a, b)[op == "max"] if high <= 0 else None
-            return None
-
-        return ir.rewrite((ir.binary("max", first, 0), ir.binary("min", last, extent)), expr=decided)
+        return indexing.within(self.space, first, last, extent)
 
 
 def _fit_together(writes: list[Write]) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 from tilelang_core import ir
 from tilelang_core.transforms.gradient import flow
 from tilelang_core.transforms.gradient.flow import Flow, Loop, Node
-from tilelang_core.transforms.gradient.space import Space
 
 Terms = dict[ir.Expr, int]
 """The factor of each part. That of `ir.ONE` is the constant."""
@@ -89,19 +88,6 @@ def map_expressions(nodes: Flow, change: Changer) -> Flow:
         return dataclasses.replace(each, start=change(each.start), extent=change(each.extent), body=body)
 
     return tuple(map(node, nodes))
-
-
-def with_rising_axes(space: Space, nodes: Flow) -> Flow:
-    """Numbers blocks from the other end, where an author has done so to start the longest first."""
-    loads = ir.loads_in([flow.operands_of(node) for node in flow.walk(nodes)])
-    sums = [terms_of(index) for load in loads if flow.is_tensor(load.buffer) for index in load.indices]
-    for var, extent in space.blocks.items():
-        factors = [terms[var] for terms in sums if var in terms]
-        if factors and max(factors) < 0:
-            space.mirrored[var] = extent - 1 - var
-    if not space.mirrored:
-        return nodes
-    return map_expressions(flow.renamed(nodes, space.mirrored), sum_changer(lambda terms: terms, tidies=True))
 
 
 def least_reaching(rising: ir.Expr, var: ir.Var, level: ir.Expr, beyond: ir.Expr) -> ir.Expr | None:

@@ -10,8 +10,7 @@ import dataclasses
 from tilelang_core import ir
 from tilelang_core.transforms.gradient import flow
 from tilelang_core.transforms.gradient.arrange import linear
-from tilelang_core.transforms.gradient.arrange.axes import with_tiles
-from tilelang_core.transforms.gradient.flow import Flow, Loop, Node, Write, is_tensor
+from tilelang_core.transforms.gradient.flow import Flow, Loop, Node, Write, is_tensor, with_tiles
 
 
 def merged(nodes: Flow) -> Flow:

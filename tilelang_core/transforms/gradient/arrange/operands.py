@@ -11,9 +11,8 @@ from typing import Any
 
 from tilelang_core import ir
 from tilelang_core.transforms.gradient import flow
-from tilelang_core.transforms.gradient.arrange.axes import with_tiles
 from tilelang_core.transforms.gradient.arrange.piece import products_in
-from tilelang_core.transforms.gradient.flow import Flow, Loop, Node, Product, Write, is_tensor
+from tilelang_core.transforms.gradient.flow import Flow, Loop, Node, Product, Write, is_tensor, with_tiles
 
 THREADS_PER_ROW = 2
 """Products are shared out by rows only if no more threads than this come to a row."""
@@ -21,7 +20,7 @@ THREADS_PER_ROW = 2
 
 def _computed(loop: Loop) -> dict[ir.Buffer, Node]:
     """The tiles that go through the products of one iteration, and owe nothing to the iterations before."""
-    lasting: set[flow.Value] = {each.inner for each in loop.carried}
+    lasting: set[flow.Value] = {tile for each in loop.carried for tile in (each.inner, each.init)}
     for node in loop.body:
         is_whole = isinstance(node, Product) or (isinstance(node, Write) and node.is_dense)
         if not is_whole or not node.uses.isdisjoint(lasting):

@@ -25,7 +25,7 @@ def arranged(space: Space, whole: Piece, forward: Flow, deterministic: bool) -> 
                 moved += writes
                 exchanged.append(piece)
     if not exchanged:
-        return [whole if deterministic else walk.walked(space, whole)]
+        return walk.walked(space, whole, deterministic)
 
     loops = (node for node in flow.walk(forward) if isinstance(node, Loop) and products_in(node.body))
     measure = max(map(sizes.Measure.of, loops), default=sizes.Measure(0, 0))
@@ -33,9 +33,9 @@ def arranged(space: Space, whole: Piece, forward: Flow, deterministic: bool) -> 
     first = sizes.for_streaming(space, Piece(flow.pruned(handover.with_stores(head)), whole.blocks, whole.threads))
     second = sizes.for_products(space, Piece(flow.pruned(tail), whole.blocks, whole.threads), measure)
     exchanged = [sizes.for_products(space, piece, measure) for piece in exchanged]
-    if not deterministic:
-        first, exchanged = walk.walked(space, first), [walk.spread(space, piece) for piece in exchanged]
-    return [piece for piece in (first, second, *exchanged) if any(flow.sites(piece.nodes))]
+    exchanged = exchanged if deterministic else [walk.spread(space, piece) for piece in exchanged]
+    pieces = (*walk.walked(space, first, deterministic), second, *exchanged)
+    return [piece for piece in pieces if any(flow.sites(piece.nodes))]
 
 
 def _cut(handover: Handover, nodes: Flow) -> tuple[Flow, Flow]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilelang_core import ir
 from tilelang_core.transforms.gradient import flow
-from tilelang_core.transforms.gradient.arrange import axes, linear, operands
+from tilelang_core.transforms.gradient.arrange import axes, linear, operands, resize
 from tilelang_core.transforms.gradient.arrange.piece import Piece, elements, products_in
 from tilelang_core.transforms.gradient.flow import Flow, Loop, Write, is_tensor
 from tilelang_core.transforms.gradient.space import Space
@@ -21,7 +21,6 @@ MOST_REGISTERS = 224
 """For a thread's share of a loop's tiles."""
 STREAMING_SHARE = 32
 """The elements of one tile that a thread holds where it only streams memory, so that many blocks share a core."""
-STAGES = 1
 _TEAM = 128
 
 
@@ -42,10 +41,10 @@ class Measure(NamedTuple):
 
 
 def main_loop(nodes: Flow) -> Loop | None:
-    """The only one whose own body has products."""
+    """The only loop or branch whose own body has products."""
     loops = [node for node in flow.walk(nodes) if isinstance(node, Loop)]
     found = [loop for loop in loops if any(isinstance(node, flow.Product) for node in loop.body)]
-    return found[0] if len(found) == 1 and not found[0].is_branch else None
+    return found[0] if len(found) == 1 else None
 
 
 def _changed(piece: Piece, change: Callable[[Loop], Loop]) -> Piece:
@@ -75,18 +74,17 @@ def for_products(space: Space, piece: Piece, forward: Measure) -> Piece:
     else:
         piece = _widened(space, piece, forward.sums)
 
-    stages = loop.stages
     while (loop := main_loop(piece.nodes)) and _is_too_large(loop, piece.threads, forward):
-        axis = axes.Axes(piece.nodes).along(loop.var)
+        around = (each for each in flow.walk(piece.nodes) if isinstance(each, Loop) and loop in flow.walk((each,)))
+        steps = [each.var for each in around if not each.is_branch]
+        axis = axes.Axes(piece.nodes).along(steps[-1]) if steps else None
         if axis is None or axis.size % SMALLEST_SIDE or axis.size == SMALLEST_SIDE:
             break
-        var = space.count(ir.Var(loop.var.name), space.extents[loop.var] * 2)
-        if (nodes := axes.resized(space, piece.nodes, axis, axis.size // 2, var)) is None:
+        var = space.count(ir.Var(axis.var.name), space.extents[axis.var] * 2)
+        if (nodes := resize.resized(space, piece.nodes, axis, axis.size // 2, var)) is None:
             break
         piece = dataclasses.replace(piece, nodes=nodes)
-        # Half the work hides half the latency.
-        stages = loop.stages + STAGES * bool(loop.stages and operands.temporaries(loop))
-    return _changed(piece, lambda each: operands.placed(dataclasses.replace(each, stages=stages), piece.threads))
+    return _changed(piece, lambda each: operands.placed(each, piece.threads))
 
 
 def _is_too_large(loop: Loop, threads: int, forward: Measure) -> bool:
@@ -125,12 +123,13 @@ def _may_overrun(space: Space, piece: Piece, axis: axes.Axis) -> bool:
         pairs = zip(write.indices, write.out.shape, strict=True)
         return any(linear.terms_of(index) == fits and space.spans(extent, axis.size, size) for index, size in pairs)
 
-    return not axes.is_summed(piece.nodes, axis) and all(ends(site.write) for site in flow.sites(piece.nodes))
+    is_summed = any(resize.reduces(node, axis) for node in flow.walk(piece.nodes))
+    return not is_summed and all(ends(site.write) for site in flow.sites(piece.nodes))
 
 
 def _with_size(space: Space, piece: Piece, axis: axes.Axis, size: int, extent: ir.Expr) -> Piece | None:
     var = space.count(ir.Var(axis.var.name), extent)
-    nodes = axes.resized(space, piece.nodes, axis, size, var)
+    nodes = resize.resized(space, piece.nodes, axis, size, var)
     return None if nodes is None else piece.with_axis(axis.var, var, extent, nodes)
 
 

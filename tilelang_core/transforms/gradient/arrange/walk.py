@@ -9,16 +9,17 @@ from collections.abc import Iterator
 from tilelang_core import ir
 from tilelang_core.transforms.gradient import flow
 from tilelang_core.transforms.gradient.arrange import sums
+from tilelang_core.transforms.gradient.arrange.handover import Handover
 from tilelang_core.transforms.gradient.arrange.piece import Piece, elements, products_in
 from tilelang_core.transforms.gradient.build import At, Builder
 from tilelang_core.transforms.gradient.flow import Flow, Loop, Node, Points, Write, is_tensor
 from tilelang_core.transforms.gradient.simplify import simplified
 from tilelang_core.transforms.gradient.space import Space
 
-STREAMING_BLOCKS = 1024
+STREAMING_BLOCKS = 512
 """Blocks that wait on memory share cores, and must come in several rounds to end together."""
 BLOCKS_TO_MULTIPLY = 128
-MOST_TURNS = 32
+MOST_TURNS = 64
 FEWEST_TURNS = 8
 STAGES = 3
 _MOST_SUM_REGISTERS = 64
@@ -26,20 +27,33 @@ _MOST_STAGE_BYTES = 32 << 10
 _ANY_POINT = (ir.Var("i"), ir.Var("j"))
 
 
-def walked(space: Space, piece: Piece) -> Piece:
+def walked(space: Space, piece: Piece, deterministic: bool) -> list[Piece]:
     """Where all blocks along an axis add to the same elements, as for a norm's gain, each takes several turns."""
     if products_in(piece.nodes):
-        return piece
+        return [piece]
     turns = ir.binary("min", ir.binary("max", piece.count // STREAMING_BLOCKS, 1), MOST_TURNS)
     for var, extent in piece.blocks.items():
         steady = [site.write for site in flow.sites(piece.nodes) if sums.is_steady(site, var)]
         size = sum(ir.as_int(ir.product(write.extents)) or 0 for write in steady)
-        is_short = (ir.as_int(extent) or MOST_TURNS) < MOST_TURNS
+        is_short = (ir.as_int(extent) or FEWEST_TURNS) < FEWEST_TURNS
         if steady and turns is not ir.ONE and not is_short and size <= _MOST_SUM_REGISTERS * piece.threads:
             body, span = _loaded_first(space, piece.nodes, var), steady[0].span
             part, count, loop = _in_parts(space, Loop(var, extent, (), body, STAGES, span=span), turns)
-            return piece.with_axis(var, part, count, simplified(sums.summed_once(space, loop), final=True))
-    return piece
+            piece = piece.with_axis(var, part, count, simplified(sums.summed_once(space, loop), final=True))
+            return _added_in_order(space, piece, part) if deterministic else [piece]
+    return [piece]
+
+
+def _added_in_order(space: Space, piece: Piece, part: ir.Var) -> list[Piece]:
+    """Each block stores its sums, and a later launch adds those up."""
+    handover, result = Handover(space.with_blocks(piece.blocks), piece.nodes), list[Piece]()
+    totals = [node for node in piece.nodes if isinstance(node, Write) and is_tensor(node.out)]
+    others = {var: extent for var, extent in piece.blocks.items() if var is not part}
+    for write in totals:
+        loop = Loop(part, piece.blocks[part], (), handover.with_inputs((write,), ir.SHARED), STAGES, span=write.span)
+        result.append(Piece(simplified(sums.summed_once(space, loop), final=True), others, piece.threads))
+    nodes = handover.with_stores(node for node in piece.nodes if node not in totals)
+    return [dataclasses.replace(piece, nodes=nodes), *result]
 
 
 def spread(space: Space, piece: Piece) -> Piece:
@@ -77,7 +91,7 @@ def _loaded_first(space: Space, nodes: Flow, turn: ir.Var) -> Flow:
         for load, points in _boxes_in(node):
             key = (_at(load, points, _ANY_POINT[: len(points)]), *points.values())
             moves = turn in ir.vars_in(load)
-            memory = ir.SHARED if moves and STAGES else ir.FRAGMENT
+            memory = ir.SHARED if moves else ir.FRAGMENT
             tile = flow.tile(load.buffer.name.lower(), points.values(), load.dtype, memory)
             size = moves * elements([tile]) * load.dtype.bytes
             if key not in boxes and size <= room and load.buffer not in tapes:
