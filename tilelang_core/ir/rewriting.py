@@ -71,8 +71,7 @@ def parts(*nodes: object) -> Iterator[Expr | Buffer]:
     stack: list[Any] = list(reversed(nodes))
     while stack:
         node = stack.pop()
-        kind = type(node)
-        if kind is tuple:
+        if type(node) is tuple:
             stack += node[::-1]
         elif isinstance(node, _PARTS):
             if node not in seen:
@@ -85,7 +84,7 @@ def parts(*nodes: object) -> Iterator[Expr | Buffer]:
                 elif isinstance(node, Buffer):
                     stack += (node.storage.pointer, node.strides, *node.shape[::-1])
         elif isinstance(node, Stmt):
-            stack += [getattr(node, name) for name in reversed(_fields_of_class(kind)[1])]
+            stack += [getattr(node, name) for name in reversed(_fields(node)[1])]
         elif isinstance(node, Region):
             stack += (node.extents, node.origin, node.buffer)
         elif isinstance(node, _SEQUENCES):
