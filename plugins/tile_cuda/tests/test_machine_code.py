@@ -115,6 +115,25 @@ def test_blackwell_path(build, arch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("by_hand, instruction", [(False, "mma"), (True, "tcgen05")])
+def test_blackwell_with_few_registers(by_hand, instruction):
+    """A move of tensor memory cannot spill, and ptxas would give up."""
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            T.annotate_min_blocks_per_sm(12)
+            a = T.alloc_shared((64, 64), "float16")
+            c = (T.alloc_tmem if by_hand else T.alloc_fragment)((64, 64), "float32")
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            T.copy(c, C)
+
+    kernel = tilelang.compile(main, target="sm_100a")
+    assert kernel.binary and any((remark.instruction or "").startswith(instruction) for remark in kernel.report)
+
+
+@pytest.mark.slow
 def test_blackwell_pairs(build):
     kernel, counts = build(plain_kernels.gemm.get_tir(4096, 4096, 4096), "sm_100a")
     assert counts["UTCHMMA"] == counts["UTCHMMA.2CTA"] == 4 and counts["UTMALDG"] == counts["UTMALDG.2D.2CTA"] == 3

@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import itertools
 
-from tile_cuda import mma, ptx, tensor_memory, wgmma
+from tile_cuda import mma, producer, ptx, tensor_memory, wgmma
 from tilelang_core import ir
 from tilelang_core.lowering import Context, MatrixTile, Tiling
 from tilelang_core.plugin import MatrixInstruction, MatrixOperand
@@ -23,6 +23,7 @@ ENGINE = "tcgen05"
 ROLE = "issuer"
 _NARROWEST_N = 16
 _WIDEST_N = 256
+_FEWEST_REGISTERS = 64
 _K_BITS = 256
 """One instruction's K, whatever the type."""
 _KINDS = {
@@ -104,6 +105,9 @@ def refusal(ctx: Context, tiling: Tiling) -> str | None:
     if ctx.options.plugin.get("tl.disable_wgmma"):
         return "TL_DISABLE_WGMMA is set"
     gemm = tiling.gemm
+    is_crowded = producer.registers_at_launch(ctx, ctx.launch.threads + ptx.WARPGROUP) < _FEWEST_REGISTERS
+    if is_crowded and not gemm.c.buffer.held_by_engine:
+        return "the warps that it adds would leave each thread too few registers"
     m, n = tiling.row.shape[0], tiling.width
     if gemm.paired and (m != tensor_memory.LANES or n != gemm.sizes[1] or n % (2 * _NARROWEST_N)):
         return f"a pair takes {tensor_memory.LANES} rows of each block, and all columns, in {2 * _NARROWEST_N}s"

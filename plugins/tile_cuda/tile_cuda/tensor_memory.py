@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import math
 
-from tile_cuda import ptx
+from tile_cuda import producer, ptx
 from tile_cuda.ptx import WARP, WARPGROUP
 from tilelang_core import ir
 from tilelang_core.layout import ADDRESS, SLOT, Layout
@@ -33,8 +33,10 @@ _STRIP = 16
 """The lanes that one instruction moves."""
 _STEP = 8
 """The elements of a row that each repeat of it moves."""
-_MOST_REPEATS = 8
-"""That is 32 registers, which a block of any size can spare."""
+_MOST_WORDS = 32
+"""The registers of one move. They cannot spill."""
+_BESIDE_MOVE = 20
+"""The further registers that ptxas then insists on."""
 
 BASE = ir.Var("tensor_base", ir.UINT32)
 """The address of the block's first column, which `columns.allocate` binds."""
@@ -163,11 +165,17 @@ def _expand(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> ir.Block:
     return (*_in_strips(ctx, copy, loads, engine), *finish)
 
 
+def _words_at_once(ctx: Context) -> int:
+    threads = -(-(ctx.launch.threads + ctx.launch.added_threads) // WARPGROUP) * WARPGROUP
+    room = max(producer.registers_at_launch(ctx, threads) - _BESIDE_MOVE, _STEP * _STRIP // WARP)
+    return min(1 << room.bit_length() - 1, _MOST_WORDS)
+
+
 def _store_scales(ctx: Context, copy: ir.Copy) -> ir.Block:
     """Each of four warps fills its own quarter of the lanes."""
     fragment, tile = copy.src.buffer, copy.dst.buffer
     cells = fragment.held.slots // _CELL_BYTES
-    repeats = math.gcd(cells, 2 * _MOST_REPEATS)
+    repeats = math.gcd(cells, _words_at_once(ctx))
     quarter = BASE + ir.cast(ctx.warp * (WARP << 16), ir.UINT32)
     first = ir.Address(tile, (ir.ZERO, ir.ZERO), "w", 0)
 
@@ -185,7 +193,9 @@ def _in_strips(ctx: Context, copy: ir.Copy, loads: bool, engine: str) -> ir.Bloc
     slots_per_repeat = _STEP * _STRIP // WARP
     first_lane = ctx.warp % (layout.threads // WARP) * WARP
     across = next((each.extent for each in layout.on(SLOT) if (each.dim, each.stride) == (1, _STEP)), 1)
-    repeats = math.gcd(across, _MOST_REPEATS)  # So no move crosses the middle of a folded tile.
+    repeats = math.gcd(
+        across, _words_at_once(ctx) // slots_per_repeat
+    )  # So no move crosses the middle of a folded tile.
     slots = repeats * slots_per_repeat
 
     def move(number: ir.Expr) -> list[ir.Stmt]:
