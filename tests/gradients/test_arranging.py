@@ -91,6 +91,26 @@ def test_two_passes_over_a_row_store_its_gradient_once():
     assert len(kernel.gradient().prim_func.launches) == 1
 
 
+def test_a_recurrence_within_each_step_keeps_its_own_states():
+    @T.prim_func
+    def main(A: T.Tensor((4, 2), D), B: T.Tensor((6, 2), D), C: T.Tensor((4, 2), D)):
+        with T.Kernel(2) as row:
+            a, b = (T.alloc_shared((2, 2), D) for _ in range(2))
+            s, total = (T.alloc_fragment((2, 2), D) for _ in range(2))
+            T.copy(A[row * 2, 0], a)
+            for step in T.serial(3):
+                T.copy(B[step * 2, 0], b)
+                T.gemm(a, b, s, transpose_B=True, clear_accum=True)
+                for _ in T.serial(2):
+                    for i, j in T.Parallel(2, 2):
+                        s[i, j] = T.sin(s[i, j])
+                T.gemm(s, b, total)
+            T.copy(total, C[row * 2, 0])
+
+    inputs = [torch.randn(4, 2).double(), torch.randn(6, 2).double()]
+    assert_matches(tilelang.compile(main, -1), lambda a, b: (a @ b.T).sin().sin() @ b, inputs)
+
+
 def test_leaves_that_shared_a_gradient_accumulate_apart():
     x, residual, gain, bias = (torch.randn(shape).half().requires_grad_() for shape in ((2, 8), (2, 8), (8,), (8,)))
     plain_kernels.add_layer_norm(2, 8)(x, residual, gain, bias).square().sum().backward()

@@ -54,6 +54,7 @@ class Writer:
                 ["T.reduce_sum(s, own, dim=1)", "for i in T.Parallel(bm):", "    total[i] += T.sin(own[i])"],
                 ["for i in T.Parallel(bm):", "    total[i] += scale"],
                 ["T.cumsum(s, s, dim=1)"],
+                ["for _ in T.serial(3):", "    for i, j in T.Parallel(bm, bn):", "        s[i, j] = T.sin(s[i, j])"],
                 ["for i, j in T.Parallel(bm, d):", "    out[i, j] *= 0.5"],
             ]
         )

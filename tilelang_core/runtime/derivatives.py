@@ -58,7 +58,9 @@ class Derivatives:
 
     @functools.cached_property
     def _saved(self) -> list[gradient.Saved]:
-        return [] if self._program.pointers else gradient.worth_saving(self._program)
+        # An author who places all barriers has placed none for these stores.
+        can_save = self._forward_options.barriers and not self._program.pointers
+        return gradient.worth_saving(self._program) if can_save else []
 
     @functools.cached_property
     def _keeper(self) -> JITKernel | None:
@@ -66,7 +68,7 @@ class Derivatives:
             return None
         try:
             return JITKernel._of(gradient.keeping(self._program, self._saved), self._target, self._forward_options)
-        except ResourceError:
+        except (ResourceError, UnsupportedError):
             return None
 
     def keeper(self) -> JITKernel | None:
@@ -83,7 +85,7 @@ class Derivatives:
             derived, self.positions[request] = gradient.without_repeats(derived)
         try:
             return JITKernel._of(derived, self._target, self._options)
-        except ResourceError:
+        except (ResourceError, UnsupportedError):
             if not rearranges:
                 raise
         return self._compiled(request, rearranges=False)

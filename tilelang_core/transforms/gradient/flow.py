@@ -252,6 +252,11 @@ def sites(flow: Flow, loops: tuple[Loop, ...] = ()) -> Iterator[Site]:
             yield Site(node, loops)
 
 
+def tapes_in(flow: Flow) -> set[ir.Buffer]:
+    """The tensors that a reverse sweep sets. Unlike tiles they change, so their reads must stay where they are."""
+    return {site.write.out for site in sites(flow) if site.write.op == "set"}
+
+
 def map_effects(flow: Flow, change: Callable[[Write], Iterable[Node]]) -> Flow:
     """Replaces each write to a tensor."""
     result: list[Node] = []

@@ -100,7 +100,8 @@ class Exchange:
     def _can_leave(self, work: Flow, way: _Way) -> bool:
         meeting = ir.as_int(ir.product(self.blocks[var] for var in way.across))
         pays = meeting is None or meeting >= (2 if products_in(work) else FEWEST_MEETING)
-        is_free = flow.needs(work).isdisjoint(each.inner for each in self.loop.carried)
+        lasting = {*(each.inner for each in self.loop.carried), *flow.tapes_in(self.loop.body)}
+        is_free = flow.needs(work).isdisjoint(lasting)
         return pays and is_free and all(map(can_hand_over, self.handover.needed_by(work)))
 
     def _piece(self, work: Flow, way: _Way) -> Piece | None:

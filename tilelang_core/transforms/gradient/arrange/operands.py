@@ -96,7 +96,7 @@ def placed(loop: Loop, threads: int) -> Loop:
     lefts = {each.a.buffer for each in products if not each.transpose_a and each.a.buffer in computed}
     lefts -= {each.b.buffer for each in products} | {each.a.buffer for each in products if each.transpose_a}
     rows = min((ir.as_int(each.out.shape[0]) or 0 for each in products), default=0)
-    if not lefts or rows * THREADS_PER_ROW < threads or not _are_plain(loop, lefts):
+    if not lefts or rows * THREADS_PER_ROW < threads or flow.tapes_in(loop.body) or not _are_plain(loop, lefts):
         return loop
     names = {tile: dataclasses.replace(tile, memory=ir.FRAGMENT) for tile in lefts}
     body = [node if isinstance(node, Loop) else with_tiles(node, names) for node in loop.body]

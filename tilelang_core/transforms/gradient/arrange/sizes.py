@@ -21,7 +21,7 @@ MOST_REGISTERS = 224
 """For a thread's share of a loop's tiles."""
 STREAMING_SHARE = 32
 """The elements of one tile that a thread holds where it only streams memory, so that many blocks share a core."""
-_TEAM = 128
+_BLOCK_SIZES = (128, 256)
 
 
 class Measure(NamedTuple):
@@ -50,17 +50,12 @@ def main_loop(nodes: Flow) -> Loop | None:
 def _changed(piece: Piece, change: Callable[[Loop], Loop]) -> Piece:
     target = main_loop(piece.nodes)
 
-    def visit(nodes: Flow) -> Flow:
-        return tuple(
-            change(node)
-            if node is target
-            else dataclasses.replace(node, body=visit(node.body))
-            if isinstance(node, Loop)
-            else node
-            for node in nodes
-        )
+    def visit(node: flow.Node) -> flow.Node:
+        if not isinstance(node, Loop):
+            return node
+        return change(node) if node is target else dataclasses.replace(node, body=tuple(map(visit, node.body)))
 
-    return dataclasses.replace(piece, nodes=visit(piece.nodes))
+    return dataclasses.replace(piece, nodes=tuple(map(visit, piece.nodes)))
 
 
 def for_products(space: Space, piece: Piece, forward: Measure) -> Piece:
@@ -69,7 +64,7 @@ def for_products(space: Space, piece: Piece, forward: Measure) -> Piece:
         return piece
     if operands.temporaries(loop):
         rows = min(ir.as_int(each.out.shape[0]) or 0 for each in products_in(loop.body))
-        if (threads := rows * operands.THREADS_PER_ROW) in (_TEAM, 2 * _TEAM):
+        if (threads := rows * operands.THREADS_PER_ROW) in _BLOCK_SIZES:
             piece = dataclasses.replace(piece, threads=threads)
     else:
         piece = _widened(space, piece, forward.sums)
@@ -88,12 +83,11 @@ def for_products(space: Space, piece: Piece, forward: Measure) -> Piece:
 
 
 def _is_too_large(loop: Loop, threads: int, forward: Measure) -> bool:
-    own = Measure.of(loop)
+    own, temporaries = Measure.of(loop), elements(operands.temporaries(loop))
     # Each product's result is narrowed to an operand of half its size.
-    registers = (own.sums + 1.5 * elements(operands.temporaries(loop))) / threads
-    return (
-        registers > MOST_REGISTERS and bool(operands.temporaries(loop))
-    ) or own.stage_bytes > 1.1 * forward.stage_bytes > 0
+    spills = temporaries > 0 and own.sums + 1.5 * temporaries > MOST_REGISTERS * threads
+    # A row's statistics come on top of the operands.
+    return spills or own.stage_bytes > 1.1 * forward.stage_bytes > 0
 
 
 def _widened(space: Space, piece: Piece, most: int) -> Piece:

@@ -84,7 +84,7 @@ def _in_parts(space: Space, loop: Loop, turns: ir.Expr) -> tuple[ir.Var, ir.Expr
 def _loaded_first(space: Space, nodes: Flow, turn: ir.Var) -> Flow:
     """Reads each box of a tensor into a tile at the start, so that it can be loaded ahead, or once for all turns."""
     build, result, room = Builder(space), list[Node](), _MOST_STAGE_BYTES
-    tapes = {site.write.out for site in flow.sites(nodes) if site.write.op == "set"}
+    tapes = flow.tapes_in(nodes)
     boxes: dict[tuple[ir.Expr, ...], ir.Buffer] = {}
     for node in nodes:
         names: dict[ir.Expr, ir.Expr] = {}
