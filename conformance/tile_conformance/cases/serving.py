@@ -28,7 +28,7 @@ FILLS = ("elements", "copies", "masked")
         *product((16,), ("clamped", "values_masked"), ("float16",), (64,)),
         *product((16,), FILLS[:2], ("int8", "float8_e5m2"), (16,)),
     ],
-    quick=3,
+    quick=1,
 )
 def test_a_paged_cache(trial, rng, page, fill, stored, queries):
     """Keys and values come by pages, some of which are missing, and may be widened on the way."""
@@ -77,7 +77,7 @@ def test_a_paged_cache(trial, rng, page, fill, stored, queries):
     same(trial.run(main, Q=q, K=k, V=v, Table=table)["Out"], [q @ keys[b].T @ values[b] for b in range(2)])
 
 
-@cases("stored, wide, rows", product(("float8_e4m3fn", "float8_e5m2"), ("bfloat16", "float16"), (16, 64)), quick=1)
+@cases("stored, wide, rows", product(("float8_e4m3fn", "float8_e5m2"), ("bfloat16", "float16"), (16, 64)), quick=0)
 def test_every_float8_is_widened_exactly(trial, stored, wide, rows):
     """Each column of the product sees one code. Among them are subnormals, NaNs and any infinities."""
 
@@ -124,7 +124,7 @@ def test_a_narrow_tile_with_a_scale_for_each_row(trial, rng, rows):
 @cases(
     "update, dtype, threads",
     product(("store", "add"), ("float16", "float32", "bfloat16"), (128, 256)),
-    quick=2,
+    quick=1,
 )
 def test_experts_gather_and_scatter_their_rows(trial, rng, update, dtype, threads):
     """A gather beside a plain load, under a branch that some blocks skip, and rows that go where a table says."""
@@ -196,7 +196,7 @@ def test_a_product_is_stored_at_a_corner_from_a_table(trial, rng, step):
 GRIDS = ("persistent", "strided", "stolen", "stolen_with_break", "returned", "repeated")
 
 
-@cases("grid, loads", [*product(GRIDS, ("plain",)), ("stolen", "gathered"), ("stolen_with_break", "gathered")], quick=2)
+@cases("grid, loads", [*product(GRIDS, ("plain",)), ("stolen", "gathered"), ("stolen_with_break", "gathered")], quick=1)
 def test_blocks_that_find_their_own_tiles(trial, rng, grid, loads):
     """Two blocks share six tiles, by a loop of their own or by taking the next from a counter."""
 
@@ -262,7 +262,7 @@ def test_blocks_that_find_their_own_tiles(trial, rng, grid, loads):
     same(trial.run(main, A=a, B=b, Counter=[0])["C"], (a[np.arange(192) ^ 1] if loads == "gathered" else a) @ b)
 
 
-@cases("table, skips", product(("global", "shared", "shared_in_loop", "computed"), ("if", "continue")), quick=1)
+@cases("table, skips", product(("global", "shared", "shared_in_loop", "computed"), ("if", "continue")), quick=0)
 def test_only_the_listed_tiles_are_multiplied(trial, rng, table, skips):
     """A table says which tile each step takes, if any."""
 
@@ -300,7 +300,7 @@ def test_only_the_listed_tiles_are_multiplied(trial, rng, table, skips):
     same(trial.run(main, A=a, List=tiles)["C"], sum(a[t * 64 : t * 64 + 64] for t in taken if t >= 0) @ a[:32])
 
 
-@cases("cut, second", [*product(("columns", "rows"), ("aligned", "shifted", "narrow")), ("gap", "aligned")], quick=1)
+@cases("cut, second", [*product(("columns", "rows"), ("aligned", "shifted", "narrow")), ("gap", "aligned")], quick=0)
 def test_a_tile_is_filled_from_two_tensors(trial, rng, cut, second):
     """With a gap between the parts, what was there before the loop stays."""
     shift = 4 if second == "shifted" else 0
@@ -407,7 +407,7 @@ def test_narrow_weights_as_the_left_operand(trial, rng, stored, threads, flipped
     same(trial.run(main, W=w, X=x)["C"], np.hstack(w.transpose(0, 2, 1) if flipped else w) @ x)
 
 
-@cases("flipped, order", product((True, False), ("loads_first", "in_turn", "chained")), quick=1)
+@cases("flipped, order", product((True, False), ("loads_first", "in_turn", "chained")), quick=0)
 def test_a_gate_and_its_value(trial, rng, flipped, order):
     """Two products with one left operand, which a chip may join. When `chained`, the first result is read between."""
     shape = (64, 32) if flipped else (32, 64)
@@ -446,7 +446,7 @@ def test_a_gate_and_its_value(trial, rng, flipped, order):
     same(trial.run(main, X=x, W=w)["Y"], np.maximum(x @ g, 0) * up)
 
 
-@cases("form", ("whole_or_masked", "two_places", "two_tensors", "row_by_row", "ones_at_the_edge"), quick=1)
+@cases("form", ("whole_or_masked", "two_places", "two_tensors", "row_by_row", "ones_at_the_edge"), quick=0)
 def test_both_arms_of_a_branch_fill_the_tile(trial, rng, form):
     """A sequence starts where a table says, and ends within its third tile. A row of scales comes with each tile."""
 

@@ -93,6 +93,7 @@ def test_a_tile_is_added_in_bulk():
     assert moves(report_of(serving.test_blocks_add_their_tiles_up, "float32", "tile"))["C_staged"] == "tma.add"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_producer", [True, False])
 def test_a_head_of_512_neither_spills_nor_serialises(has_producer):
     program = plain_kernels.attention.get_tir(1, 4, 1024, 512, True, bm=64, bn=64, threads=128)
