@@ -68,15 +68,13 @@ def test_hints_and_pass_configs_without_effect_are_named():
             tile = T.alloc_shared((512,), "float32")
             T.use_swizzle(4)
             T.no_set_max_nreg()
-            T.copy(X[0], tile, 4, eviction_policy="evict_first")
+            T.copy(X[0], tile, 4, disable_tma=True)
             T.copy(tile, Y, coalesced_width=None, disable_tma=False)
 
     configs = {"tl.disable_safe_memory_legalize": True, "tl.enable_fast_math": True, "tl.disable_wgmma": True}
     text = explained(main, pass_configs=configs)
     assert "T.no_set_max_nreg has no effect" in notes(text, "T.no_set_max_nreg()")
-    assert all(
-        f"`{name}` has no effect" in notes(text, "T.copy(X[0]") for name in ("coalesced_width", "eviction_policy")
-    )
+    assert all(f"`{name}` has no effect" in notes(text, "T.copy(X[0]") for name in ("coalesced_width", "disable_tma"))
     assert "ignored" not in notes(text, "T.copy(tile, Y")
     assert "T.use_swizzle has no effect" in notes(text, "T.Kernel(1)")
     assert text.count("the pass config") == 1 and "'tl.disable_safe_memory_legalize' has no effect" in text

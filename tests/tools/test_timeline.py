@@ -56,7 +56,12 @@ def traced(timeline, folder):
 
 
 def product(factory, target, folder, **tiles):
-    kernel = tilelang.compile(factory.get_tir(128, 128, 64 * STEPS, bn=128, **tiles), factory.out_idx, target=target)
+    kernel = tilelang.compile(
+        factory.get_tir(128, 128, 64 * STEPS, bn=128, **tiles),
+        factory.out_idx,
+        target=target,
+        pass_configs={"tl.keep_tiles": True},
+    )
     a, b = torch.randn(2, 128, 64 * STEPS, device="cuda" if target == "cuda" else "cpu").half()
     timeline = kernel.timeline(a, b.T.contiguous(), blocks=1)
     torch.testing.assert_close(timeline.results.float(), a.float() @ b.float().T, rtol=5e-3, atol=5e-2)

@@ -28,6 +28,8 @@ def reasons(
 ) -> Iterator[tuple[Span | None, str]]:
     """`widest` has the bytes that each line moves of each buffer at a time."""
     ctx = launch.ctx
+    if any(buffer.workspace for buffer in ir.touches(ctx.written.body)):
+        return  # The compiler has split this launch and chosen its tiles, so its author can change none of this.
     for use in _uses(launch.before_lowering):
         name = use.tensor.storage.name
         if widest.get((use.stmt.span, name), ctx.lanes.vector_bytes) < ctx.lanes.vector_bytes and (
