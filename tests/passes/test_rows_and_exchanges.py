@@ -112,3 +112,22 @@ def test_replicas_of_a_small_tile_are_not_merged():
     assert torch.equal(kernel(x), x.sum(1))
     source = kernel.get_kernel_source()
     assert source.count("__shfl_xor_sync") == 2 and "__syncthreads" not in source
+
+
+def test_a_fragment_that_is_filled_in_quarters_is_exchanged_once():
+    @T.prim_func
+    def main(X: T.Tensor((64, 64), "float16"), Y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            x, a = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float16")
+            y = T.alloc_fragment((64, 64), "float32")
+            T.copy(X, x)
+            for top, left in ((0, 0), (0, 32), (32, 0), (32, 32)):
+                for i, j in T.Parallel(32, 32):
+                    a[top + i, left + j] = x[left + i, top + j]
+            T.gemm(a, x, y, clear_accum=True)
+            T.copy(y, Y)
+
+    kernel, x = simulated(main), torch.randint(-2, 3, (64, 64)).half()
+    a = x.view(2, 32, 2, 32).permute(2, 1, 0, 3).reshape(64, 64)
+    assert torch.equal(kernel(x), a.float() @ x.float())
+    assert kernel.get_kernel_source().count("ldmatrix_x4(&a") == 1

@@ -82,6 +82,8 @@ ARRIVE = Operation("arrive")
 """`(number, count)` counts the thread towards a numbered barrier for `count` threads, and does not wait there."""
 STORE_IN_BLOCK = Operation("store_in_block")
 """`(address, rank, value)` stores at that address in the shared memory of another block of the cluster."""
+SEND_TO_BLOCK = Operation("send_to_block")
+"""`(address, rank, value, state)` does that for 32 or 64 bits, and reports the bytes to that block's channel slot."""
 REGISTER_BUDGET = Operation("register_budget", simulate=_nothing)
 """`(count)` asks that the calling threads have so many registers from here on."""
 PIN_REGISTERS = Operation("pin_registers", simulate=_nothing)

@@ -45,6 +45,7 @@ from tilelang_core.passes.layout import (
     swizzle,
 )
 from tilelang_core.passes.lower import (
+    batch_loads,
     dead_code,
     defer_moves,
     flatten,
@@ -63,6 +64,7 @@ from tilelang_core.passes.place import (
     demote_fragments,
     fit_warps,
     foreign_registers,
+    forward_tiles,
     gathers,
     join_loads,
     join_products,
@@ -134,6 +136,7 @@ WITH_LANES = Strategy(
             gathers.look_through_indices,
             wide_rows.cut_rows,
             narrow_loads.load_unconverted,
+            forward_tiles.forward_tiles,
             narrow_operands.convert_in_registers,
             parts.number_parts,
         ],
@@ -189,6 +192,7 @@ WITH_LANES = Strategy(
             vectorise.vectorise,
             flatten.flatten,
             defer_moves.defer_moves,
+            batch_loads.batch_loads,
             wide_indices.hoist_choices,
             scalars.legalise,
             dead_code.remove_dead_code,

@@ -25,7 +25,7 @@ class Options(Model):
     specialize: bool = True
     """Add producer warps where the chip has them."""
     async_copy: bool = True
-    """Copies may use the chip's asynchronous engines."""
+    """Copies outside pipelined loops may use the chip's asynchronous engines too."""
     reuse_memory: bool = True
     """On-chip buffers that are not needed at the same time may share bytes."""
     check_races: bool = True

@@ -81,6 +81,7 @@ class Channels:
                 slot.phases = slot.arrivals = slot.bytes_due = 0
                 if state := self._state(slot, self._core, lanes.threads):
                     state.write(np.zeros((len(lanes), _STATE_BYTES), np.uint8), _STATE_BYTES)
+        self._core.cluster.note_opening(self._core, lanes.threads)
 
     def signal(self, stmt: ir.Signal, lanes: Lanes) -> None:
         core = self._core

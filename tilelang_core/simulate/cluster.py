@@ -30,6 +30,7 @@ class Cluster:
         self.blocks: list[Core] = []
         self._ended: set[Core] = set()
         self._last_lines: dict[Core, Span | None] = {}
+        self._openings: dict[Core, Value] = {}
         self._visits: dict[tuple[Core, Core, ir.Buffer], Value] = {}
         """For a block, another that visits it, and a buffer: when each agent last did."""
         self._counts: dict[Core, Value] = {}
@@ -67,6 +68,11 @@ class Cluster:
         self._last_lines[block] = block.stmt.span
         self.grid.progress += 1
 
+    def note_opening(self, block: Core, threads: Value) -> None:
+        """Opening channels ends in a fence, so even an arrival that publishes nothing else tells of them."""
+        if self.size > 1:
+            self._openings[block] = block.order.release(threads)
+
     def barrier(self, block: Core, stmt: ir.ClusterBarrier, lanes: Lanes) -> Task:
         """Threads that have left the kernel count as having arrived."""
         arrivals, waits = self._counts.setdefault(block, np.zeros((2, len(self.launch.threads)), int))
@@ -79,6 +85,8 @@ class Cluster:
             clock = self._clocks.setdefault(number, np.zeros(self.agents.count, np.int32))
             if stmt.publishes:
                 np.maximum(clock, block.order.release(threads), out=clock)
+            elif block in self._openings:
+                np.maximum(clock, self._openings[block], out=clock)
         self.grid.progress += 1
         if not stmt.waits:
             return

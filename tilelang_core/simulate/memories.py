@@ -78,8 +78,13 @@ class Pointer:
         octets = self.home.space(self.buffer).read(self, count * dtype.bytes, "reads", agent)
         return octets.view(numerics.numpy_type(dtype))
 
-    def write(self, values: Value, alignment: int = 0, reports_to: Pointer | None = None) -> None:
-        """Stores the bytes of each thread's row. `reports_to` is the state of the channel slot that counts them."""
+    def write(
+        self, values: Value, alignment: int = 0, reports_to: Pointer | None = None, releases: bool = False
+    ) -> None:
+        """Stores the bytes of each thread's row. `reports_to` is the state of the channel slot that counts them.
+
+        If it `releases`, those who wait there also see what the threads did before.
+        """
         if not len(self.threads):
             return
         self.require_aligned(alignment or values.itemsize)
@@ -87,6 +92,8 @@ class Pointer:
         slot = reports_to.home.channels.slot_at(reports_to) if reports_to else None
         self.home.space(self.buffer).write(self, octets, "writes", slot.agent if slot else None)
         if reports_to and slot:
+            if releases:
+                slot.gathered = np.maximum(slot.gathered, self.core.order.release(self.threads))
             reports_to.home.channels.deliver(slot, octets.size, self.core)
 
     def add(self, values: Value) -> None:

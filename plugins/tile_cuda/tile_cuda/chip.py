@@ -12,6 +12,7 @@ from tile_cuda import (
     clock,
     cp_async,
     l2_prefetch,
+    loop_prefetch,
     mma,
     multicast,
     narrow_operands,
@@ -76,6 +77,7 @@ _PASSES: tuple[Pass, ...] = (("lower", cp_async.predicate_loads),)
 _HOPPER_PASSES: tuple[Pass, ...] = (
     ("synchronise", ping_pong.take_turns),
     ("layout", l2_prefetch.fetch_ahead),
+    ("lower", loop_prefetch.fetch_next_iteration),
     ("lower", wgmma.share_fences),
 )
 _TMA_PASSES: tuple[Pass, ...] = (
@@ -155,7 +157,7 @@ def _operations(arch: str) -> frozenset[str]:
     found = [value for value in vars(ir.operations).values() if isinstance(value, ir.Operation)]
     found.append(explicit.ARRIVE)
     if capability_of(arch) >= _HOPPER:
-        found += explicit.STORE_IN_BLOCK, explicit.AWAIT_LAUNCH, explicit.RELEASE_LAUNCH
+        found += explicit.STORE_IN_BLOCK, explicit.SEND_TO_BLOCK, explicit.AWAIT_LAUNCH, explicit.RELEASE_LAUNCH
     if architectures.has_own_features(arch):
         found.append(explicit.REGISTER_BUDGET)
     if arch == "sm_90a":

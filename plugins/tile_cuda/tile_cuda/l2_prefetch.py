@@ -25,7 +25,7 @@ _UNIT_BYTES = 16
 """The instruction's address and size are multiples of this."""
 _STRETCH_BYTES = range(2048, 65536 + 1, _UNIT_BYTES)
 """The sizes of stretch that get one request each."""
-_FETCH = ptx.operation(
+FETCH = ptx.operation(
     "fetch_to_l2",
     "const void* start, int bytes",
     ptx.asm("cp.async.bulk.prefetch.L2.global [%0], %1;", (), ['"l"(start)', '"r"(bytes)']),
@@ -42,6 +42,8 @@ class _Stretch(NamedTuple):
 
 def fetch_ahead(ctx: Context, body: ir.Block) -> ir.Block:
     launch = ctx.launch
+    if launch.cluster > 1:
+        return body  # There it costs more than it saves.
     if launch.grid[1:] != (ir.ONE, ir.ONE) or any(isinstance(stmt, ir.Gemm) for stmt in ir.walk(body)):
         return body
     stretches = _stretches(ctx, body)
@@ -59,7 +61,7 @@ def fetch_ahead(ctx: Context, body: ir.Block) -> ir.Block:
         last = ir.substitute(stretch.last, later)
         is_inside = ir.all_of(index < extent for index, extent in zip(last, tensor.shape, strict=True))
         start = ir.Address(tensor, ir.substitute(stretch.first, later), "r", 0)
-        fetch = ir.Call(_FETCH, (start, ir.as_expr(stretch.bytes)), span=launch.span)
+        fetch = ir.Call(FETCH, (start, ir.as_expr(stretch.bytes)), span=launch.span)
         fetches.append(ir.If(is_inside, (fetch,), span=launch.span))
     return (ir.If(ir.equal(launch.thread, 0), tuple(fetches), span=launch.span), *body)
 

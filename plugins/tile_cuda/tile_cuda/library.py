@@ -154,6 +154,16 @@ using ushort = unsigned short;
 FOREIGN_TYPES = {"float16": "half_t", "bfloat16": "bfloat16_t", "float8_e4m3fn": "fp8_e4_t", "float8_e5m2": "fp8_e5_t"}
 
 
+def send_to_block(bits: int) -> str:
+    word, constraint = ("unsigned", "r") if bits == 32 else ("unsigned long long", "l")
+    text = (
+        "{.reg .b32 far, count; mapa.shared::cluster.u32 far, %0, %1; mapa.shared::cluster.u32 count, %3, %1; "
+        f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b{bits} [far], %2, [count];}}"
+    )
+    send = ptx.asm(text, (), ['"r"(tl_shared(target))', '"r"(rank)', f'"{constraint}"(value)', _AT])
+    return ptx.function("tl_send", f"void* target, int rank, {word} value, {_MBARRIER}", [send])
+
+
 def half_add(dtype: ir.DType) -> str:
     text = f"atom.add.noftz.{'f16' if dtype == ir.FLOAT16 else 'bf16'} %0, [%1], %2;"
     body = [f"tl_{dtype} old;", ptx.asm(text, ['"=h"(old.bits)'], ['"l"(target)', '"h"(value.bits)']), "return old;"]

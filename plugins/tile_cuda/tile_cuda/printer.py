@@ -174,10 +174,11 @@ class _CudaPrinter(Printer):
     def launch_bounds(self) -> str:
         kernel = self.kernel
         threads = math.prod(kernel.thread_shape)
-        # setmaxnreg needs the second bound, which otherwise only stops ptxas from saving registers.
+        # setmaxnreg needs the second bound, which also stops ptxas from saving registers.
         has_roles = any(isinstance(stmt, ir.Team) and stmt.role for stmt in ir.walk(kernel.body))
         has_roles = has_roles or any(name.startswith("setmaxnreg") for name in self.called())
-        if has_roles or kernel.min_blocks_per_core > 1:
+        # To fill a core with small blocks, it would keep so few registers that their loads wait for one another.
+        if has_roles or kernel.min_blocks_per_core > 1 or threads <= ptx.WARPGROUP:
             return f"{threads}, {kernel.min_blocks_per_core}"
         return str(threads)
 
@@ -419,6 +420,10 @@ class _CudaPrinter(Printer):
         if operation == explicit.PIN_REGISTERS and isinstance(args[0], ir.Address):
             array = args[0].buffer
             return self.call(wgmma.pin(ir.Address(array, args[0].indices, "rw", math.prod(array.dims))))
+        if operation == explicit.SEND_TO_BLOCK and isinstance(args[2], ir.Expr):
+            self.require(portable.BITS_AS, library.send_to_block(args[2].dtype.bits))
+            bits = self.bits_as(self.expr(args[2]), args[2].dtype, _WORDS[args[2].dtype.bits])
+            return f"tl_send({self.arguments(args[:2])}, {bits}, {self.arguments(args[3:])})"
         if operation == explicit.STORE_IN_BLOCK:
             self.require(library.IN_BLOCK)
             return f"*tl_in_block({self.arguments(args[:2])}) = {self.arguments(args[2:])}"

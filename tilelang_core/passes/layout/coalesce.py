@@ -119,6 +119,7 @@ def _run_length(ctx: Context, uses: list[_Use], dim: int, extent: int) -> int:
     """How many neighbours along a loop dimension each thread should take."""
     widths: list[int] = []
     limits: list[int] = []
+    of_tensors: list[int] = []
     for use in uses:
         var = use.loop.vars[dim]
         full_width = ctx.lanes.vector_bytes * 8 // use.buffer.dtype.bits
@@ -129,7 +130,11 @@ def _run_length(ctx: Context, uses: list[_Use], dim: int, extent: int) -> int:
             width = full_width // interleaved
         if width > 1:
             widths.append(width)
-            # A cache joins the halves of a sector that two loads take, but each store goes out by itself.
-            is_written_through = use.writes and use.buffer.memory == ir.GLOBAL
-            limits.append(full_width * (1 if is_written_through else _ACCESSES_IN_A_RUN))
-    return min(max(widths), *limits) if widths else 1
+            limits.append(_ACCESSES_IN_A_RUN * full_width)
+        step = 1 if width > 1 else ctx.prover.slope(use.indices[-1], var)
+        if use.buffer.memory == ir.GLOBAL and step:
+            of_tensors.append(width)
+            # A cache joins the parts of a sector that several loads take, but each store goes out by itself.
+            limits += [width] if use.writes and step == 1 else []
+    # Where no tensor moves as vectors, single elements coalesce only in neighbouring threads.
+    return min(max(widths), *limits) if widths and max(of_tensors, default=2) > 1 else 1

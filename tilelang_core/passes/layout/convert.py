@@ -34,6 +34,7 @@ _Exchanges = dict[ir.Buffer, ir.Buffer]
 
 def convert_layouts(ctx: Context, body: ir.Block) -> ir.Block:
     body = ctx.rewrite(body, lambda stmt, team: _convert_for_loop(ctx, stmt, team))
+    body = _join_exchanges(body)
     body = hoisting.hoist_invariant(ctx, body, _fills_exchange)
     return _convert_for_threads(ctx, _read_own_registers(ctx, body))
 
@@ -46,6 +47,18 @@ def lower_conversions(ctx: Context, body: ir.Block) -> ir.Block:
         return ctx.parallel(fragment.shape, lambda at: [ir.Store(stmt.dst, at, stmt.src[at])], fragment.held)
 
     return ir.rewrite(body, stmt=lower)
+
+
+def _join_exchanges(block: ir.Block) -> ir.Block:
+    """Where one loop after another writes a fragment through an exchange, it stays in the first."""
+    result: list[ir.Stmt] = []
+    for stmt in block:
+        result.append(ir.map_blocks(stmt, _join_exchanges))
+        match result[-4:]:
+            case [ir.ConvertLayout(old, back), ir.ConvertLayout(out, new), ir.Parallel(), ir.ConvertLayout(last)]:
+                if back is out and last is new and back.memory == ir.FRAGMENT:
+                    result[-4:] = ir.substitute(result[-2:], {new: old})
+    return tuple(result)
 
 
 def _fills_exchange(stmt: ir.Stmt) -> bool:

@@ -120,6 +120,11 @@ class Chooser:
             around += [stmt for stmt in ir.walk(exits) if ir.blocks_of(stmt) and dataflow.leaves_early((stmt,))]
         return around
 
+    def is_pipelined(self, copy: ir.Copy) -> bool:
+        """A loop's stages ask for asynchronous loads, whatever the options say of other copies."""
+        loops = (stmt for stmt in ir.walk(self.body) if isinstance(stmt, ir.For) and stmt.stages > 1)
+        return copy.src.buffer.memory == ir.GLOBAL and copy.dst.buffer.storage in ir.writes(loops)
+
     def refusal(self, copy: ir.Copy, instruction: CopyInstruction, team: Threads) -> str | None:
         """Why the instruction cannot do this copy, whoever issues it."""
         ctx = self.ctx
@@ -128,7 +133,7 @@ class Chooser:
         by_hand = ctx.launch.by_hand
         # Such a kernel finishes its stores before it can tell anyone of them, and tests its slices when it runs.
         is_store_by_hand = by_hand and dst.memory == ir.GLOBAL and instruction.expand is not None
-        if not ctx.options.async_copy or not (ctx.options.barriers or is_store_by_hand):
+        if not (ctx.options.async_copy or self.is_pipelined(copy)) or not (ctx.options.barriers or is_store_by_hand):
             return "the options forbid asynchronous copies"
         if src.dtype != dst.dtype:
             return "it cannot convert; give the tile the tensor's type"

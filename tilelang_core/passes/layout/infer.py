@@ -256,7 +256,8 @@ class _Inference:
                     if touch.indices[dim] in heir.loop.vars:
                         unshared.add(heir.loop.vars.index(touch.indices[dim]))
         transposed = any(other.transposes for other in connected)
-        return coalesce.loop_layout(self.ctx, [heir.loop for heir in heirs], site.team, unshared, transposed)
+        loops = [loop for other in connected if (loop := _with_extents(other.loop, site.loop.extents))]
+        return coalesce.loop_layout(self.ctx, loops, site.team, unshared, transposed)
 
     def connected(self, site: _Site) -> list[_Site]:
         """`site`, and the loops without a layout that fragments connect to it."""
@@ -269,3 +270,15 @@ class _Inference:
                     users = (self.sites[position] for position in self.users[fragment])
                     found += [user for user in users if user.layout is None and user not in found]
         return found
+
+
+def _with_extents(loop: ir.Parallel, extents: tuple[ir.Expr, ...]) -> ir.Parallel | None:
+    """The loop with these extents, if its own differ only in dimensions of 1."""
+    if loop.extents == extents:
+        return loop
+    moving = [(var, extent) for var, extent in zip(loop.vars, loop.extents, strict=True) if extent is not ir.ONE]
+    if [extent for _, extent in moving] != [extent for extent in extents if extent is not ir.ONE]:
+        return None
+    own = (var for var, _ in moving)
+    variables = tuple(ir.Var("i") if extent is ir.ONE else next(own) for extent in extents)
+    return dataclasses.replace(loop, vars=variables, extents=extents)

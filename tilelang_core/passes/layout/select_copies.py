@@ -86,7 +86,12 @@ def _choose(ctx: Context, body: ir.Block) -> tuple[Chooser, dict[ir.Copy, Choice
 
 
 def _pipelined_loads(chooser: Chooser, choices: dict[ir.Copy, Choice]) -> int:
-    return sum(isinstance(stmt, ir.For) and stmt.stages > 0 for stmt in chooser.producer_code(choices))
+    loops = [stmt for stmt in chooser.producer_code(choices) if isinstance(stmt, ir.For) and stmt.stages > 0]
+    ctx = chooser.ctx
+    engines = (ctx.chip.engine(each.engine) for each, _ in choices.values() if each and chooser.needs_producer(each))
+    # Many loading threads take registers from other blocks, which a single step does not repay.
+    fewest_steps = 1 if any(engine.one_thread for engine in engines) else 2
+    return sum(ctx.prover.bounds(loop.extent)[1] >= fewest_steps for loop in loops)
 
 
 def _as_loop(ctx: Context, copy: ir.Copy, team: Threads) -> ir.Block:

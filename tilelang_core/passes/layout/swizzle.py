@@ -81,9 +81,8 @@ def _threads_own_tiles(ctx: Context, body: ir.Block) -> set[ir.Buffer]:
         if stmt not in in_loops and (multiplies or not isinstance(stmt, ir.Copy)):
             fixed |= {region.buffer.storage for region, _ in ir.own_accesses(stmt)}
     tiles = {tile for tile in ir.touches(body) - fixed if _is_free(tile)}
-    return {
-        tile for tile in tiles if not (multiplies and any(tile.dtype.bits == each.bits for each in ctx.chip.row_moves))
-    }
+    moved = {move.bits for move in ctx.chip.row_moves} if multiplies else set()
+    return {tile for tile in tiles if not (tile.layout and tile.dtype.bits in moved)}
 
 
 def _is_free(tile: ir.Buffer) -> bool:

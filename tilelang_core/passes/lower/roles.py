@@ -20,7 +20,7 @@ import dataclasses
 import numpy as np
 
 from tilelang_core import ir
-from tilelang_core.analysis import engines, thread_groups
+from tilelang_core.analysis import dataflow, engines, thread_groups
 from tilelang_core.analysis.thread_groups import Threads
 from tilelang_core.errors import UnsupportedError
 from tilelang_core.ir import explicit
@@ -232,7 +232,7 @@ def slot_of(buffer: ir.Buffer) -> ir.Expr:
 
 
 class _Barriers:
-    """Numbers the teams' barriers from the top, avoiding those that the author uses."""
+    """Numbers the teams' barriers, avoiding those that the author uses."""
 
     def __init__(self, ctx: Context, body: ir.Block) -> None:
         self.ctx = ctx
@@ -242,6 +242,8 @@ class _Barriers:
                 case ir.Barrier(ir.Expr() as number) | ir.Call(explicit.ARRIVE, (ir.Expr() as number, _)):
                     taken.append(ctx.prover.bounds(number))
         self.free = [n for n in range(1, ctx.lanes.barriers) if not any(low <= n <= high for low, high in taken)]
+        # A block takes all of a core's barriers up to its highest, so that is low, unless foreign code may use it.
+        self.free.sort(reverse=not dataflow.calls_foreign_code(body))
         self.numbers: dict[Threads, int] = {}
 
     def among(self, team: Threads, stmt: ir.Stmt) -> ir.Block:

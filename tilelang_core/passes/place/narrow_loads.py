@@ -21,7 +21,7 @@ _HAVE_ZERO = (ir.FLOAT8_E4M3, ir.FLOAT8_E5M2, ir.INT8, ir.UINT8, ir.FLOAT16, ir.
 
 
 def load_unconverted(ctx: Context, body: ir.Block) -> ir.Block:
-    if ctx.launch.by_hand or not (ctx.options.async_copy and ctx.options.barriers):
+    if ctx.launch.by_hand or not ctx.options.barriers:
         return body
     written = dataflow.may_change(body)
     changes: dict[ir.Stmt, ir.Block] = {}

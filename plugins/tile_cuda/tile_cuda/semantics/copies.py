@@ -137,6 +137,13 @@ def _tma_store(instruction: Instruction, src: Pointer, tensor: TensorMap, *coord
             instruction.fail(f"the descriptor of {tensor.buffer.name} does not give the type to add in")
 
 
+def _send(instruction: Instruction, dst: Pointer, ranks: Any, values: Any, slot: Pointer) -> None:
+    for lane, rank in enumerate(ranks.tolist()):
+        dst.where([lane]).in_block(rank).write(
+            values[[lane]], reports_to=slot.where([lane]).in_block(rank), releases=True
+        )
+
+
 def _fetch(instruction: Instruction, start: Pointer, size: Any) -> None:
     """It changes nothing, but the bytes must be the tensor's."""
     start.read(int(size[0]), ir.UINT8, 16)
@@ -160,6 +167,7 @@ MEANINGS: dict[str, Any] = {
     r"tma_(?:store|add)_(\d)d": _tma_store,
     "elect_one": _elect,
     "fence_tensors": lambda instruction: None,
+    "send_to_block": _send,
     "fetch_to_l2": _fetch,
     "fetch_line_to_l2": _fetch_line,
     "prefetch_descriptor": _check_map,

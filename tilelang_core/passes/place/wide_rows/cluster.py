@@ -38,9 +38,7 @@ def shared(ctx: Context, rows: Rows, parts: Sequence[Part], rank: ir.Expr, size:
     sums = rows.sums
     for stmt in ir.walk(rows.body):
         if isinstance(stmt, ir.Finalize) and stmt.buffer in sums:
-            # The next round's results must wait until this one's have been read.
-            again = [ir.ClusterBarrier()] if stmt in repeated else []
-            changes[stmt] = (stmt, *_exchange(ctx, stmt, rank, size), *again)
+            changes[stmt] = (stmt, *_exchange(ctx, stmt, rank, size, stmt in repeated))
         elif stmt not in along_row and not ir.blocks_of(stmt) and _stores_to_tensor(stmt):
             changes[stmt] = ir.when(ir.equal(rank, 0), [stmt])
     body = in_parts(dataclasses.replace(rows, body=ir.replace_statements(rows.body, changes)), parts)
@@ -51,27 +49,45 @@ def _stores_to_tensor(stmt: ir.Stmt) -> bool:
     return any(buffer.memory == ir.GLOBAL for buffer in ir.writes([stmt]))
 
 
-def _exchange(ctx: Context, merge: ir.Finalize, rank: ir.Expr, size: int) -> list[ir.Stmt]:
-    """All blocks combine the results in one order, so they get the same bits."""
+def _exchange(ctx: Context, merge: ir.Finalize, rank: ir.Expr, size: int, is_repeated: bool) -> list[ir.Stmt]:
+    """All blocks combine the results in one order, so they get the same bits.
+
+    The results are counted as they land. A barrier would wait for all the block's stores, and empty its cache.
+    """
     partial = merge.buffer
-    board = ctx.temporary(f"{partial.name}_blocks", (size, *partial.shape), partial.dtype, ir.SHARED)
+    dtype = partial.dtype if partial.dtype.bits >= 32 else ir.FLOAT32 if partial.dtype.is_float else ir.INT32
+    # The channel alone orders it, and other blocks may write it at any time.
+    board = ir.Buffer(
+        f"{partial.name}_blocks", (ir.as_expr(size), *partial.shape), dtype, ir.SHARED, holds_signals=True
+    )
+    state = ir.Buffer(f"{partial.name}_landed", (ir.ONE,), ir.UINT64, ir.SHARED, holds_signals=True)
+    channel = ir.Channel("", ir.Ring("slots", 1), "", "", 1, state=state, counts=(1,))
+    phase = ir.Buffer("phase", (), ir.INT32, ir.LOCAL)[()] if is_repeated else ir.ZERO
 
     def post(at: tuple[ir.Var, ...]) -> ir.Block:
-        place = ir.Address(board, (rank, *at), "w", 1)
-        return ctx.repeat("other", size, lambda other: [ir.Call(explicit.STORE_IN_BLOCK, (place, other, partial[at]))])
+        place, counter = ir.Address(board, (rank, *at), "w", 1), ir.Address(state, (ir.ZERO,), "rw", 1)
+        value = ir.cast(partial[at], dtype)
+        return ctx.repeat(
+            "other", size, lambda other: [ir.Call(explicit.SEND_TO_BLOCK, (place, other, value, counter))]
+        )
 
     def collect(at: tuple[ir.Var, ...]) -> list[ir.Stmt]:
-        results: list[ir.Expr] = [board[(other, *at)] for other in range(size)]
+        results = [ir.cast(board[(other, *at)], partial.dtype) for other in range(size)]
         return [ir.Store(partial, at, functools.reduce(lambda a, b: ir.apply(merge.op, a, b), results))]
 
-    return [ctx.parallel(partial.shape, post), ir.ClusterBarrier(), ctx.parallel(partial.shape, collect)]
+    expect = [explicit.Expect(channel, ir.ZERO, board.size * dtype.bytes), ir.Signal(channel)]
+    steps: list[ir.Stmt] = [ir.Open((channel,)), ctx.parallel(partial.shape, post), ctx.parallel((), lambda _: expect)]
+    steps += ir.Await(channel, phase=phase), ctx.parallel(partial.shape, collect)
+    if isinstance(phase, ir.Load):
+        # The next round's results must wait until this one's have been read.
+        steps += ir.Store(phase.buffer, (), phase ^ 1), ir.ClusterBarrier()
+    return steps
 
 
 def _once_all_have_started(body: ir.Block) -> ir.Block:
     """A block's memory exists only once it runs. The wait for that comes late, and so costs nothing."""
     for position, stmt in enumerate(body):
-        calls = (inner.operation for inner in ir.walk([stmt]) if isinstance(inner, ir.Call))
-        if explicit.STORE_IN_BLOCK in calls:
+        if any(isinstance(inner, ir.Open) for inner in ir.walk([stmt])):
             arrive = ir.ClusterBarrier(waits=False, publishes=False, span=stmt.span)
             return (arrive, *body[:position], ir.ClusterBarrier(arrives=False, span=stmt.span), *body[position:])
     return body

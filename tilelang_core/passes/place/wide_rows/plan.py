@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tilelang_core import ir
@@ -29,8 +30,6 @@ WORDS_IN_A_THREAD = 64
 LARGEST_CLUSTER = 8
 """Larger ones leave cores idle, and not every card has them."""
 _USABLE_REGISTERS = 3 / 4
-_SLACK = 1.01
-"""For the sums beside a row whose length is a power of two."""
 _STREAMED_WORDS = 32
 """What each thread holds of a streamed row at a time."""
 _LEFT_OVER_SLOTS = 2
@@ -62,7 +61,7 @@ def cut_rows(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
 
 def _cut(ctx: Context, rows: Rows) -> ir.Block | ir.Launch | None:
     start = _start(ctx, rows)
-    words = registers.peak_words(rows.body)
+    words = _held_words(rows)
     room = ctx.lanes.core_registers * _USABLE_REGISTERS
     # A thread of each part should still have a vector.
     most_parts = max(1, rows.length // (ctx.launch.threads * start.unit))
@@ -81,14 +80,25 @@ def _cut(ctx: Context, rows: Rows) -> ir.Block | ir.Launch | None:
     )
 
 
+def _held_words(rows: Rows) -> int:
+    """The most that must be in registers at once. Between two reductions, a tile gives way to the one made from it."""
+
+    def words(tiles: Iterable[ir.Buffer]) -> int:
+        return sum(math.prod(tile.dims) * tile.dtype.bits for tile in tiles) // registers.WORD_BITS
+
+    merges = [path for stmt, path in dataflow.paths(rows.body) if isinstance(stmt, ir.Finalize)]
+    held = [words(tile for tile in rows.tiles if dataflow.is_live_after(path, tile)) for path in merges]
+    return max([*held, *(words([tile]) for tile in rows.tiles)])
+
+
 def _cluster_size(ctx: Context, words: int, most_parts: int) -> int:
     lanes = ctx.lanes
     most = min(lanes.max_cluster, LARGEST_CLUSTER, most_parts)
     blocks = [ctx.prover.bounds(extent)[1] for extent in ctx.launch.grid]
     fits = all(count <= limit for count, limit in zip((blocks[0] * most, *blocks[1:]), lanes.max_grid, strict=True))
     size = 1
-    if fits and ctx.chip.has(explicit.STORE_IN_BLOCK):
-        while 2 * size <= most and words // size * BLOCKS_ON_A_CORE > lanes.core_registers * _SLACK:
+    if fits and ctx.chip.has(explicit.SEND_TO_BLOCK):
+        while 2 * size <= most and words // size * BLOCKS_ON_A_CORE > lanes.core_registers:
             size *= 2
     return size
 

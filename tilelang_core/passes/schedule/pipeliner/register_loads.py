@@ -38,7 +38,7 @@ class _Load(NamedTuple):
 
 
 def prefetch(ctx: Context, body: ir.Block) -> ir.Block:
-    if engines.loads_asynchronously(ctx) or not (ctx.options.async_copy and ctx.options.barriers):
+    if engines.loads_asynchronously(ctx) or not ctx.options.barriers:
         return body
     private_tiles = _private_buffers(body)
     # Another block may be writing a tensor while this one waits for it.

@@ -204,7 +204,40 @@ def _tensor_copy(instruction: Instruction) -> Step:
     return step
 
 
+def _store_and_report(instruction: Instruction) -> Step:
+    """`st.async`. The bytes are poison until they land, which the mbarrier of their block is then told."""
+    instruction.ignore("weak")
+    instruction.take_matching("mbarrier::complete_tx::bytes")
+    space = instruction.space()
+    target, value, counter = instruction.operands
+    read_target, read_counter = instruction.address(target, space), instruction.address(counter, space)
+    reads = instruction.readers(value, instruction.type)
+
+    def issue(warp: Warp, lane: int, data: Array) -> None:
+        block, start = spaces.in_shared(warp.block, space, int(read_target(warp)[lane]))
+        owner, offset = spaces.in_shared(warp.block, space, int(read_counter(warp)[lane]))
+        if owner is not block:
+            raise Fault("an asynchronous store and its mbarrier are in different blocks")
+        barrier = spaces.mbarrier_at(owner, offset)
+        block.shared[start : start + len(data)] = POISON
+
+        def complete() -> None:
+            if block.has_exited:
+                raise Fault(f"block {block.index} has exited, and another still writes its shared memory")
+            block.shared[start : start + len(data)] = data
+            barrier.update(expected_bytes=-len(data))
+
+        block.grid.transfers.append(Transfer(barrier, complete))
+
+    def step(warp: Warp) -> None:
+        for lane in warp.active.numbers.tolist():
+            issue(warp, lane, np.concatenate([read(warp)[[lane]].view(np.uint8) for read in reads]))
+
+    return step
+
+
 TABLE: Table = {
+    "st.async": _store_and_report,
     **dict.fromkeys(("cp.async.ca", "cp.async.cg"), _copy),
     "cp.async.mbarrier.arrive": _arrive_after_copies,
     **dict.fromkeys(("cp.async.commit_group", "cp.async.bulk.commit_group"), _commit),
