@@ -121,3 +121,18 @@ def test_a_team_takes_the_lowest_barrier():
 
     kernel, x = simulated(main), torch.randn(64)
     assert torch.equal(kernel(x), x.flip(0)) and '"r"(1), "r"(64)' in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("blocks, threads", [(2, [256]), (1000, [])])
+def test_a_lone_busy_block_gets_more_threads(blocks, threads):
+    @T.prim_func
+    def main(X: T.Tensor((blocks, 2, 128, 128), "float32"), Y: T.Tensor((blocks, 128, 128), "float32")):
+        with T.Kernel(blocks, threads=128) as block:
+            state = T.alloc_fragment((128, 128), "float32")
+            T.clear(state)
+            for k in T.serial(2):
+                for i, j in T.Parallel(128, 128):
+                    state[i, j] = state[i, j] * 0.5 + X[block, k, i, j]
+            T.copy(state, Y[block, 0, 0])
+
+    assert [remark.count for remark in simulated(main).report if remark.code == "fit.more_threads"] == threads

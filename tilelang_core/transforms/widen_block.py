@@ -1,18 +1,24 @@
 """Gives a block more threads where its fragments would surely spill, and the program cannot tell how many it has.
 
 It takes a traced launch and changes only `thread_shape`. A 256×256 float32 accumulator would take 512 registers from
-each of 128 threads, so the thread count is doubled for as long as that helps.
+each of 128 threads, so the thread count is doubled for as long as that helps. It is also doubled where each core gets
+at most one block, whose few warps could not hide one another's waits.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from tilelang_core import ir
 from tilelang_core.analysis import registers
 from tilelang_core.ir import explicit
 from tilelang_core.plugin.chip import Chip
 
+_SCHEDULERS = 4
+"""A core issues for so many warps at once. With no more than that, every wait leaves a scheduler idle."""
+_BUSY_WORDS = 128
+"""With so many registers of fragments in each thread, there is work for twice the threads."""
 _HARMLESS_CALLS = (ir.operations.ASSUME, ir.operations.ASSERT, explicit.RELEASE_LAUNCH)
 """They do the same however many threads run them."""
 
@@ -30,9 +36,26 @@ def widened(launch: ir.Launch, chip: Chip) -> ir.Launch:
     threads = launch.threads
     while 2 * threads <= most and registers.surely_spill(lanes, words, threads):
         threads *= 2
+    if threads == launch.threads and _leaves_cores_waiting(launch, chip, words):
+        threads *= 2
     if threads == launch.threads:
         return launch
     return dataclasses.replace(launch, thread_shape=(threads, 1, 1))
+
+
+def _leaves_cores_waiting(launch: ir.Launch, chip: Chip, words: int) -> bool:
+    """Whether a lone block on each core goes through much work on fragments, with nothing loaded ahead."""
+    assert chip.lanes is not None
+    is_lone = ir.is_constant(launch.grid) and math.prod(ir.as_ints(launch.grid)) <= chip.rates.cores
+    if not is_lone or launch.threads != _SCHEDULERS * chip.lanes.width or words < _BUSY_WORDS * launch.threads:
+        return False
+    statements = list(ir.walk(launch.body))
+    loops = [stmt for stmt in statements if isinstance(stmt, ir.For)]
+    if any(loop.stages > 1 for loop in loops) or not any(isinstance(stmt, ir.Parallel) for stmt in ir.walk(loops)):
+        return False
+    # Warps that shared the rows of a left operand in registers would have to exchange it.
+    kept = (stmt for stmt in statements if isinstance(stmt, ir.Gemm) and stmt.a.buffer.memory == ir.FRAGMENT)
+    return all(gemm.sizes[0] >= launch.threads for gemm in kept)
 
 
 def sees_threads(launch: ir.Launch) -> bool:
