@@ -10,6 +10,7 @@ from tilelang_core.errors import KernelError
 
 ROWS = T.Tensor((512, 64), "float16")
 RESULT = T.Tensor((64, 64), "float32")
+KEEP = {"tl.keep_tiles": True}
 
 
 def whole_numbers(*shape):
@@ -146,7 +147,7 @@ def test_neighbouring_atomic_additions_are_one_instruction(dtype, columns):
 
 
 def test_fragments_that_would_spill_get_more_threads():
-    kernel = simulated(gemm.get_tir(128, 256, 64, threads=128))
+    kernel = tilelang.compile(gemm.get_tir(128, 256, 64, threads=128), -1, target="sim:sm_90a", pass_configs=KEEP)
     a, b = whole_numbers(128, 64), whole_numbers(64, 256)
     assert torch.equal(kernel(a, b), a @ b)
     assert reported(kernel, "fit.more_threads") == [256]

@@ -102,7 +102,7 @@ def _through_stages(start: Context, given: ir.Launch, observe: Observer | None) 
     start = dataclasses.replace(start, launch=launch, written=launch, aligned=aligned, compact=start.compact | {*added})
     ctx = _run(_fitted(_with_indices(start), observe), "lower", observe)
     if launch is not given:
-        text = f"the block has {launch.threads} threads, since {given.threads} would overflow their registers or leave the core waiting"
+        text = f"the block has {launch.threads} threads, since {given.threads} would spill or leave the core waiting"
         ctx.remarks.insert(0, Remark.of("fit.more_threads", text, launch.span, count=launch.threads))
     return ctx
 

@@ -8,8 +8,6 @@ Needs tile operations as loops. Such copies come from tiles that are loaded ahea
 
 from __future__ import annotations
 
-import itertools
-
 from tilelang_core import ir
 from tilelang_core.analysis import dataflow
 from tilelang_core.passes.context import Context
@@ -21,7 +19,7 @@ def forward_tiles(ctx: Context, body: ir.Block) -> ir.Block:
 
     def visit(block: ir.Block) -> ir.Block:
         result: list[ir.Stmt] = []
-        for previous, stmt in itertools.pairwise((None, *block)):
+        for previous, stmt in zip((None, *block), block, strict=False):
             if isinstance(previous, ir.Copy) and isinstance(stmt, ir.Parallel) and _is_read_once(previous, stmt):
                 tile = previous.dst.buffer
                 if tile.storage not in plain and uses[tile] == 2:
