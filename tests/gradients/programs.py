@@ -254,13 +254,14 @@ class Writer:
         return "\n".join(lines) + "\n"
 
 
-def random_program(seed):
+def random_program(seed, dtype="float64"):
     """Its source, the program, torch's function, and arguments for both. It writes those from the fourth tensor on."""
-    source, file = Writer(seed).source_text(), f"<program {seed}>"
+    source, file = Writer(seed).source_text().replace("float64", dtype), f"<program {seed}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     names = {"__name__": "program", "torch": torch, "read": read, "write": write}
     exec(compile(source, file, "exec"), names)
     generator = torch.Generator().manual_seed(seed)
     tensors = [torch.randn(each.dims, generator=generator, dtype=torch.float64) for each in names["main"].params[:-3]]
     picks = torch.tensor([2, 3, 5, 2, 0, 7, 1, 2], dtype=torch.int32)
-    return source, names["main"], names["reference"], [*tensors, torch.tensor(0.75).double(), picks, 3]
+    floats = [each.to(getattr(torch, dtype)) for each in (*tensors, torch.tensor(0.75))]
+    return source, names["main"], names["reference"], [*floats, picks, 3]

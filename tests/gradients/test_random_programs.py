@@ -35,8 +35,13 @@ def on_its_device(kernel, arguments):
     return [each.to(device_type_of(kernel.target)) if torch.is_tensor(each) else each for each in arguments]
 
 
+def precision_on(target):
+    return ("float32", 1e-4) if "ascend" in target else ("float64", 1e-9)
+
+
 def check(seed, target):
-    source, program, reference, inputs = random_program(seed)
+    dtype, tolerance = precision_on(target)
+    source, program, reference, inputs = random_program(seed, dtype)
     print(source)
     kernel = tilelang.compile(program, target=target)
 
@@ -46,11 +51,12 @@ def check(seed, target):
         return [each.cpu() for each in arguments[3:-3]]
 
     with settings_of(seed):
-        assert_matches(call, reference, inputs, 1e-9)
+        assert_matches(call, reference, inputs, tolerance)
 
 
 def check_tiled(seed, target):
-    source, program, inputs = tiled_program(seed)
+    dtype, tolerance = precision_on(target)
+    source, program, inputs = tiled_program(seed, dtype)
     print(source)
     with (
         mock.patch.object(launches, "arranged", lambda space, whole, *_: [whole]),
@@ -61,7 +67,7 @@ def check_tiled(seed, target):
     kernel = tilelang.compile(program, -1, target=target)
     with settings_of(seed):
         actual = gradients(lambda *given: kernel(*on_its_device(kernel, given)).cpu(), inputs)
-    torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-8)
+    torch.testing.assert_close(actual, expected, rtol=10 * tolerance, atol=10 * tolerance)
 
 
 @pytest.mark.parametrize("seed", range(8))

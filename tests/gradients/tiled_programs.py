@@ -117,14 +117,18 @@ class Writer:
         return "\n".join(lines) + "\n"
 
 
-def tiled_program(seed):
+def tiled_program(seed, dtype="float64"):
     """Its source, the program, whose last parameter is its result, and its inputs."""
     writer = Writer(seed)
-    source, file = writer.source_text(), f"<tiled program {seed}>"
+    source, file = writer.source_text().replace("float64", dtype), f"<tiled program {seed}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     names = {"__name__": "program", "T": T}
     exec(compile(source, file, "exec"), names)
     heads, m, n, d = writer.heads, writer.m, writer.n, writer.d
     shapes = [(heads, m, d), (heads, n, d), (heads, n, d), (heads, m, n), (32,), ()]
     generator = torch.Generator().manual_seed(seed)
-    return source, names["main"], [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
+    return (
+        source,
+        names["main"],
+        [torch.randn(shape, generator=generator, dtype=getattr(torch, dtype)) for shape in shapes],
+    )
