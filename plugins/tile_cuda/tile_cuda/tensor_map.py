@@ -8,6 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from tile_cuda import tiles
 from tile_cuda.driver import Device, failure
 from tile_cuda.multicast import SECTOR_BYTES
 from tilelang_core import ir
@@ -50,6 +51,8 @@ def encode(
     extents, pitches, box = geometry(recipe, dtype, shape, strides)
     # Rows that straddle sectors make the L2 cache the limit, and fetching wider then costs a GEMM a sixth of its speed.
     promotion = "128B" if any(place % SECTOR_BYTES for place in (address, *pitches)) else "256B"
+    if tiles.has_lone_rows(extents[0] * dtype.bytes, box[1:]):
+        promotion = "128B"
     element = _ADDED[dtype] if recipe.get("adds") else _ELEMENTS[dtype.bytes]
     with device.current():
         status, encoded = driver.cuTensorMapEncodeTiled(

@@ -7,6 +7,7 @@ A panel is all of a tile's rows, cut to a width of 32, 64 or 128 bytes. One arra
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from tilelang_core import ir
 from tilelang_core.layout import ADDRESS, Layout, Swizzle
@@ -75,6 +76,14 @@ def step(tile: ir.Buffer, dim: int, stride: int) -> int:
     digits = (each for each in tile.storage.held.on(ADDRESS) if each.dim == dim)
     found = (each.step * stride // each.stride for each in digits if each.stride <= stride < each.stride * each.extent)
     return next(found, 0)
+
+
+def has_lone_rows(row_bytes: int, outer_sides: Sequence[int]) -> bool:
+    """Whether a box's rows are short, and the bytes beside them another box's, as another head's are.
+
+    `outer_sides` are the box's other extents, innermost first.
+    """
+    return row_bytes <= _WIDEST_PANEL_BYTES and len(outer_sides) > 1 and outer_sides[0] == 1
 
 
 def _log2(power: int) -> int:

@@ -28,6 +28,7 @@ _LONGEST_SIDE = 256
 _UNIT_BYTES = 16
 """A tensor's address and strides, and the start and length of a box's rows, are multiples of this."""
 _ADDED = (ir.FLOAT32, ir.FLOAT16, ir.BFLOAT16)
+_FEW_ROWS = 16
 BOX_ALIGNMENT = 128
 """Of a box in shared memory. A swizzled one must also start where its pattern does."""
 _POLICIES = {"first": 0x12F0 << 48, "last": 0x14F0 << 48}
@@ -274,6 +275,18 @@ def _after_threads(ctx: Context, tensor: ir.Buffer) -> ir.Block:
     return (ir.Call(_FENCE_TENSORS),) if tensor.storage in ir.writes(by_threads) else ()
 
 
+def _eviction(ctx: Context, copy: ir.Copy) -> str:
+    """Products of few rows stream their tiles. Lone rows of those are better dropped from the cache at once."""
+    if copy.eviction or ctx.launch.by_hand:
+        return copy.eviction
+    tensor = copy.src.buffer
+    row_bytes = ir.as_int(tensor.shape[-1] * tensor.dtype.bytes)
+    if row_bytes is None or not tiles.has_lone_rows(row_bytes, ir.as_ints(copy.src.extents[-2::-1])):
+        return ""
+    gemms = (stmt for stmt in ir.walk(ctx.written.body) if isinstance(stmt, ir.Gemm))
+    return "first" if all(gemm.sizes[0] <= _FEW_ROWS for gemm in gemms) else ""
+
+
 def _expand_load(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[ir.Stmt]:
     assert signal is not None and signal.channel.state is not None
     barrier = ir.Address(signal.channel.state, (signal.slot,), "rw", 1)
@@ -286,7 +299,7 @@ def _expand_load(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Itera
         if copy.multicast and sharing:
             # The blocks alternate from box to box and from slot to slot, so that each sends about half.
             args = (*args, signal.slot + number)
-        alone = _load(len(corner), copy.multicast, sharing, space, copy.eviction)
+        alone = _load(len(corner), copy.multicast, sharing, space, _eviction(ctx, copy))
         yield ir.Call(alone if signal.rank is None else _load_for_pair(len(corner)), args, engine=copy.engine)
 
 
