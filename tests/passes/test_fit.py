@@ -23,7 +23,9 @@ def given_up(kernel):
     ],
 )
 def test_a_gemm_keeps_as_many_stages_as_fit(arch, stages, expected):
-    kernel = tilelang.compile(gemm.get_tir(128, 256, 640, stages=stages), out_idx=-1, target=f"sim:{arch}")
+    kernel = tilelang.compile(
+        gemm.get_tir(128, 256, 640, stages=stages), -1, target=f"sim:{arch}", pass_configs={"tl.keep_tiles": True}
+    )
     assert expected.items() <= given_up(kernel).items() and bool(expected) == bool(given_up(kernel))
     a, b = torch.randint(-1, 2, (128, 640)).float(), torch.randint(-1, 2, (640, 256)).float()
     assert torch.equal(kernel(a.half(), b.half()).float(), a @ b)

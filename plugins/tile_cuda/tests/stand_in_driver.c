@@ -18,6 +18,7 @@ static __thread int depth;
 int context_depth(void) { return depth; }
 
 static int cuInit(unsigned flags) { return 0; }
+static int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
 static int cuDeviceGet(int *device, int index) { *device = index; return 0; }
 static int cuDevicePrimaryCtxRetain(intptr_t *context, int device) { *context = 100 + device; return 0; }
 static int cuCtxGetCurrent(intptr_t *context) { *context = contexts[depth]; return 0; }
@@ -95,6 +96,7 @@ static int cuTensorMapEncodeTiled(void *map, int type, unsigned rank, uint64_t a
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *result) {
 #define OFFER(offered) if (!strcmp(name, #offered)) { *function = (void *)offered; return 0; }
+    OFFER(cuDriverGetVersion)
     OFFER(cuInit) OFFER(cuDeviceGet) OFFER(cuDeviceGetAttribute) OFFER(cuDevicePrimaryCtxRetain)
     OFFER(cuCtxGetCurrent) OFFER(cuCtxPushCurrent) OFFER(cuCtxPopCurrent)
     OFFER(cuModuleLoadData) OFFER(cuModuleGetFunction) OFFER(cuFuncGetAttribute) OFFER(cuFuncSetAttribute)

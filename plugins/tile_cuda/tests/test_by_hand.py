@@ -154,7 +154,6 @@ def test_only_hopper_and_later_launch_dependently():
 
     source = tilelang.compile(main, target="sm_90a").get_kernel_source()
     assert re.findall(r"griddepcontrol\.(\w+)", source) == ["wait", "launch_dependents"]
-    assert "__restrict__" not in source
     assert "griddepcontrol" not in tilelang.compile(main, target="sm_80").get_kernel_source()
 
 

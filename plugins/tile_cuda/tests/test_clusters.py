@@ -22,7 +22,7 @@ PAIRED = gemm.get_tir(128, 136, 328, bm=64, bn=128, threads=128)
 
 @functools.cache
 def lowered(program):
-    return lower(program, HOPPER, Options(), False)
+    return lower(program, HOPPER, Options(keep_tiles=True), False)
 
 
 def run(result, program, change=lambda stmt: None):
@@ -84,7 +84,7 @@ def test_a_wrong_mask_fails(mask, fault):
 
     passes = (("synchronise", lambda ctx, body: ir.rewrite(body, stmt=change)), *HOPPER.passes)
     with pytest.raises(SimulationError, match=fault):
-        run(lower(PAIRED, HOPPER.model_copy(update={"passes": passes}), Options(), False), PAIRED)
+        run(lower(PAIRED, HOPPER.model_copy(update={"passes": passes}), Options(keep_tiles=True), False), PAIRED)
 
 
 def test_a_grid_of_half_a_cluster_fails():

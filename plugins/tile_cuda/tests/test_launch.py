@@ -149,7 +149,7 @@ def test_a_tensor_map_that_the_driver_refuses_is_explained(seen):
 def test_the_plain_gemm_reaches_the_driver_with_and_without_descriptors(seen, monkeypatch):
     plugin = registry().plugins["cuda"]
     monkeypatch.setattr(plugin, "backend", plugin.backend.model_copy(update={"device_type": "cpu"}))
-    kernel = tilelang.compile(gemm.get_tir(4000, 2000, 64), target="sm_90a")
+    kernel = tilelang.compile(gemm.get_tir(4000, 2000, 64), target="sm_90a", pass_configs={"tl.keep_tiles": True})
     flat = torch.empty(4000 * 64 + 1, dtype=torch.float16)
     b, c = flat.new_empty(64, 2000), flat.new_empty(4000, 2000)
     for _ in range(3):

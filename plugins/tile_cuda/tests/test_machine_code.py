@@ -77,7 +77,7 @@ def test_geforce_path(build, program, instruction, arch):
     "sizes", [(4096, 4096, 4096), (4000, 4000, 4000), tuple(map(T.dynamic, "mnk"))], ids=["even", "ragged", "dynamic"]
 )
 def test_hopper_path(build, sizes):
-    kernel, counts = build(plain_kernels.gemm.get_tir(*sizes, stages=4), "sm_90a")
+    kernel, counts = build(plain_kernels.gemm.get_tir(*sizes, stages=4), "sm_90a", pass_configs={"tl.keep_tiles": True})
     assert counts["HGMMA"] == 4 and counts["UTMALDG"] and counts["UTMASTG"] and counts["STSM"]
     assert counts["USETMAXREG"] == 2
     assert not (counts["LDG"] or counts["STG"] or counts["HMMA"])

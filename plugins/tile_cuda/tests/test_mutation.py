@@ -82,7 +82,7 @@ def attention(heads, tokens, dim, tile=128):
 
 def simulation(program, arch):
     chip = describe(arch, Options())
-    lowered, rng = lower(program, chip, Options(), False), np.random.default_rng(0)
+    lowered, rng = lower(program, chip, Options(keep_tiles=True), False), np.random.default_rng(0)
     arguments = {param: rng.uniform(-1, 1, param.dims).astype(np.float16) for param in program.params}
     return lowered, chip, SEMANTICS, arguments
 

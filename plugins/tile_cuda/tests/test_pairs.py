@@ -52,7 +52,7 @@ def shifted_product(shift, steps):
     ],
 )
 def test_only_blocks_that_load_alike_are_paired(program, shared):
-    kernel = tilelang.compile(program, target="sm_90a")
+    kernel = tilelang.compile(program, target="sm_90a", pass_configs={"tl.keep_tiles": True})
     assert shared_loads(kernel) == shared
     source = kernel.get_kernel_source()
     assert {word in source for word in ("__cluster_dims__", "multicast", "mapa")} == {bool(shared)}
@@ -62,7 +62,9 @@ def test_only_blocks_that_load_alike_are_paired(program, shared):
 @pytest.mark.parametrize("target", ["sim:sm_90a", *["cuda"] * torch.cuda.is_available()])
 def test_pairs_multiply_rightly(target, b_is_nk):
     m, n, k, device = (5000, 3000, 1000, "cuda") if target == "cuda" else (250, 264, 200, "cpu")
-    kernel = tilelang.compile(gemm.get_tir(m, n, k, b_is_nk=b_is_nk), -1, target=target)
+    kernel = tilelang.compile(
+        gemm.get_tir(m, n, k, b_is_nk=b_is_nk), -1, target=target, pass_configs={"tl.keep_tiles": True}
+    )
     a, b = torch.randint(-1, 2, (m, k), device=device).half(), torch.randint(-1, 2, (k, n), device=device).half()
     assert shared_loads(kernel) or kernel.target.arch != "sm_90a"
     assert torch.equal(kernel(a, b.T.contiguous() if b_is_nk else b).float(), a.float() @ b.float())
@@ -91,6 +93,6 @@ def test_a_table_at_an_address_steers_each_blocks_own_loads(viewed):
 @pytest.mark.parametrize(("resident", "blocks"), [(1, 2), (7, 6), (8, 8), (131, 12)])
 def test_the_grid_is_whole_pairs_on_any_device(resident, blocks):
     program = shifted_product(lambda row: 8, lambda row: 4)
-    (kernel,) = lower(program, describe("sm_90a", Options()), Options(), False).kernels
+    (kernel,) = lower(program, describe("sm_90a", Options()), Options(keep_tiles=True), False).kernels
     assert kernel.cluster == 2
     assert ir.as_int(ir.substitute(kernel.grid[0], {ir.RESIDENT_BLOCKS: ir.Const(resident)})) == blocks

@@ -66,5 +66,6 @@ def test_a_jit_function_follows_the_precision(set_precision):
 )
 def test_only_fast_accumulation_loses_much_of_a_float8_sum(configs, least, most):
     a, b = (torch.rand(rows, 4096).to(torch.float8_e4m3fn) for rows in (64, 8))
-    kernel = tilelang.compile(product("float8_e4m3fn", 4096, 128), [-1], target="sim:sm_90a", pass_configs=configs)
+    whole = {**configs, "tl.keep_tiles": True}  # A split sum would lose less.
+    kernel = tilelang.compile(product("float8_e4m3fn", 4096, 128), [-1], target="sim:sm_90a", pass_configs=whole)
     assert least <= 1 - kernel(a, b).sum() / (a.float() @ b.float().T).sum() <= most

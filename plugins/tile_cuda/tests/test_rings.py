@@ -79,7 +79,7 @@ def slots_of(kernel):
 )
 def test_a_shallow_ring_is_deepened_where_that_costs_nothing_else(depth, tile, asked, given):
     program = gemm.get_tir(128, 256, depth, bm=tile[0], bn=tile[1], bk=tile[2], stages=asked)
-    kernel = tilelang.compile(program, -1, target="sim:sm_90a")
+    kernel = tilelang.compile(program, -1, target="sim:sm_90a", pass_configs={"tl.keep_tiles": True})
     assert slots_of(kernel) == {given} and not [remark for remark in kernel.report if remark.topic == "fit"]
     a, b = torch.randint(-1, 2, (128, depth)).half(), torch.randint(-1, 2, (depth, 256)).half()
     assert torch.equal(kernel(a, b), a @ b)

@@ -22,7 +22,9 @@ def test_causal_attention_is_right_and_not_serialised(stages):
 
 def test_a_step_that_gathers_has_one_barrier():
     source = tilelang.compile(
-        convolution.convolution.get_tir(2, 16, 16, 64, 256, 3), target="sm_90a"
+        convolution.convolution.get_tir(2, 16, 16, 64, 256, 3),
+        target="sm_90a",
+        pass_configs={"tl.disable_warp_specialized": True},
     ).get_kernel_source()
     step = source.partition("for (int step")[2].partition("wgmma.wait_group.sync.aligned 0")[0]
-    assert step.count("bar.sync") == 1 and step.index("fence.proxy") < step.index("cp_async_16")
+    assert step.count("__syncthreads") == 1 and step.index("fence.proxy") < step.index("cp_async_16")

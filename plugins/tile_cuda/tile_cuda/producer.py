@@ -55,8 +55,7 @@ def elect_issuer(ctx: Context, body: ir.Block) -> ir.Block:
         match branch:
             case ir.If(_, (ir.Team(start, 1),), ()) if start >= first and ctx.launch.roles:
                 elected = ir.Var("elected")
-                # ptxas follows only the second form. Hopper's has not been timed with it.
-                is_elected = elected > 0 if ctx.chip.name == "sm_90a" else ir.binary("ne", elected, 0)
+                is_elected = ir.binary("ne", elected, 0)  # ptxas does not see through `elected > 0`.
                 inner = (ir.Call(_ELECT, (), elected), dataclasses.replace(branch, condition=is_elected))
                 return ir.If(ir.equal(ctx.warp, start // WARP), inner)
         return None
