@@ -138,7 +138,8 @@ def test_tensor_maps(seen, dtype, shape, strides, box, want):
     rank = len(shape)
     assert (fields[:rank], fields[5 : 4 + rank], fields[9 : 9 + rank], element) == want
     assert (address, swizzle) == (4096, 3)
-    assert promotion == (2 if 16 in want[1] else 3)  # 128 or 256 bytes
+    has_lone_rows = box == [1, 1, 8]
+    assert promotion == (2 if 16 in want[1] or has_lone_rows else 3)  # 128 or 256 bytes
 
 
 def test_a_tensor_map_that_the_driver_refuses_is_explained(seen):
