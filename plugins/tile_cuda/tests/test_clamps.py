@@ -8,6 +8,10 @@ from tilelang_core.plugin import Options
 pytestmark = pytest.mark.skipif(not clamps.may_be_fused(90, toolchain.version()), reason="this ptxas is not affected")
 
 
+def is_faulty(code):
+    return clamps.is_faulty(code, 90, toolchain.version())
+
+
 def kernel(clamp):
     return f"""#define TL_FUNCTION __device__ __forceinline__
 {clamps.EXTREMES}
@@ -25,9 +29,9 @@ extern "C" __global__ void k(const int* X, int* Rows, int* Differs) {{
 def test_a_fused_comparison_is_built_again(arch, clamp, is_optimised):
     source = kernel(clamp)
     unchecked, _ = toolchain._compile(source, [f"--gpu-architecture={arch}"])
-    assert clamps.has_fused_comparison(unchecked)
+    assert is_faulty(unchecked)
     binary = toolchain.build(source, arch, Options())
-    assert not clamps.has_fused_comparison(binary.code)
+    assert not is_faulty(binary.code)
     assert bool(binary.warnings) != is_optimised
 
 
@@ -47,3 +51,14 @@ def test_a_known_sign_survives_a_short_shift(shift, is_lost):
 def test_geforce_fuses_no_comparison_and_is_built_once():
     binary = toolchain.build(kernel("least > 0 ? least : 0"), "sm_120a", Options())
     assert not clamps.is_suspect(binary.code) and not binary.warnings
+
+
+def test_no_clamp_of_16_bits_is_left_for_another_maximum_to_share():
+    source = f"""#define TL_FUNCTION __device__ __forceinline__
+    {clamps.EXTREMES}
+    extern "C" __global__ void k(const short* X, short* Y) {{
+      Y[threadIdx.x] = tl_greatest<short>(tl_greatest(X[threadIdx.x], X[threadIdx.x + 64]), 0);
+    }}"""
+    assert is_faulty(toolchain._compile(source, ["--gpu-architecture=sm_90a"])[0])
+    binary = toolchain.build(source, "sm_90a", Options())
+    assert not is_faulty(binary.code) and not binary.warnings

@@ -2,8 +2,8 @@
 
 From Hopper on, ptxas fuses `max(min(a, b), 0)` and `max(max(a, b), 0)` into one `VIMNMX.RELU`. Before CUDA 13.4 it may
 then fuse a comparison of the result as well, or a second such instruction, and the outcome is wrong. So is that of a
-comparison fused with a 16-bit minimum or maximum. The C++ compiler also makes clamps out of conditions and loop
-bounds, so only the machine code shows whether a kernel has one.
+comparison fused with a 16-bit minimum or maximum. Even 13.5 pairs a 16-bit clamp with an unrelated maximum, and clamps
+both. The C++ compiler makes clamps out of conditions and loop bounds too, so only the machine code shows them all.
 """
 
 from __future__ import annotations
@@ -69,14 +69,20 @@ def may_be_fused(capability: int, nvrtc_version: tuple[int, int]) -> bool:
     return capability >= _FIRST_WITH_FUSION and nvrtc_version < _FIXED_IN
 
 
-def has_fused_comparison(cubin: bytes) -> bool:
-    faulty = (each for each in _extremes(cubin) if each >> _RELU_BIT & 1 or each >> _PAIRS_BIT & 1)
-    return any(each >> _PREDICATES_SHIFT & _NO_PREDICATES != _NO_PREDICATES for each in faulty)
+def is_faulty(cubin: bytes, capability: int, version: tuple[int, int]) -> bool:
+    """Whether it has an instruction that this ptxas may have made wrongly."""
+    for each in _extremes(cubin) if capability >= _FIRST_WITH_FUSION else ():
+        clamps, has_halves = each >> _RELU_BIT & 1, each >> _PAIRS_BIT & 1
+        compares = each >> _PREDICATES_SHIFT & _NO_PREDICATES != _NO_PREDICATES
+        if (clamps and has_halves) or ((clamps or has_halves) and compares and may_be_fused(capability, version)):
+            return True
+    return False
 
 
-def is_suspect(cubin: bytes) -> bool:
-    """Whether a clamp is fused with a comparison, or could depend on another."""
-    return has_fused_comparison(cubin) or sum(each >> _RELU_BIT & 1 for each in _extremes(cubin)) > 1
+def is_suspect(cubin: bytes, capability: int, version: tuple[int, int]) -> bool:
+    """Whether it is faulty, or a clamp could depend on another."""
+    may_chain = may_be_fused(capability, version) and sum(each >> _RELU_BIT & 1 for each in _extremes(cubin)) > 1
+    return may_chain or is_faulty(cubin, capability, version)
 
 
 def _extremes(cubin: bytes) -> Iterator[int]:

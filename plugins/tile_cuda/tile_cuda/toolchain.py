@@ -39,7 +39,7 @@ _SWITCHES = {
 _HINT = re.compile(r"-O[0-3s]?|-[gwv]|-W.*|--?expt-.*|--?extended-lambda|--verbose|-[lL].+|--?res(ource)?-usage")
 _UNOPTIMISED = (
     "the kernel is built without ptxas's optimisations, which would miscompile an integer clamp in it; "
-    "for full speed, write the clamp with T.min and T.max, or use NVRTC 13.4"
+    "for full speed, write the clamp with T.min and T.max"
 )
 
 
@@ -54,10 +54,10 @@ def build(source: str, arch: str, options: Options) -> Binary:
     code, log = _compile(source, arguments, "PTX" if is_ptx(arch) else "CUBIN")
     warnings = [f"the flag {flag} means nothing to NVRTC, and is ignored" for flag in ignored]
     major, minor = capability(arch)
-    if not is_ptx(arch) and clamps.may_be_fused(major * 10 + minor, version()) and clamps.is_suspect(code):
+    if not is_ptx(arch) and clamps.is_suspect(code, major * 10 + minor, version()):
         arguments.append(f"--define-macro={clamps.FENCE_MACRO}")
         code, log = _compile(source, arguments)
-        if clamps.has_fused_comparison(code):
+        if clamps.is_faulty(code, major * 10 + minor, version()):
             code, log = _compile(source, [*arguments, "--ptxas-options=-O0"])
             warnings.append(_UNOPTIMISED)
     if may_start_early and not is_ptx(arch) and dependence.may_load_early(code):
