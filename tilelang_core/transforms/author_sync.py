@@ -77,7 +77,16 @@ def _bound(launch: ir.Launch, chip: Chip, options: Options) -> ir.Launch:
 
 def _waits_for_foreign_work(body: ir.Block) -> bool:
     """The author's own source may start work on any engine, and no pass can see that."""
-    return dataflow.calls_foreign_code(body) and dataflow.contains(body, ir.Wait)
+    return any(map(_may_start_work, ir.walk(body))) and dataflow.contains(body, ir.Wait)
+
+
+def _may_start_work(stmt: ir.Stmt) -> bool:
+    """Whether it calls foreign code, other than to compute a number from numbers that are too narrow to be addresses."""
+    if not isinstance(stmt, ir.Call) or stmt.operation != ir.operations.EXTERN:
+        return False
+    if stmt.result is None or not stmt.result.dtype.is_float:
+        return True
+    return any(isinstance(arg, str) or arg.dtype == ir.HANDLE or arg.dtype.bits > 32 for arg in stmt.args[1:])
 
 
 def _require_support(launch: ir.Launch, chip: Chip) -> None:

@@ -159,3 +159,43 @@ def test_a_role_frees_its_inputs_while_its_last_result_is_still_being_stored():
     assert torch.equal(kernel(x), x)
     order = re.findall(r"^ +(?:asm.*(bulk\.wait_group\S*)|(tl_arrive)\(&empty)", kernel.get_kernel_source(), re.M)
     assert ["".join(each) for each in order[:3]] == ["tl_arrive", "bulk.wait_group", "bulk.wait_group.read"]
+
+
+def test_foreign_arithmetic_beside_a_wait_leaves_the_loop_pipelined():
+    source = "TL_DEVICE float twice(float x) { return 2 * x; }"
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 256), "float16"), B: T.Tensor((256, 16), "float16"), C: T.Tensor((64, 16), "float32")):
+        with T.Kernel(1, threads=128, prelude=source):
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 16), "float16")
+            c = T.alloc_fragment((64, 16), "float32")
+            T.clear(c)
+            for k in T.Pipelined(8, num_stages=3):
+                T.copy(A[0, k * 32], a)
+                T.copy(B[k * 32, 0], b)
+                T.wgmma_gemm(a, b, c)
+                T.wait_wgmma(0)
+            for i, j in T.Parallel(64, 16):
+                C[i, j] = T.call_extern("float32", "twice", c[i, j])
+
+    kernel = tilelang.compile(main, out_idx=2, target="host:sm_90a")
+    a, b = torch.randn(64, 256).half(), torch.randn(256, 16).half()
+    torch.testing.assert_close(kernel(a, b), 2 * a.float() @ b.float(), atol=1e-3, rtol=1e-3)
+    assert any("loaded ahead into 3 stages" in remark.text for remark in kernel.report)
+
+
+def test_a_short_serial_sweep_of_a_tile_starts_from_one_pointer():
+    @T.prim_func
+    def main(X: T.Tensor((4, 256), "bfloat16"), Y: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            tile, total = T.alloc_shared((256,), "bfloat16"), T.alloc_var("float32", init=0)
+            tx = T.get_thread_binding()
+            for row in T.Pipelined(4, num_stages=2):
+                T.copy(X[row, :], tile)
+                for k in T.serial(8):
+                    total += tile[tx * 8 + k].astype("float32")
+            Y[tx] = total
+
+    kernel, x = tilelang.compile(main, out_idx=1, target="host:sm_90a"), torch.randn(4, 256).bfloat16()
+    torch.testing.assert_close(kernel(x), x.float().view(4, 32, 8).sum((0, 2)))
+    assert re.search(r"\(tile \+ \(.*\)\)\[k\]", kernel.get_kernel_source())

@@ -26,6 +26,23 @@ def unrolled_counters(body: ir.Block) -> set[ir.Var]:
     return {stmt.var for stmt in ir.walk(body) if isinstance(stmt, ir.For) and stmt.kind == "unrolled"}
 
 
+def short_counters(body: ir.Block) -> set[ir.Var]:
+    """The counters of serial loops that may sweep one vector."""
+    loops = (stmt for stmt in ir.walk(body) if isinstance(stmt, ir.For) and stmt.kind == "serial")
+    return {loop.var for loop in loops if 1 < (ir.as_int(loop.extent) or 0) <= _VECTOR_BYTES}
+
+
+def of_run(index: ir.Expr, counters: Set[ir.Var]) -> tuple[ir.Expr, ir.Expr] | None:
+    """The start of a run of neighbours, and the counter that sweeps it. NVRTC joins accesses from one pointer."""
+    last = index
+    while isinstance(last, ir.Op) and last.op == "add":
+        last = last.args[1]
+    if not isinstance(last, ir.Var) or last not in counters:
+        return None
+    start, step = _split(index, {last})
+    return (start, step) if ir.vars_in(start) and last not in ir.vars_in(start) else None
+
+
 def of_swizzled(index: ir.Expr, dtype: ir.DType, counters: Set[ir.Var]) -> tuple[ir.Expr, ir.Expr] | None:
     """The thread's part of an index and the constant part, if it is swizzled and has both."""
     varying, fixed = _split(index, counters)

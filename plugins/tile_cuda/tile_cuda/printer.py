@@ -83,6 +83,7 @@ class _CudaPrinter(Printer):
 
     def function(self, kernel: ir.Kernel) -> Iterator[str]:
         self.counters = offsets.unrolled_counters(kernel.body)
+        self.short_counters = offsets.short_counters(kernel.body)
         self.arrays_of_words = halves.arrays_of_words(kernel.body)
         return super().function(kernel)
 
@@ -93,6 +94,9 @@ class _CudaPrinter(Printer):
             self.require(offsets.FROM)
             array = text.removesuffix(f"[{self.expr(indices[0])}]")
             return f"tl_from({array}, {self.expr(terms[0])})[{self.expr(terms[1])}]"
+        if is_tile and (terms := offsets.of_run(indices[0], self.short_counters)):
+            array = text.removesuffix(f"[{self.expr(indices[0])}]")
+            return f"({array} + ({self.expr(terms[0])}))[{self.expr(terms[1])}]"
         return text
 
     def conversions(self, dtype: ir.DType) -> str:
