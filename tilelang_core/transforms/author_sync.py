@@ -81,7 +81,7 @@ def _waits_for_foreign_work(body: ir.Block) -> bool:
 
 
 def _may_start_work(stmt: ir.Stmt) -> bool:
-    """Whether it calls foreign code, other than to compute a number from numbers that are too narrow to be addresses."""
+    """Whether it calls foreign code, other than to compute a float from numbers too narrow to be addresses."""
     if not isinstance(stmt, ir.Call) or stmt.operation != ir.operations.EXTERN:
         return False
     if stmt.result is None or not stmt.result.dtype.is_float:
