@@ -52,7 +52,7 @@ def plan_of(program: ir.Program, signature: Signature, lowered: Lowered, chip: C
     conditions = dict.fromkeys([*lowered.guards.conditions, *(() if general else _described_tensors_exist(lowered))])
     return Plan(
         signature=signature,
-        workspaces=tuple(tensor_of(buffer, names) for buffer in lowered.workspaces),
+        workspaces=tuple(_workspace_of(buffer, program, names) for buffer in lowered.workspaces),
         aligned={
             names[buffer.storage]: alignment
             for buffer, alignment in sorted(lowered.guards.aligned, key=lambda guard: guard[1])
@@ -61,6 +61,15 @@ def plan_of(program: ir.Program, signature: Signature, lowered: Lowered, chip: C
         conditions=tuple(formula_of(test, names, program.span) for test in conditions if test is not ir.TRUE),
         launches=tuple(_launch_of(kernel, names, chip, program.span) for kernel in lowered.kernels),
     )
+
+
+def _workspace_of(buffer: ir.Buffer, program: ir.Program, names: Mapping[Any, str]) -> Tensor:
+    """One that a pass has added takes its shape from a grid, where a negative extent just means no blocks."""
+    tensor = tensor_of(buffer, names)
+    if not buffer.workspace:
+        return tensor
+    shape = (extent if extent in program.sizes else ir.binary("max", extent, 0) for extent in buffer.shape)
+    return tensor.model_copy(update={"shape": tuple(formula_of(extent, names, buffer.span) for extent in shape)})
 
 
 def _described_tensors_exist(lowered: Lowered) -> Iterator[ir.Expr]:

@@ -177,3 +177,62 @@ def test_a_loop_that_does_more_than_multiply(trial, rng, form):
         want[1] = old[1]
     given = {"A": a.reshape(2, m, -1), "B": b.reshape(2, n, -1), "Scale": scale, "Choice": np.array([1, -1]), "C": old}
     same(trial.compile(main, FREE)(**given)["C"], want)
+
+
+def stepped(grid=lambda count: 1, steps=lambda count: 64, form=""):
+    """Block `y` sums the first steps of 32 columns. Its grid and their number are functions of a scalar."""
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((16, 2048), "float16"),
+        B: T.Tensor((64, 2048), "float16"),
+        C: T.Tensor((16, 64), "float32"),
+        count: T.int32,
+    ):
+        with T.Kernel(grid(count), threads=128) as y:
+            a, b, first_a, first_b = (T.alloc_shared((64, 32), "float16") for _ in range(4))
+            total = T.alloc_fragment((64, 64), "float32")
+            reused = T.alloc_var("int32", A.shape[1] // 32)
+            if count != 0:
+                for step in T.Pipelined(reused if form == "reused" else steps(count), num_stages=2):
+                    if form == "reused":
+                        reused = step
+                    start = (reused if form == "reused" else step) * 32
+                    T.copy(A[y * 64, start], a)
+                    T.copy(B[0, start], b)
+                    T.gemm(a, b, total, transpose_B=True)
+                    if form == "repeated":
+                        T.copy(A[y * 64, 0], first_a)
+                        T.copy(B[0, 0], first_b)
+                        T.gemm(first_a, first_b, total, transpose_B=True)
+                T.copy(total, C[y * 64, 0])
+
+    return main
+
+
+def check_steps(kernel, rng, count, weights):
+    """`weights` says how often each of the first steps counts."""
+    a, b = small(rng, (16, 64, 32), limit=2), small(rng, (64, 64, 32), limit=2)
+    want = np.einsum("msk,nsk,s->mn", a, b, np.pad(weights, (0, 64 - len(weights))))
+    same(kernel(A=a.reshape(16, -1), B=b.reshape(64, -1), C=np.zeros((16, 64)), count=count)["C"], want)
+
+
+@cases("form, first", [("reused", 1), ("repeated", 65)], quick=0)
+def test_a_loop_that_shows_how_many_steps_it_has(trial, rng, form, first):
+    """One assigns to the variable that gave their number, and one adds the same product in each."""
+    check_steps(trial.compile(stepped(form=form), FREE), rng, 1, [first] + [1] * 63)
+
+
+@cases("count", [1, -2], quick=0)
+def test_a_grid_that_a_scalar_may_make_negative(trial, rng, count):
+    check_steps(trial.compile(stepped(grid=lambda count: count), FREE), rng, count, [count > 0] * 64)
+
+
+@cases("form, count, taken", [("divided", 1, 64), ("divided", 0, 0), ("bits", 31, 40), ("root", 3000, 54)], quick=0)
+def test_steps_that_only_the_kernel_can_count(trial, rng, form, count, taken):
+    steps = {
+        "divided": lambda count: 64 // count,
+        "bits": lambda count: T.popcount(count) * 8,
+        "root": lambda count: T.cast(T.sqrt(T.cast(count, "float32")), "int32"),
+    }[form]
+    check_steps(trial.compile(stepped(steps=steps), FREE), rng, count, [1] * taken)

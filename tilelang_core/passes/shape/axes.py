@@ -65,6 +65,8 @@ def find(prover: Prover, body: ir.Block, counter: ir.Var, count: ir.Expr, dimens
         position = positions[0] if positions else ir.Var("unused")
         if len(positions) > 1 or not _hides_tiles(nest, dimensions, counter, position, size):
             return None
+        if is_summed and nest.summed is not None and nest.summed not in members:
+            return None  # This product is added once for each step, so their number shows.
         for region, writes in nest.accesses:
             if region.buffer.memory == ir.GLOBAL and writes != is_summed:
                 ends.add(_end(region, counter, position, size))

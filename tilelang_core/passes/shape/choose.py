@@ -12,6 +12,7 @@ import math
 from tilelang_core import ir
 from tilelang_core.analysis import cost, dataflow
 from tilelang_core.analysis.work import work_of
+from tilelang_core.ir.ranges import DIVISIONS
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.shape import candidates, cuts, recut, split, sums
 from tilelang_core.passes.shape.cuts import Cut
@@ -20,6 +21,7 @@ from tilelang_core.passes.shape.sums import Sum
 _WORTH_CHANGING = 1.03
 _LEAST_GAIN = 800
 """Clocks. About half a microsecond, which is within the model's error."""
+_PLAIN_OPERATORS = ("add", "sub", "mul", "neg", "min", "max", "cast", "select", "lt", "le", "eq", "ne")
 _KEEPING = "TL_KEEP_TILES keeps them as written"
 
 
@@ -54,13 +56,23 @@ def _depends_on_sizes(found: Sum) -> bool:
     return bool(ir.vars_in(found.loop.extent) - set(found.launch.blocks) - dataflow.bound_in(found.launch.body))
 
 
+def _is_plain_arithmetic(value: ir.Expr) -> bool:
+    """Whether the launcher can work it out for any call, and gets what the kernel does."""
+    match value:
+        case ir.Op(op, (whole, divisor)) if op in DIVISIONS:
+            return bool(ir.as_int(divisor)) and _is_plain_arithmetic(whole)
+        case ir.Op(op, args):
+            return op in _PLAIN_OPERATORS and not value.dtype.is_float and all(map(_is_plain_arithmetic, args))
+    return isinstance(value, ir.Const | ir.Var) and value.dtype.is_integer
+
+
 def _by_sizes(ctx: Context, found: Sum) -> list[ir.Launch]:
     """The launch as it is, and a split one, of which each call runs one."""
     launch, rates = found.launch, ctx.chip.rates
     steps = found.loop.extent
-    if ir.loads_in(steps) or ir.vars_in(steps) & {*launch.blocks, *dataflow.bound_in(launch.body)}:
-        steps = ir.ZERO  # The launcher cannot know.
-    if ir.loads_in(launch.grid) or any(extent.dtype != ir.INT32 for extent in launch.grid):
+    if ir.vars_in(steps) & {*launch.blocks, *dataflow.bound_in(launch.body)}:
+        return []  # The launcher cannot know.
+    if not all(each.dtype == ir.INT32 and _is_plain_arithmetic(each) for each in (*launch.grid, steps)):
         return []
     work = work_of(launch, ctx.chip, {})
     if not work.loops:

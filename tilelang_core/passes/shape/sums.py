@@ -95,6 +95,8 @@ def find(prover: Prover, launch: ir.Launch) -> Sum | None:
     after = path[-1][0][path[-1][1] + 1 :]
     if loop.var.dtype != ir.INT32 or dataflow.contains((*before, *after), ir.Gemm):
         return None
+    if dataflow.depends_on(loop.extent, ir.writes(loop.body)):
+        return None  # A part works out its first step from the extent, in each iteration.
 
     # Other blocks will repeat what comes first, so it must change no tensor, nor see one that is changed.
     tensors_written = {buffer for buffer in ir.writes(launch.body) if buffer.memory == ir.GLOBAL}
