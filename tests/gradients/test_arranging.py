@@ -154,6 +154,27 @@ def test_a_sum_is_saved_for_the_gradient_of_what_follows_it(way):
     assert [request.is_saved for request in kernel._derivatives._made] == [True]
 
 
+def test_blocks_in_reverse_find_their_sums_whichever_results_are_used():
+    Square = T.Tensor((4, 4), D)
+
+    @T.prim_func
+    def main(A: Square, B: Square, C: Square, Copy: Square):
+        with T.Kernel(2) as block:
+            a, b, total = T.alloc_shared((2, 2), D), T.alloc_shared((2, 4), D), T.alloc_fragment((2, 4), D)
+            for step in T.serial(2):
+                T.copy(A[(1 - block) * 2, step * 2], a)
+                T.copy(B[step * 2, 0], b)
+                T.gemm(a, b, total)
+            for i, j in T.Parallel(2, 4):
+                C[(1 - block) * 2 + i, j] = T.sin(total[i, j])
+                Copy[block * 2 + i, j] = B[block * 2 + i, j]
+
+    kernel = tilelang.compile(main, [2, 3])
+    with as_if_large():
+        assert_matches(lambda a, b: kernel(a, b)[0], lambda a, b: (a @ b).sin(), torch.randn(2, 4, 4).double())
+    assert [request.is_saved for request in kernel._derivatives._made] == [True]
+
+
 def test_nothing_is_saved_that_is_not_needed_or_is_cheap_to_make():
     assert tilelang.compile(layer(), -1)._derivatives.keeper() is None
     with as_if_large():

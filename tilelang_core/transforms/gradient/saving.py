@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tilelang_core import ir
 from tilelang_core.transforms.gradient import flow
-from tilelang_core.transforms.gradient.arrange import handover
+from tilelang_core.transforms.gradient.arrange import handover, linear
 from tilelang_core.transforms.gradient.arrange.axes import Axes
 from tilelang_core.transforms.gradient.arrange.piece import elements, products_in
 from tilelang_core.transforms.gradient.build import Builder
@@ -24,6 +24,7 @@ class Saved(NamedTuple):
     launch: int
     state: State
     place: ir.Region
+    """In the author's numbering of blocks. A sweep's own depends on which results have a gradient."""
     store: ir.Copy
     """What the forward launch does after the loop."""
 
@@ -41,10 +42,16 @@ def worth_saving(space: Space, nodes: Flow, launch: int) -> Iterator[Saved]:
             for each in needed:
                 state = space.states[each.inner]
                 place = handover.place_for(space, axes, each.result, f"{state.buffer.name}_kept")
-                store = ir.Copy(ir.Region.whole(state.buffer), ir.substitute(place, space.mirrored), span=node.span)
-                yield Saved(launch, state, place, store)
+                place = _renumbered(space, place)
+                yield Saved(launch, state, place, ir.Copy(ir.Region.whole(state.buffer), place, span=node.span))
         else:
             live = flow.needs(flow.pruned((node,), live), live)
+
+
+def _renumbered(space: Space, place: ir.Region) -> ir.Region:
+    """From the sweep's numbering of blocks to the author's, or back."""
+    origin = ir.substitute(place.origin, space.mirrored)
+    return dataclasses.replace(place, origin=tuple(map(linear.tidied, origin))) if space.mirrored else place
 
 
 def _pays(space: Space, loop: Loop, needed: Sequence[flow.Carried]) -> bool:
@@ -64,7 +71,7 @@ def _pays(space: Space, loop: Loop, needed: Sequence[flow.Carried]) -> bool:
 
 def restored(space: Space, nodes: Flow, saved: Sequence[Saved]) -> Flow:
     """Loads the results of loops that the forward call has kept."""
-    places, build = {each.state: each.place for each in saved}, Builder(space)
+    places, build = {each.state: _renumbered(space, each.place) for each in saved}, Builder(space)
     for node in nodes:
         if not isinstance(node, Loop):
             build.nodes.append(node)
