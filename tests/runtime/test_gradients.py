@@ -104,6 +104,16 @@ def test_so_it_is_in_a_compiled_function(returning, writing, use):
     torch.testing.assert_close(gradient(compiled(lambda x: USES[use](returning, writing, x))), expected)
 
 
+@pytest.mark.parametrize("needs_grad", [True, False])
+def test_a_write_to_a_compiled_functions_input_joins_its_history(writing, needs_grad):
+    def use(function, x):
+        y = x * 1 if needs_grad else torch.ones(4)
+        return function(x + 1, y) + y
+
+    expected = gradient(lambda x: use(lambda x, y: into(torch_writing, x, y, y) * 2, x))
+    torch.testing.assert_close(gradient(lambda x: use(compiled(lambda x, y: into(writing, x, y, y) * 2), x)), expected)
+
+
 def test_a_chunk_and_a_reentrant_checkpoint(returning, writing):
     x = variable()
     writing(x, (y := torch.zeros(8)).chunk(2)[1], 3.0)

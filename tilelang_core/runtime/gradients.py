@@ -178,8 +178,16 @@ def call(kernel: CompiledKernel, launch: Callable[[], Any], arguments: Sequence[
     joined = TileLangKernel.apply(plan, results, *inputs.values())  # type: ignore[no-untyped-call,unused-ignore]
     count = len(signature.outputs)
     for position, stand_in in zip(changed, joined[count:], strict=True):
+        _show_write(used[position])
         TileLangWrite.apply(used[position], stand_in)  # type: ignore[no-untyped-call,unused-ignore]
     return joined[0] if count == 1 else list(joined[:count])
+
+
+def _show_write(tensor: torch.Tensor) -> None:
+    """A node runs under `no_grad`, and torch.compile leaves such writes to a graph's inputs out of their history."""
+    if torch_internals.is_fake(tensor):
+        with torch_internals.below_autograd():
+            tensor.copy_(tensor)
 
 
 def _keeper_of(kernel: CompiledKernel) -> CompiledKernel | None:
