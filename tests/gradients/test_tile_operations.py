@@ -7,6 +7,7 @@ import torch
 import tilelang
 import tilelang.language as T
 from tests.gradients.checks import assert_matches
+from tilelang_core import ir
 from tilelang_core.simulate.philox import philox
 
 ROWS, N = 3, 19
@@ -84,6 +85,19 @@ def test_gradients_are_torchs(name, target):
 
     x = torch.randn(ROWS, N, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     assert_matches(tilelang.compile(main, out_idx=1, target=target), expected, [x])
+
+
+def test_a_sort_is_done_again_by_minima_and_maxima_which_compile_quickly():
+    @T.prim_func
+    def main(X: T.Tensor((8,), "float32"), Y: T.Tensor((8,), "float32")):
+        with T.Kernel(1):
+            T.sort(X, Y)
+
+    kernel = tilelang.compile(main, out_idx=1, target="reference")
+    assert_matches(kernel, lambda x: x.sort(stable=True).values, [torch.tensor([3.0, 1, 3, -2, 0, 7, 1, 1])], 1e-6)
+    statements = ir.walk(stmt for launch in kernel.gradient().prim_func.launches for stmt in launch.body)
+    operators = [part.op for part in ir.parts(*statements) if isinstance(part, ir.Op)]
+    assert operators.count("min") >= 24 > operators.count("select")
 
 
 @pytest.mark.parametrize("swap", [lambda y, x: T.atomic_exch(y, x), lambda y, x: T.atomic_cas(y, 0, x)])

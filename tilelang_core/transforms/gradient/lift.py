@@ -148,7 +148,7 @@ class _Lifter:
             if isinstance(part, ir.Load):
                 return self.load(part.buffer, tuple(map(follow, part.indices)))
             if isinstance(part, ir.Op):
-                return _narrow_sum(ir.apply(part.op, *map(follow, part.args), dtype=part.dtype))
+                return _as_extreme(_narrow_sum(ir.apply(part.op, *map(follow, part.args), dtype=part.dtype)))
             return self.names.get(part, part)
 
         return follow(expr)
@@ -434,6 +434,15 @@ def _narrow_sum(expr: ir.Expr) -> ir.Expr:
         case ir.Op("cast", (ir.Op("add", terms),)) if expr.dtype == ir.INT32:
             one, other = map(_widened, terms)
             return expr if one is None or other is None else one + other
+    return expr
+
+
+def _as_extreme(expr: ir.Expr) -> ir.Expr:
+    """A minimum or maximum needs no proof. The nested selects of a sort would keep the prover busy for a minute."""
+    match expr:
+        case ir.Op("select", (ir.Op("lt", (a, b)), then, otherwise)) if expr.dtype.is_integer:
+            if {then, otherwise} == {a, b}:
+                return ir.binary("min" if then is a else "max", a, b)
     return expr
 
 
