@@ -50,7 +50,7 @@ def test_a_known_sign_survives_a_short_shift(shift, is_lost):
 
 def test_geforce_fuses_no_comparison_and_is_built_once():
     binary = toolchain.build(kernel("least > 0 ? least : 0"), "sm_120a", Options())
-    assert not clamps.is_suspect(binary.code) and not binary.warnings
+    assert not clamps.is_suspect(binary.code, 120, toolchain.version()) and not binary.warnings
 
 
 def test_no_clamp_of_16_bits_is_left_for_another_maximum_to_share():
