@@ -70,7 +70,7 @@ def check_tiled(seed, target):
     torch.testing.assert_close(actual, expected, rtol=10 * tolerance, atol=10 * tolerance)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(8), 61])
 def test_a_few(seed):
     check(seed, "reference")
 

@@ -233,7 +233,8 @@ class _Sweep:
         states = [each for each in loop.carried if each.result in self.gradients]
         if not states and not any(flow.sites(loop.body)):
             return
-        if loop.is_branch:
+        # Renaming makes new nodes, and `owners.py` knows each store by its identity.
+        if loop.is_branch and not any(flow.sites(loop.body)):
             # The gradient of a sum then passes through it unchanged, as it does through a loop.
             names = {each.init: each.inner for each in states if each.init in self.active}
             loop = dataclasses.replace(loop, body=flow.renamed(loop.body, names))
