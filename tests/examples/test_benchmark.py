@@ -147,5 +147,5 @@ def test_the_worker_outlives_a_crash_and_a_hang():
 def test_the_command_writes_its_figures(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--only", "launch", "--json", tmp_path / "figures.json"]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    first, _ = json.loads((tmp_path / "figures.json").read_text())["host"]
+    first, *_ = json.loads((tmp_path / "figures.json").read_text())["host"]
     assert f"launch with three tensors: {first['value']:.2f} × torch.add" in output

@@ -234,6 +234,7 @@ def test_every_key_is_accepted_and_a_misspelt_one_is_reported():
         "exact_float32",
         "fast_float8_accumulation",
         "async_copy",
+        "keep_tiles",
     ]
     with pytest.warns(TileLangWarning, match=r"did you mean 'tl\.enable_fast_math'"):
         options_of([("tl.enable_fastmath", True)], [])

@@ -74,7 +74,7 @@ def test_the_figures_are_the_toolchains_and_give_the_occupancy(pipelined):
 
 
 def test_it_says_why_not_a_faster_instruction():
-    kernel = tilelang.compile(gemm(threads=64), target="sim:sm_90a")
+    kernel = tilelang.compile(gemm(threads=64), target="sim:sm_90a", pass_configs={"tl.keep_tiles": True})
     reason = first(kernel, "instruction.gemm").passed_over[0]
     assert reason.startswith("wgmma") and f"not {reason}" in notes(kernel.explain(), "T.gemm")
 

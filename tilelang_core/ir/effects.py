@@ -21,6 +21,7 @@ def own_accesses(stmt: Stmt) -> Iterator[Access]:
 
 
 def accesses(block: Iterable[Stmt]) -> Iterator[Access]:
+    """Those of every statement, at any depth."""
     for stmt in walk(block):
         yield from own_accesses(stmt)
 

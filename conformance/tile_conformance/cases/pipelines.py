@@ -187,3 +187,17 @@ def test_ways_to_fill_a_tile(trial, rng, way):
         [padded(a, (at, 0), (64, 32)) @ padded(b, (at, 0), (64, 32)).T for at in steps[1:] + n] for n in range(3)
     ]
     same(trial.run(main, A=a, B=b, Steps=steps)["C"], np.sum(products, axis=1))
+
+
+@pytest.mark.full
+def test_a_load_that_would_cross_an_edge_only_after_the_last_step(trial, rng):
+    @T.prim_func
+    def main(X: T.Tensor((50, 31), "float16"), Y: T.Tensor((3, 8), "float16")):
+        with T.Kernel(1, threads=64):
+            row = T.alloc_shared((1, 8), "float16")
+            for step in T.Pipelined(3, num_stages=3):
+                T.copy(X[step * 8 - 8, step * 8 - 8], row)
+                T.copy(row, Y[step, 0])
+
+    x = small(rng, (50, 31))
+    same(trial.run(main, X=x)["Y"], [np.zeros(8), x[0, :8], x[8, 8:16]])

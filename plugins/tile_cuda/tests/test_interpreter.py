@@ -37,7 +37,7 @@ def compiled(name, arch, pattern=None, replacement=""):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(toolchain, "ptx_of", edited)
-        return tilelang.compile(PROGRAMS[name](), out_idx=-1, target=f"host:{arch}")
+        return tilelang.compile(PROGRAMS[name](), -1, target=f"host:{arch}", pass_configs={"tl.keep_tiles": True})
 
 
 def is_right(name, arch, *edit):

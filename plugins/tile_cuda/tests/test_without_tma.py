@@ -20,11 +20,8 @@ def test_causal_attention_is_right_and_not_serialised(stages):
     assert [remark for remark in built.report if remark.topic == "warning"] == []
 
 
-def test_a_step_that_gathers_has_one_barrier():
-    source = tilelang.compile(
-        convolution.convolution.get_tir(2, 16, 16, 64, 256, 3),
-        target="sm_90a",
-        pass_configs={"tl.disable_warp_specialized": True},
-    ).get_kernel_source()
+def test_a_step_that_the_producer_gathers_has_a_fence_and_no_barrier():
+    program = convolution.convolution.get_tir(2, 16, 16, 64, 256, 3)
+    source = tilelang.compile(program, target="sm_90a").get_kernel_source()
     step = source.partition("for (int step")[2].partition("wgmma.wait_group.sync.aligned 0")[0]
-    assert step.count("__syncthreads") == 1 and step.index("fence.proxy") < step.index("cp_async_16")
+    assert "bar.sync" not in step and step.index("fence.proxy") < step.index("wgmma_m64")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from tile_cuda import architectures
 from tilelang_core.plugin import Options, Rates
 
@@ -35,10 +37,11 @@ def of(arch: str, options: Options) -> Rates:
 
 
 def unusual_cores(arch: str) -> int | None:
-    import torch
-
-    # Opening the device here would keep a forked child from using it.
-    card = architectures.current_card() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+    # Importing torch would slow a cache hit, and opening the device would keep a forked child from using it.
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return None
+    card = architectures.current_card()
     if card is None or not architectures.runs_on(arch, card):
         return None
     cores: int = torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count

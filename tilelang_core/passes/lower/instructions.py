@@ -16,6 +16,7 @@ from tilelang_core import ir
 from tilelang_core.analysis import addressing, copy_vectors, dataflow, matrix_tiling
 from tilelang_core.analysis.thread_groups import Threads
 from tilelang_core.layout import Layout
+from tilelang_core.layout.spread import spread
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.lower import products
 from tilelang_core.plugin.chip import CopyInstruction
@@ -82,8 +83,7 @@ def _expand_copy(ctx: Context, copy: ir.Copy, team: Threads, signal: ir.Signal |
     instruction = instruction_of(ctx, copy)
     if not instruction.expand:
         plan = copy_vectors.vector_layout(ctx, copy, instruction, team)
-        assert plan is not None
-        return (copy_in_vectors(ctx, copy, *plan),)
+        return (copy_in_vectors(ctx, copy, *plan) if plan else _copy_at_once(ctx, copy, team),)
     statements = tuple(instruction.expand(ctx, copy, signal))
     if instruction.registers:
         return ir.substitute(statements, {ctx.warp: ctx.warp - team.first // ctx.lanes.width})
@@ -91,6 +91,17 @@ def _expand_copy(ctx: Context, copy: ir.Copy, team: Threads, signal: ir.Signal |
         return statements
     rank = ctx.rank(team) % ctx.lanes.width if copy.src.buffer.per_warp else ctx.rank(team)
     return ir.when(ir.equal(rank, 0), statements)
+
+
+def _copy_at_once(ctx: Context, copy: ir.Copy, team: Threads) -> ir.Parallel:
+    """For a load that a pipeline has moved to steps at which an edge might cut its vectors short."""
+    assert ctx.chip.engine(copy.engine).completion == "counted"
+    shape = ir.as_ints(copy.dst.shape)
+
+    def element(at: tuple[ir.Var, ...]) -> list[ir.Stmt]:
+        return [ir.Store(copy.dst.buffer, copy.dst.at(at), copy.src.buffer[copy.source_at(at)])]
+
+    return ctx.parallel(shape, element, spread(shape, team.size, ctx.lanes.width))
 
 
 def copy_in_vectors(ctx: Context, copy: ir.Copy, layout: Layout, count: int) -> ir.Parallel:
