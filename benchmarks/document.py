@@ -1,6 +1,6 @@
 """Rewrites the figures of `docs/performance.md`, and its plot, from the files that `--json` wrote.
 
-Where several files have the same row, the last one counts.
+Where several files have the same row, the last one counts. A section of which they have no row stays as it is.
 """
 
 from __future__ import annotations
@@ -55,9 +55,11 @@ def main() -> None:
 
     page = fill(PAGE.read_text(encoding="utf-8"), "machine", [f"Measured on {machine}."])
     for group, results in groups.items():
-        page = fill(page, group, speeds(results))
-    page = fill(page, "means", (f"- {line}" for line in report.summary(groups["table"])))
-    page = fill(page, "host", (f"- {report.cost(cost)}" for cost in costs.values()))
+        page = fill(page, group, speeds(results)) if results else page
+    if groups["table"]:
+        page = fill(page, "means", (f"- {line}" for line in report.summary(groups["table"] + groups["shapes"])))
+    if costs:
+        page = fill(page, "host", (f"- {report.cost(cost)}" for cost in costs.values()))
     report.plot([result for results in groups.values() for result in results], machine, str(PAGE.with_suffix(".png")))
     PAGE.write_text(page, encoding="utf-8")
 
