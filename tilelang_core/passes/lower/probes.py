@@ -3,8 +3,8 @@
 It runs after every other pass, so the kernel that is timed has the schedule of the one that is not.
 
     await(ready, slot)                  probe(1, slot); await(ready, slot)
-    wgmma(...); commit          ->      probe(2); wgmma(...); commit
-    wait('wgmma', 0)                    probe(3); wait('wgmma', 0)
+    multiply(...); commit       ->      probe(2); multiply(...); commit
+    wait('matrix', 0)                   probe(3); wait('matrix', 0)
 
 Each recorded warp has a row of 64-bit words in a tensor. An event is one word: the core's clock in the upper half, then
 the probe's number, and a slot or barrier in the last byte. The row ends with both clocks at the warp's start and end.

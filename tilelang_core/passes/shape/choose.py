@@ -74,6 +74,8 @@ def _by_sizes(ctx: Context, found: Sum) -> list[ir.Launch]:
         return []  # The launcher cannot know.
     if not all(each.dtype == ir.INT32 and _is_plain_arithmetic(each) for each in (*launch.grid, steps)):
         return []
+    if ctx.prover.ranges.wraps_within(steps):
+        return []  # The launcher's integers would not.
     work = work_of(launch, ctx.chip, {})
     if not work.loops:
         return []

@@ -1,0 +1,51 @@
+"""Which GEMMs are recut or split. The conformance suite checks that their results stay the same."""
+
+import pytest
+
+import tilelang
+import tilelang.language as T
+from examples.plain_kernels import gemm
+
+CHANGES = {"schedule.recut", "schedule.swapped", "schedule.split_sum"}
+
+
+def changes(program, target="sim:sm_90a", **options):
+    report = tilelang.compile(program, target=target, **options).report
+    return {remark.code.removeprefix("schedule.") for remark in report if remark.code in CHANGES}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ((4096, 4096, 4096), set()),
+        ((777, 4096, 4096), {"recut", "swapped"}),
+        ((256, 256, 16384), {"recut", "split_sum"}),
+        (tuple(map(T.dynamic, "mnk")), {"split_sum"}),
+    ],
+)
+def test_only_tiles_that_leave_cores_idle_change(sizes, expected):
+    assert changes(gemm.get_tir(*sizes, stages=4)) == expected
+
+
+def test_tiles_stay_where_asked_and_where_rates_are_only_nominal():
+    program = gemm.get_tir(8, 256, 4096, bm=64, bn=64, threads=128)
+    assert not changes(program, pass_configs={tilelang.PassConfigKey.TL_KEEP_TILES: True})
+    assert not changes(program, "sim:sm_80")
+
+
+def test_a_loop_whose_length_may_wrap_is_not_split_by_the_launcher():
+    def program(steps):
+        @T.prim_func
+        def main(A: T.Tensor((64, 4096), "float16"), C: T.Tensor((64, 64), "float32"), n: T.int32):
+            with T.Kernel(1):
+                a, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+                T.clear(total)
+                for step in T.Pipelined(steps(n), num_stages=2):
+                    T.copy(A[0, step * 64], a)
+                    T.gemm(a, a, total, transpose_B=True)
+                T.copy(total, C)
+
+        return main
+
+    assert changes(program(lambda n: n)) == {"split_sum"}
+    assert not changes(program(lambda n: n * 3))
