@@ -21,7 +21,6 @@ from examples import (
 )
 from tests.gradients.checks import assert_matches, in_float64, saved_elements
 from tilelang_core import ir
-from tilelang_core.errors import ResourceError
 
 SMALL = {"bm": 64, "bn": 32, "threads": 128}
 OFFSETS = torch.tensor([0, 70, 70, 73, 100], dtype=torch.int32)
@@ -115,10 +114,6 @@ def check(name, kernel, tolerance):
 def test_in_float64(name, target):
     # The kernels' constants were rounded to float32.
     kernel = in_float64(CASES[name][0](), target)
-    if (name, target) == ("gemm_block_scaled", "sim:sm_90a"):  # Its tiles have a fixed size, meant for float8.
-        with pytest.raises(ResourceError, match="derived program does not compile"):
-            check(name, kernel, 1e-6)
-        return
     check(name, kernel, 1e-6)
     assert saved_elements(kernel) == 0
 

@@ -1,6 +1,7 @@
 """Which GEMMs are recut or split. The conformance suite checks that their results stay the same."""
 
 import pytest
+import torch
 
 import tilelang
 import tilelang.language as T
@@ -49,3 +50,20 @@ def test_a_loop_whose_length_may_wrap_is_not_split_by_the_launcher():
 
     assert changes(program(lambda n: n)) == {"split_sum"}
     assert not changes(program(lambda n: n * 3))
+
+
+def test_a_block_that_keeps_its_tile_may_still_get_more_threads():
+    @T.prim_func
+    def main(A: T.Tensor((128, 32), "float64"), B: T.Tensor((128, 32), "float64"), C: T.Tensor((128, 128), "float64")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((128, 32), "float64"), T.alloc_shared((128, 32), "float64")
+            total = T.alloc_fragment((128, 128), "float64")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, total, transpose_B=True, clear_accum=True)
+            T.copy(total, C)
+
+    kernel = tilelang.compile(main, -1, target="sim:sm_90a")
+    a, b = (torch.randint(-2, 3, (128, 32)).double() for _ in "ab")
+    assert torch.equal(kernel(a, b), a @ b.T)
+    assert "fit.more_threads" in {remark.code for remark in kernel.report}

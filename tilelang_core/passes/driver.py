@@ -76,7 +76,7 @@ def with_final_tiles(program: ir.Program, chip: Chip, options: Options) -> ir.Pr
         for given in program.launches:
             given = indices.widen_indices(given, compact, prover.ranges)
             ctx = Context(chip, options, given, given, prover, dict(assumed.aligned), compact)
-            recut = choose.may_recut(ctx) and choose.recut_launch(_apply(normalise.normalise, _with_indices(ctx), None))
+            recut = choose.may_recut(ctx) and choose.recut_launch(_apply(normalise.normalise, _with_blocks(ctx), None))
             launches += [widen_block.widened(launch, chip) for launch in recut or [given]]
         return dataclasses.replace(program, launches=tuple(launches))
 
@@ -85,7 +85,7 @@ def _recut(start: Context, observe: Observer | None) -> list[Context]:
     """The lowered launches that do this one's work with other tiles, or none if the author's are best."""
     if not choose.may_recut(start):
         return []
-    ctx = _apply(normalise.normalise, _with_indices(start.attempt(Fit())), None)
+    ctx = _apply(normalise.normalise, _with_blocks(start.attempt(Fit())), None)
     try:
         lowered = [_through_stages(start, launch, observe) for launch in choose.recut_launch(ctx)]
     except (ResourceError, UnsupportedError):
@@ -100,16 +100,17 @@ def _through_stages(start: Context, given: ir.Launch, observe: Observer | None) 
     added = [each for each in ir.buffers_in(launch.body) if each.workspace]
     aligned = {**start.aligned, **dict.fromkeys(added, start.lanes.vector_bytes)} if added else start.aligned
     start = dataclasses.replace(start, launch=launch, written=launch, aligned=aligned, compact=start.compact | {*added})
-    ctx = _run(_fitted(_with_indices(start), observe), "lower", observe)
+    # Only now is the number of threads settled, and the prover never forgets a range.
+    start.prover.learn_index(launch.thread, ir.as_expr(launch.threads))
+    ctx = _run(_fitted(_with_blocks(start), observe), "lower", observe)
     if launch is not given:
         text = f"the block has {launch.threads} threads, since {given.threads} would spill or leave the core waiting"
         ctx.remarks.insert(0, Remark.of("fit.more_threads", text, launch.span, count=launch.threads))
     return ctx
 
 
-def _with_indices(ctx: Context) -> Context:
-    """Tells the prover the ranges of the launch's indices."""
-    ctx.prover.learn_index(ctx.launch.thread, ir.as_expr(ctx.launch.threads))
+def _with_blocks(ctx: Context) -> Context:
+    """Tells the prover the ranges of the blocks' indices."""
     for block, extent in zip(ctx.launch.blocks, ctx.launch.grid, strict=True):
         ctx.prover.learn_index(block, extent)
     return ctx

@@ -17,6 +17,7 @@ from tilelang_core.passes.context import Context
 from tilelang_core.passes.shape import candidates, cuts, recut, split, sums
 from tilelang_core.passes.shape.cuts import Cut
 from tilelang_core.passes.shape.sums import Sum
+from tilelang_core.transforms import widen_block
 
 _WORTH_CHANGING = 1.03
 _LEAST_GAIN = 800
@@ -28,7 +29,7 @@ _KEEPING = "TL_KEEP_TILES keeps them as written"
 def may_recut(ctx: Context) -> bool:
     """A quick test, which spares other kernels the search."""
     launch = ctx.launch
-    if ctx.options.keep_tiles or not ctx.chip.rates.are_measured or launch.by_hand:
+    if ctx.options.keep_tiles or not ctx.chip.rates.are_measured or widen_block.sees_threads(launch):
         return False
     # The variant for awkward calls assumes too little to be worth it.
     tensors = {buffer for buffer in ir.touches(launch.body) if buffer.memory == ir.GLOBAL}
