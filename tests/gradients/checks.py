@@ -8,6 +8,7 @@ import torch
 
 import tilelang
 from tilelang_core import ir
+from tilelang_core.transforms import block_scales
 from tilelang_core.transforms.gradient import saving
 from tilelang_core.transforms.gradient.arrange import exchange, sizes, walk
 
@@ -61,6 +62,8 @@ def assert_matches(function, reference, inputs, tolerance=1e-10):
 def in_float64(kernel, target):
     """The same program, with float64 for every float."""
     program = kernel.prim_func
+    expanded = (dataclasses.replace(each, body=block_scales.expand_all(each.body)) for each in program.launches)
+    program = dataclasses.replace(program, launches=tuple(expanded))
     names = {
         var: ir.Var(var.name, ir.FLOAT64) for var in program.params if isinstance(var, ir.Var) and var.dtype.is_float
     }
@@ -75,6 +78,8 @@ def in_float64(kernel, target):
     def widen(expr):
         if isinstance(expr, ir.Const) and expr.dtype.is_float:
             return ir.Const(expr.value, ir.FLOAT64)
+        if isinstance(expr, ir.Op) and expr.op == "reinterpret" and expr.dtype.is_float:
+            return ir.cast(expr, ir.FLOAT64)
         if isinstance(expr, ir.Op) and expr.dtype.is_float:
             return ir.apply(expr.op, *expr.args, dtype=ir.FLOAT64)
         return (
