@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tilelang_core import ir
 from tilelang_core.transforms.gradient import activity, flow, owners, saving, whole_tensors
+from tilelang_core.transforms.gradient.arrange import grids
 from tilelang_core.transforms.gradient.arrange.indexing import regular
 from tilelang_core.transforms.gradient.arrange.piece import Piece
 from tilelang_core.transforms.gradient.arrange.pieces import arranged
@@ -139,13 +140,9 @@ class Backward:
         launch, nodes = self.launch, simplified(piece.nodes, final=True)
         for var in serial:
             nodes = (Loop(var, piece.blocks[var], (), nodes, span=launch.span),)
-        axes = [(var, extent) for var, extent in piece.blocks.items() if var not in serial]
-        axes += [(ir.Var(name), ir.ONE) for name in ("bx", "by", "bz")[len(axes) :]]
-        (x, y, *rest), (width, height, *depths) = zip(*axes, strict=True)
-        blocks = tuple(ir.Var(var.name, var.dtype) for var in (x, y, rest[0]))
-        values = dict(zip((x, y, *rest), (*blocks[:2], *ir.unflatten(blocks[2], depths)), strict=True))
-        body = emit(self.space, nodes, values, self.deterministic)
-        grid, threads = (width, height, ir.product(depths)), (piece.threads, 1, 1)
+        axes = {var: extent for var, extent in piece.blocks.items() if var not in serial}
+        grid, blocks, values = grids.laid_out(self.space, axes, launch)
+        body, threads = emit(self.space, nodes, values, self.deterministic), (piece.threads, 1, 1)
         order = launch.order if grid == launch.grid else None
         return ir.Launch(launch.name, grid, blocks, threads, ir.Var("thread"), body, order, span=launch.span)
 

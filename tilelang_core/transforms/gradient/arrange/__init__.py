@@ -8,6 +8,7 @@
 | `exchange` | Gives a sum across blocks a launch of its own, in which a loop and an axis of the grid change places |
 | `handover` | Passes tiles from one launch to a later one |
 | `sums`, `walk` | Keep a sum in registers through a loop, and give each block many turns where all add to one place |
+| `grids` | Puts a piece's axes on a launch's three, within their limits |
 | `operands` | Turns and places the operands of products as matrix units want them |
 | `sizes`, `resize`, `axes`, `linear` | Choose new sizes for tiles, and change them |
 """
