@@ -87,7 +87,17 @@ def test_gradients_are_torchs(name, target):
     assert_matches(tilelang.compile(main, out_idx=1, target=target), expected, [x])
 
 
-def test_a_sort_is_done_again_by_minima_and_maxima_which_compile_quickly():
+def test_the_comparisons_of_a_sort_are_printed_once_each():
+    @T.prim_func
+    def main(X: T.Tensor((8,), "float32"), Y: T.Tensor((8,), "float32")):
+        with T.Kernel(1):
+            T.sort(X, Y)
+
+    source = tilelang.compile(main, target="sim:sm_90a").get_kernel_source()
+    assert 48 <= source.count(" ? ") < 2 * 48  # Each of 24 has two choices. Inlined, there are many times more.
+
+
+def test_a_sort_is_done_again_as_it_was_written():
     @T.prim_func
     def main(X: T.Tensor((8,), "float32"), Y: T.Tensor((8,), "float32")):
         with T.Kernel(1):
@@ -96,8 +106,12 @@ def test_a_sort_is_done_again_by_minima_and_maxima_which_compile_quickly():
     kernel = tilelang.compile(main, out_idx=1, target="reference")
     assert_matches(kernel, lambda x: x.sort(stable=True).values, [torch.tensor([3.0, 1, 3, -2, 0, 7, 1, 1])], 1e-6)
     statements = ir.walk(stmt for launch in kernel.gradient().prim_func.launches for stmt in launch.body)
-    operators = [part.op for part in ir.parts(*statements) if isinstance(part, ir.Op)]
-    assert operators.count("min") >= 24 > operators.count("select")
+    stores = [
+        [each for each in stmt.body if isinstance(each, ir.Store)]
+        for stmt in statements
+        if isinstance(stmt, ir.Parallel)
+    ]
+    assert max(map(len, stores)) == 8
 
 
 @pytest.mark.parametrize("swap", [lambda y, x: T.atomic_exch(y, x), lambda y, x: T.atomic_cas(y, 0, x)])

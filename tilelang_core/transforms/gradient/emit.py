@@ -58,10 +58,20 @@ class _Scope:
             case Scan():
                 src, dst = map(ir.Region.whole, (self.homes[node.src], self.allocate(node.out)))
                 yield ir.Scan(src, dst, node.axis, node.op, node.reverse)
+            case flow.Verbatim():
+                yield from self.verbatim(node)
             case Loop():
                 yield from self.loop(node)
             case _:
                 raise CompilerBug(f"a {type(node).__name__} is left in a derived program", node.span)
+
+    def verbatim(self, node: flow.Verbatim) -> Iterator[ir.Stmt]:
+        homes: dict[ir.Buffer, ir.Buffer] = {}
+        for buffer, old in zip(ir.buffers_in(node.statements), node.olds, strict=True):
+            tile = node.out if buffer is node.result else flow.like(buffer)
+            yield from self.start(tile, old, [old] * (node.olds.count(old) > 1))
+            homes[buffer] = self.homes[tile]
+        yield from ir.clone(node.statements, homes)
 
     def allocate(self, tile: ir.Buffer) -> ir.Buffer:
         if tile.memory != ir.SHARED and not ir.is_constant(tile.shape):

@@ -20,6 +20,7 @@ Value = ir.Buffer | ir.Var
 Points = Mapping[ir.Var, ir.Expr]
 """Index variables, with their extents."""
 Update = ir.Combiner | Literal["set"]
+_NO_OPERANDS = ("out", "vars", "span", "statements", "result")
 
 
 class Underivable(UnsupportedError):
@@ -101,6 +102,17 @@ class Scan(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Verbatim(Node):
+    """The author's own statements, which only rearrange integers. `out` is what they leave in the buffer `result`."""
+
+    out: ir.Buffer
+    olds: tuple[ir.Buffer, ...]
+    """What the buffers hold before, in order of appearance."""
+    statements: ir.Block
+    result: ir.Buffer
+
+
+@dataclass(frozen=True, eq=False)
 class Alias(Node):
     """`out` is `value`, but its gradient goes to `standing_for`, or nowhere."""
 
@@ -173,7 +185,7 @@ class Site(NamedTuple):
 
 
 def _operands(node: Node) -> list[str]:
-    return [each.name for each in dataclasses.fields(node) if each.name not in ("out", "vars", "span")]
+    return [each.name for each in dataclasses.fields(node) if each.name not in _NO_OPERANDS]
 
 
 def is_tensor(buffer: ir.Buffer) -> bool:

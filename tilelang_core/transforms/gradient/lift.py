@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -103,10 +104,24 @@ class _Lifter:
             self.flush(points)
 
     def block(self, block: ir.Block) -> None:
-        for stmt in block:
-            self.build.span = stmt.span or self.build.span
-            if subset.matters(stmt):
-                self.statement(stmt)
+        for is_verbatim, run in itertools.groupby(block, self.needs_no_following):
+            if is_verbatim:
+                self.verbatim(tuple(run))
+                continue
+            for stmt in run:
+                self.build.span = stmt.span or self.build.span
+                if subset.matters(stmt):
+                    self.statement(stmt)
+
+    def needs_no_following(self, stmt: ir.Stmt) -> bool:
+        return self.points is None and subset.rearranges_integers(stmt)
+
+    def verbatim(self, block: ir.Block) -> None:
+        """Integers have no gradient, and each of a sort's scattered stores would need a tile and a table of writers."""
+        olds = tuple(self.current[buffer] for buffer in ir.buffers_in(block))
+        for buffer in self.changed(block):
+            self.current[buffer] = out = flow.like(self.current[buffer])
+            self.build.add(flow.Verbatim(out, olds, block, buffer, span=block[0].span))
 
     def statement(self, stmt: ir.Stmt) -> None:
         match stmt:
@@ -148,7 +163,7 @@ class _Lifter:
             if isinstance(part, ir.Load):
                 return self.load(part.buffer, tuple(map(follow, part.indices)))
             if isinstance(part, ir.Op):
-                return _as_extreme(_narrow_sum(ir.apply(part.op, *map(follow, part.args), dtype=part.dtype)))
+                return _narrow_sum(ir.apply(part.op, *map(follow, part.args), dtype=part.dtype))
             return self.names.get(part, part)
 
         return follow(expr)
@@ -434,15 +449,6 @@ def _narrow_sum(expr: ir.Expr) -> ir.Expr:
         case ir.Op("cast", (ir.Op("add", terms),)) if expr.dtype == ir.INT32:
             one, other = map(_widened, terms)
             return expr if one is None or other is None else one + other
-    return expr
-
-
-def _as_extreme(expr: ir.Expr) -> ir.Expr:
-    """A minimum or maximum needs no proof. The nested selects of a sort would keep the prover busy for a minute."""
-    match expr:
-        case ir.Op("select", (ir.Op("lt", (a, b)), then, otherwise)) if expr.dtype.is_integer:
-            if {then, otherwise} == {a, b}:
-                return ir.binary("min" if then is a else "max", a, b)
     return expr
 
 

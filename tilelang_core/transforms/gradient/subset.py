@@ -84,6 +84,24 @@ def chooses_one_thread(branch: ir.If, condition: ir.Expr, launch: ir.Launch) -> 
     return False
 
 
+def rearranges_integers(stmt: ir.Stmt) -> bool:
+    """Whether it is a loop that changes shared integers in place and sees nothing else, as the passes of a sort do."""
+    if not isinstance(stmt, ir.For | ir.Parallel):
+        return False
+    buffers, inner = ir.buffers_in([stmt]), list(ir.walk([stmt]))
+    if not all(each.memory == ir.SHARED and each.dtype.is_integer and each.shape for each in buffers):
+        return False
+    if any(each.base or each.strides for each in buffers):
+        return False
+    in_loops = dataflow.in_parallel_loops([stmt])
+    kinds = (ir.Let, ir.If, ir.For, ir.Parallel)
+    if not all(isinstance(each, kinds) or (isinstance(each, ir.Store) and each in in_loops) for each in inner):
+        return False
+    is_closed = ir.vars_in(*inner) <= dataflow.bound_in([stmt]) and all(map(_is_known, (*inner, *buffers)))
+    has_layout = any(isinstance(each, ir.Parallel) and each.thread_map for each in inner)
+    return is_closed and not has_layout and not ir.reads([stmt]).isdisjoint(ir.writes([stmt]))
+
+
 def passes_between_points(loop: ir.Parallel, local: ir.Buffer) -> bool:
     """Whether one point may read what another has left in a local buffer. Serial loops that fill it count."""
 

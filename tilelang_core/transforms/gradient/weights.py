@@ -106,6 +106,8 @@ class Weights:
                 a = self._factor(node.a, -1 if node.transpose_a else -2, 0)
                 b = self._factor(node.b, -2 if node.transpose_b else -1, 1)
                 return self._sum(self._product(a, b, 1), Plain.ZERO if node.old is None else self.of(node.old), 1)
+            case flow.Verbatim() if all(is_steady(self.of(each)) for each in node.olds):
+                return Plain.STEADY
             case Scan() if is_steady(self.of(node.src)):
                 return Plain.STEADY
         return Plain.UNKNOWN

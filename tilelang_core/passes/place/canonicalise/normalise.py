@@ -41,6 +41,7 @@ def _inline_indices(body: ir.Block) -> ir.Block:
     """Puts small index expressions in place of their names, where layouts and the prover can see through them."""
     outermost = set(body)
     values: dict[ir.Var, ir.Expr] = {}
+    in_loops, loaded = dataflow.in_parallel_loops(body), set[ir.Var]()
     for stmt in ir.walk(body):
         if not isinstance(stmt, ir.Let) or stmt.var.dtype.is_float:
             continue
@@ -49,7 +50,10 @@ def _inline_indices(body: ir.Block) -> ir.Block:
         # Nothing sees through a run-time divisor, and each address would divide again, often in 64 bits.
         if stmt in outermost and any(map(_divides_at_run_time, parts)):
             continue
-        if len(parts) <= _INLINED_NODES and not any(isinstance(part, ir.Load) for part in parts):
+        # Nor through a choice between loaded values. The comparisons of a sort would double in size at each stage.
+        if stmt in in_loops and (isinstance(value, ir.Load) or _chooses_among(value, loaded)):
+            loaded.add(stmt.var)
+        elif len(parts) <= _INLINED_NODES and not any(isinstance(part, ir.Load) for part in parts):
             values[stmt.var] = value
 
     # Substitution does not reach the shapes and addresses of buffers, so the names in those stay.
@@ -57,6 +61,10 @@ def _inline_indices(body: ir.Block) -> ir.Block:
     inlined = {var: value for var, value in values.items() if var not in in_buffers}
     body = ir.rewrite(body, stmt=lambda stmt: () if isinstance(stmt, ir.Let) and stmt.var in inlined else None)
     return ir.substitute(body, inlined)
+
+
+def _chooses_among(value: ir.Expr, names: set[ir.Var]) -> bool:
+    return isinstance(value, ir.Op) and value.op == "select" and names.issuperset(value.args[1:])
 
 
 def _divides_at_run_time(part: object) -> bool:

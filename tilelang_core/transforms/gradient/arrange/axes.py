@@ -67,6 +67,8 @@ class Axes:
             case Scan():
                 self._alike(node.out, node.src)
                 self.odd.add((node.out, node.axis))
+            case flow.Verbatim():
+                self.odd.update((tile, n) for tile in (node.out, *node.olds) for n in range(len(tile.shape)))
             case Loop():
                 for each in node.carried:
                     self._alike(*each)
