@@ -10,7 +10,7 @@ import tilelang.language as T
 from examples import flash_attention, gemm_bias_gelu, plain_kernels, window_attention
 from tests.gradients.checks import as_if_large, assert_matches, gradients
 from tilelang_core import ir
-from tilelang_core.errors import UnsupportedError
+from tilelang_core.errors import ArgumentError, UnsupportedError
 
 D, SLOW = "float64", pytest.mark.slow
 
@@ -21,14 +21,15 @@ def _made_for_reference(_targets_as_written, monkeypatch):
 
 
 def as_autograd_asks(kernel, target="reference"):
-    derivatives = tilelang.compile(kernel.prim_func, target=target, pass_configs=plain_kernels.FAST_MATH)._derivatives
-    request = derivatives.request(None, None, False)._replace(is_saved=bool(derivatives.keeper()), may_share=True)
-    return derivatives.kernel(request)
+    return tilelang.compile(kernel.prim_func, target=target, pass_configs=plain_kernels.FAST_MATH).gradient()
+
+
+def statements_of(launch, kind):
+    return [stmt for stmt in ir.walk(launch.body) if isinstance(stmt, kind)]
 
 
 def statements(kernel, kind):
-    body = (stmt for launch in kernel.prim_func.launches for stmt in launch.body)
-    return [stmt for stmt in ir.walk(body) if isinstance(stmt, kind)]
+    return [stmt for launch in kernel.prim_func.launches for stmt in statements_of(launch, kind)]
 
 
 LARGE = {
@@ -64,7 +65,7 @@ def test_a_block_of_a_norm_sums_many_rows_and_equal_gradients_are_stored_once():
     derived = as_autograd_asks(plain_kernels.add_layer_norm(32768, 4096))
     (loop,) = statements(derived, ir.For)
     assert not any(isinstance(stmt, ir.Atomic) for stmt in ir.walk(loop.body))
-    assert [each.name for each in derived.prim_func.outputs] == ["dX", "dGain", "dBias"]
+    assert [each.name for each in derived.prim_func.outputs] == ["dX_and_dResidual", "dGain", "dBias"]
 
 
 def test_repeatable_sums_of_a_norm_still_have_many_blocks():
@@ -152,6 +153,58 @@ def test_a_sum_is_saved_for_the_gradient_of_what_follows_it(way):
         for rows in (9, 0, 2):
             assert_matches(WAYS[way](kernel), lambda a, b: (a @ b).sin(), factors(rows))
     assert [request.is_saved for request in kernel._derivatives._made] == [True]
+
+
+def test_the_kernels_that_users_get_are_those_that_train():
+    kernel, (a, b) = tilelang.compile(layer(), -1), (each.requires_grad_() for each in factors())
+    with as_if_large():
+        expected = torch.autograd.grad(result := kernel(a, b), (a, b), d_result := torch.randn(9, 6).double())
+    assert list(kernel._derivatives._made.values()) == [kernel.gradient()]
+    again, *saved = kernel.saving()(a.detach(), b.detach())
+    assert len(saved) == 1 and len(statements(kernel.gradient(), ir.Gemm)) == 2
+    torch.testing.assert_close([again, *kernel.gradient()(a, b, d_result, *saved)], [result, *expected])
+    torch.testing.assert_close(kernel.gradient(standalone=True)(a, b, d_result), expected)
+
+
+def test_a_derived_kernel_never_gets_what_another_program_saved():
+    sine, cosine = (tilelang.compile(layer(bend), -1) for bend in (T.sin, T.cos))
+    with as_if_large():
+        unlinked = tilelang.compile(sine.gradient().prim_func)
+        other = cosine.saving().set_backward(unlinked)
+    with pytest.raises(ArgumentError, match="attach it to saving"):
+        gradients(other, factors())
+    pair = sine.saving().set_backward(unlinked)
+    assert_matches(lambda a, b: pair(a, b)[0], lambda a, b: (a @ b).sin(), inputs := factors())
+    torch.testing.assert_close(gradients(cosine.set_backward(sine.gradient()), inputs)[1], gradients(sine, inputs)[1])
+
+
+def test_a_result_that_two_inputs_share_can_be_attached():
+    kernel = plain_kernels.add_layer_norm(2, 8)
+    twin = tilelang.compile(kernel.prim_func)
+    inputs = [torch.randn(shape).half() for shape in ((2, 8), (2, 8), (8,), (8,))]
+    expected = gradients(twin, inputs)
+    torch.testing.assert_close(gradients(twin.set_backward(kernel.gradient()), inputs), expected)
+
+
+@pytest.mark.parametrize("columns", [3, T.dynamic("columns")], ids=["one_long_axis", "two"])
+def test_a_long_axis_stays_first_when_it_changes_places_with_a_loop(columns):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def main(A: T.Tensor((rows, columns), D), B: T.Tensor((columns, 4), D), C: T.Tensor((rows, 4), D)):
+        with T.Kernel(T.ceildiv(rows, 2), 2) as (row, col):
+            a, b, total = T.alloc_shared((2, 2), D), T.alloc_shared((2, 2), D), T.alloc_fragment((2, 2), D)
+            for step in T.serial(T.ceildiv(columns, 2)):
+                T.copy(A[row * 2, step * 2], a)
+                T.copy(B[step * 2, col * 2], b)
+                T.gemm(a, b, total)
+            T.copy(total, C[row * 2, col * 2])
+
+    kernel = tilelang.compile(main, -1)
+    assert_matches(kernel, torch.mm, [torch.randn(5, 3).double(), torch.randn(3, 4).double()])
+    launches = kernel.gradient().prim_func.launches
+    assert sum(bool(statements_of(each, ir.Gemm)) for each in launches) == 2
+    assert all(ir.is_constant(each.grid[1:]) for each in launches)
 
 
 def test_blocks_in_reverse_find_their_sums_whichever_results_are_used():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilelang
-from examples import flash_attention, plain_kernels
+from examples import flash_attention, gemm_bias_gelu, plain_kernels
 from tests.gradients.checks import assert_matches
 
 pytestmark = pytest.mark.slow
@@ -23,6 +23,26 @@ def test_a_factory_gets_the_hand_written_one():
     assert_matches(lambda *qkv: kernel(*qkv)[0], lambda *qkv: flash_attention.reference(*qkv, True), inputs, 4e-3)
     with pytest.raises(tilelang.TileLangError, match="takes no dLogSum"):
         kernel(*(each.requires_grad_() for each in inputs))[1].sum().backward()
+
+
+def test_one_that_takes_what_was_saved_is_tuned_and_shipped(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILELANG_FORCE_TARGET", "cpu")
+
+    def forward(bm):
+        return gemm_bias_gelu.gemm_bias_gelu(40, 32, 512, bm=bm, bn=32, bk=32, threads=128)
+
+    @tilelang.autotune(configs=[{"bm": 16}, {"bm": 32}], warmup=0, rep=1)
+    @tilelang.jit
+    def backward(bm=None):
+        return forward(bm).gradient().prim_func
+
+    kernel = forward(**backward().config)
+    assert kernel.saving() is not kernel
+    kernel.saving().export(tmp_path / "forward")
+    kernel.gradient().export(tmp_path / "backward")
+    loaded = tilelang.load(tmp_path / "forward").set_backward(tilelang.load(tmp_path / "backward"))
+    inputs = [torch.randn(shape).half() / 4 for shape in ((40, 512), (512, 32), (32,))]
+    assert_matches(lambda *given: loaded(*given)[0], gemm_bias_gelu.reference, inputs, 4e-3)
 
 
 def test_the_derived_one_is_tuned_by_itself():

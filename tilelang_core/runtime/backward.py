@@ -6,7 +6,8 @@ Tensors and gradients are keyed by the positions of their parameters in the sign
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from tilelang_core.runtime.compiled import CompiledKernel, without_our_frames
 from tilelang_core.runtime.derivatives import FIX, Request
 from tilelang_core.runtime.kernel import JITKernel
 from tilelang_core.runtime.signature import Scalar, Signature, Tensor
+from tilelang_core.transforms.gradient import AND, KEPT
 
 Tensors = dict[int, torch.Tensor]
 _library: Any = torch.library.Library("tilelang", "FRAGMENT")  # type: ignore[no-untyped-call,unused-ignore]
@@ -86,10 +88,12 @@ def _derived(call: Call, arriving: Tensors, wanted: Sequence[int], may_share: bo
         return _derived(call, others, wanted) if others else _blanks(call.arguments, wanted, torch.zeros)
     params = call.kernel._signature.params
     inputs = [_as_declared(params[position], given) for position, given in call.arguments.items()]
-    results = kernel(*inputs, *(gradient.resolve_neg().contiguous() for gradient in arriving.values()), *saved)
+    results = kernel(*inputs, *[gradient.resolve_neg().contiguous() for gradient in arriving.values()], *saved)
     results = [results] if isinstance(results, torch.Tensor) else results
-    pairs = zip(wanted, map(results.__getitem__, positions), strict=True)
-    return {at: each if isinstance(params[at], Tensor) else _like(each, call.arguments[at]) for at, each in pairs}
+    return {
+        at: results[number] if type(params[at]) is Tensor else _like(results[number], call.arguments[at])
+        for at, number in zip(wanted, positions, strict=True)
+    }
 
 
 def _kernel_for(call: Call, request: Request) -> tuple[JITKernel, Sequence[int]]:
@@ -101,14 +105,18 @@ def _kernel_for(call: Call, request: Request) -> tuple[JITKernel, Sequence[int]]
         reason = obstacle or "an exported kernel carries no program to derive one from"
         cause = f"a gradient has reached {kernel._signature.label}, which has no derivative: {reason}"
         raise UnsupportedError(cause, line_of(kernel), "pass torch tensors that share no memory" if obstacle else FIX)
+    if ready := kernel._derivatives.ready.get(request):
+        return ready
     with torch_internals.without_dispatch_modes():
-        return kernel._derivatives.kernel(request), kernel._derivatives.positions[request]
+        kernel._derivatives.kernel(request)
+    return kernel._derivatives.ready[request]
 
 
 def _as_declared(param: Tensor | Scalar, given: Any) -> Any:
-    if isinstance(param, Scalar):  # An operator's integers are signed.
-        return given % (1 << 64) if param.dtype == ir.UINT64 and isinstance(given, int) else given
-    return given.contiguous() if param.strides is None and isinstance(given, torch.Tensor) else given
+    if isinstance(param, Tensor):
+        return given.contiguous() if param.strides is None and isinstance(given, torch.Tensor) else given
+    # An operator's integers are signed.
+    return given % (1 << 64) if param.dtype == ir.UINT64 and isinstance(given, int) else given
 
 
 def _like(gradient: torch.Tensor, scalar: torch.Tensor) -> torch.Tensor:
@@ -176,14 +184,15 @@ class Authors:
             ).parameters
             needed = {name: each.default is each.empty for name, each in parameters.items()}
         if strangers := [name for name, is_needed in needed.items() if is_needed and name not in known]:
-            raise ArgumentError(
-                f"the backward of {signature.label} takes {strangers[0]}, which names nothing of that kernel",
-                fix=f"name its parameters from: {', '.join(known)}",
-            )
+            cause = f"the backward of {signature.label} takes {strangers[0]}, which names nothing of that kernel"
+            if KEPT in strangers[0]:
+                fix = "attach it to saving() of the kernel that it came from, or derive it with standalone=True"
+                raise ArgumentError(cause, fix=fix)
+            raise ArgumentError(cause, fix=f"name its parameters from: {', '.join(known)}")
         self.takes = {name: known[name] for name in needed if name in known}
 
-    def positions(self, kind: str) -> set[int]:
-        return {position for each, position in self.takes.values() if each == kind}
+    def positions(self, kind: str) -> list[int]:
+        return [position for each, position in self.takes.values() if each == kind]
 
     def __call__(self, call: Call, after: Tensors, arriving: Tensors, wanted: Sequence[int]) -> Tensors:
         """`arriving` must have every gradient that the function takes."""
@@ -217,8 +226,11 @@ class Authors:
         inputs = {param.label: at for at, param in enumerate(params) if at not in self.signature.outputs}
         if isinstance(self.function, CompiledKernel):
             own = self.function._signature
-            labels = [own.params[at].label.removeprefix("d").removesuffix("_before") for at in own.outputs]
-            results = dict(zip(labels, results, strict=True))
+            results = {
+                name.removeprefix("d").removesuffix("_before"): gradient
+                for at, gradient in zip(own.outputs, results, strict=True)
+                for name in _names_in(own.params[at].label, inputs)
+            }
         elif not isinstance(results, Mapping):
             floats = (
                 name
@@ -227,6 +239,11 @@ class Authors:
             )
             results = dict(zip(floats, results, strict=False))
         return {inputs[name]: gradient for name, gradient in results.items() if name in inputs}
+
+
+def _names_in(label: str, inputs: Container[str]) -> list[str]:
+    """One output may be the gradient of several inputs, as `dX_and_dY` is."""
+    return [label] if label.removeprefix("d").removesuffix("_before") in inputs else re.split(f"{AND}(?=d)", label)
 
 
 def _refuse(gradient: torch.Tensor, reason: str, file: str, line: int) -> torch.Tensor:

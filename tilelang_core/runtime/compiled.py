@@ -21,6 +21,7 @@ from tilelang_core.runtime.variant import Built, Variant
 
 if TYPE_CHECKING:
     from tilelang_core.runtime.backward import Authors
+    from tilelang_core.runtime.gradients import Plan
     from tilelang_core.runtime.profiler import Profiler
 
 _Path = str | os.PathLike[str]
@@ -38,6 +39,8 @@ class CompiledKernel:
     """It stands in a graph for a `jit` function, which has since given another kernel."""
     _backward: Callable[..., Any] | None = None
     _authors: Authors | None = None
+    _standalone: Callable[[], CompiledKernel] | None = None
+    """For a derived kernel that takes saved tensors: gives the one that takes none."""
 
     def __init__(self, target: Target, specialised: Variant, general: Callable[[], Variant]) -> None:
         self.target, self._variant, self._signature = target, specialised, specialised.plan.signature
@@ -46,6 +49,8 @@ class CompiledKernel:
         self._launch: Callable[..., Any] = self._launch_first
         self._general: Callable[..., Any] | None = None
         self._token = tracing.enrol(self)
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+        """How autograd has recorded calls, by the types of their arguments."""
 
     def __call__(self, *arguments: Any) -> Any:
         """Launches on the tensors' device and its current stream. Returns one output bare, and otherwise a list."""
@@ -171,7 +176,11 @@ class CompiledKernel:
         """
         if backward is not None and not callable(backward):
             raise ArgumentError(f"a backward must be a kernel or a function, but is {backward!r}")
-        self._backward, self._authors = backward, None
+        if isinstance(backward, CompiledKernel) and backward._standalone:
+            last_saved = backward._signature.inputs[-1].label
+            if all(param.label != last_saved for param in self._signature.params):
+                backward = backward._standalone()
+        self._backward, self._authors, self._plans = backward, None, {}
         return self
 
     def _authors_backward(self) -> Authors | None:

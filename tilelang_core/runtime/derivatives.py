@@ -46,8 +46,8 @@ class Derivatives:
         self._forward_options = kernel._options
         self._options = kernel._options.model_copy(update={"barriers": True})
         self._made: dict[Request, JITKernel | TileLangError] = {}
-        self.positions: dict[Request, Sequence[int]] = {}
-        """For a kernel that has been made: which of its results each of `wrt` is."""
+        self.ready: dict[Request, tuple[JITKernel, Sequence[int]]] = {}
+        """Each kernel that has been made, and which of its results each of `wrt` is."""
         self._making = threading.Lock()
 
     @functools.cached_property
@@ -80,15 +80,19 @@ class Derivatives:
 
     def _compiled(self, request: Request, rearranges: bool = True) -> JITKernel:
         derived = self._derived(request, rearranges)
-        self.positions[request] = range(len(request.wrt))
+        positions: Sequence[int] = range(len(request.wrt))
         if request.may_share:
-            derived, self.positions[request] = gradient.without_repeats(derived)
+            derived, positions = gradient.without_repeats(derived)
         try:
-            return JITKernel._of(derived, self._target, self._options)
+            kernel = JITKernel._of(derived, self._target, self._options)
         except (ResourceError, UnsupportedError):
             if not rearranges:
                 raise
-        return self._compiled(request, rearranges=False)
+            return self._compiled(request, rearranges=False)
+        if request.is_saved:
+            kernel._standalone = functools.partial(self.kernel, request._replace(is_saved=False))
+        self.ready[request] = kernel, positions
+        return kernel
 
     def kernel(self, request: Request) -> JITKernel:
         if isinstance(ready := self._made.get(request), JITKernel):
@@ -126,7 +130,9 @@ class Derivatives:
         configs = tuple(entry for entry in derived.pass_configs if options_of([entry], ()).barriers)
         return dataclasses.replace(derived, pass_configs=configs)
 
-    def request(self, wrt: Iterable[str] | None, of: Iterable[str] | None, deterministic: bool) -> Request:
+    def request(
+        self, wrt: Iterable[str] | None, of: Iterable[str] | None, deterministic: bool, standalone: bool
+    ) -> Request:
         """What `JITKernel.gradient` asks for."""
         program = self._program
         written = ir.writes(stmt for launch in program.launches for stmt in launch.body)
@@ -144,6 +150,6 @@ class Derivatives:
             index: Callable[[Any], int] = program.params.index
             return [index(by_name[name]) for name in listed]
 
-        return Request(
-            tuple(chosen("of", of, results, results)), tuple(chosen("wrt", wrt, inputs, read)), deterministic
-        )
+        request = Request(tuple(chosen("of", of, results, results)), tuple(chosen("wrt", wrt, inputs, read)))
+        is_saved = not standalone and self.keeper() is not None
+        return request._replace(deterministic=deterministic, is_saved=is_saved, may_share=not standalone)

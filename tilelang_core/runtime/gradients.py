@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch.autograd import forward_ad
 from tilelang_core.errors import ArgumentError, UnsupportedError
 from tilelang_core.runtime import backward, overlap, torch_internals
 from tilelang_core.runtime.kernel import JITKernel
-from tilelang_core.runtime.signature import Tensor
+from tilelang_core.runtime.signature import Scalar, Tensor
 
 if TYPE_CHECKING:
     from tilelang_core.runtime.compiled import CompiledKernel
@@ -37,14 +38,21 @@ class _Form(NamedTuple):
         return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
 
 
-class _Plan(NamedTuple):
-    """What the node knows of a call. Parameters are named by their positions in the signature."""
+class Plan(NamedTuple):
+    """What the node knows of a call, values apart. Parameters are named by their positions in the signature."""
 
-    call: backward.Call
-    """It has a `_Form` for each tensor."""
+    kernel: CompiledKernel
+    keeper: CompiledKernel | None
     authors: backward.Authors | None
+    same: tuple[tuple[int, int], ...]
+    obstacle: str
+    numbers: dict[int, int]
+    """Which argument each input is."""
     inputs: list[int]
-    kept: set[int]
+    """The tensors that the node is given."""
+    kept: list[int]
+    others: list[int]
+    """All that are not kept."""
     written: list[int]
 
 
@@ -52,52 +60,64 @@ class TileLangKernel(torch.autograd.Function):
     """Its results are what the kernel returns, and a stand-in for each tensor that it writes."""
 
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, launch: Callable[[], dict[int, torch.Tensor]], *inputs: torch.Tensor) -> Any:
-        results = launch()
-        after = sorted(plan.authors.positions("after")) if plan.authors else []
-        ctx.plan, ctx.after, ctx.forms = plan, after, {at: _Form.of(each) for at, each in results.items()}
-        returned = plan.call.kernel._signature.outputs
+    def forward(ctx: Any, call: tuple[Plan, Sequence[Any], Callable[[], Any] | None], *inputs: torch.Tensor) -> Any:
+        plan, arguments, launch = call
+        results = launch() if launch and not plan.keeper else (plan.keeper or plan.kernel)._launch(arguments)
+        results = [results] if isinstance(results, torch.Tensor) else results or ()
+        returned = plan.kernel._signature.outputs
+        results, saved = results[: len(returned)], results[len(returned) :]
+        ctx.plan, ctx.others = plan, {at: _form_of(arguments[plan.numbers[at]]) for at in plan.others}
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(
-            *(tensor for position, tensor in zip(plan.inputs, inputs, strict=True) if position in plan.kept),
-            *(results[position] if position in returned else _copy(results[position]) for position in after),
-            *(each for position, each in results.items() if position >= len(plan.call.kernel._signature.params)),
-        )
-        return (*(results[position] for position in returned), *(ctx.forms[at].zeros() for at in plan.written))
+        if plan.authors:
+            after = dict(zip((*plan.numbers, *returned), (*arguments, *results), strict=True))
+            ctx.forms = {at: _Form.of(after[at]) for at in plan.authors.positions("gradient")}
+            saved = [after[at] if at in returned else _copy(after[at]) for at in plan.authors.positions("after")]
+        kept = inputs if plan.kept == plan.inputs else [inputs[plan.inputs.index(at)] for at in plan.kept]
+        ctx.save_for_backward(*kept, *saved)
+        return (*results, *[_Form.of(arguments[plan.numbers[at]]).zeros() for at in plan.written])
 
     @staticmethod
     def backward(ctx: Any, *arrived: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        plan: _Plan = ctx.plan
-        signature = plan.call.kernel._signature
-        pairs = zip((*signature.outputs, *plan.written), arrived, strict=True)
-        arriving = {at: each for at, each in pairs if each is not None and ctx.forms[at].dtype.is_floating_point}
-        wanted = [at for at, is_needed in zip(plan.inputs, ctx.needs_input_grad[2:], strict=True) if is_needed]
+        plan: Plan = ctx.plan
+        signature, arriving = plan.kernel._signature, {}
+        for position, gradient in zip((*signature.outputs, *plan.written), arrived, strict=True):
+            if gradient is not None and gradient.is_floating_point():
+                if torch_internals.is_batch(gradient) and not plan.authors:
+                    cause = f"a batch of gradients has reached {signature.label}, whose derivative takes one at a time"
+                    raise UnsupportedError(cause, backward.line_of(plan.kernel), "drop is_grads_batched or vectorize")
+                arriving[position] = gradient if gradient.layout is torch.strided else gradient.to_dense()
+        wanted = tuple(itertools.compress(plan.inputs, ctx.needs_input_grad[1:]))
         if not arriving or not wanted:
-            return (None,) * (2 + len(plan.inputs))
-        if not plan.authors and any(map(torch_internals.is_batch, arriving.values())):
-            cause = f"a batch of gradients has reached {signature.label}, whose derivative takes one at a time"
-            raise UnsupportedError(cause, backward.line_of(plan.call.kernel), "drop is_grads_batched or vectorize")
-        arriving = {at: each if each.layout == torch.strided else each.to_dense() for at, each in arriving.items()}
+            return (None,) * (1 + len(plan.inputs))
 
-        saved = iter(ctx.saved_tensors)
-        arguments = plan.call.arguments | {at: next(saved) for at in plan.inputs if at in plan.kept}
-        for position, form in arguments.items():
-            if isinstance(form, _Form):  # It may be all that tells a dynamic size.
-                param = signature.params[position]
-                is_fixed = isinstance(param, Tensor) and all(
-                    isinstance(n, int) for n in (*param.shape, *(param.strides or ()))
-                )
-                arguments[position] = None if is_fixed and position not in wanted else form.empty()
-        for one, other in plan.call.same:
+        saved = ctx.saved_tensors
+        arguments: dict[int, Any] = dict(plan.numbers)
+        arguments.update(zip(plan.kept, saved, strict=False))
+        for position, form in ctx.others.items():
+            arguments[position] = _stand_in(form, signature.params[position], position in wanted)
+        for one, other in plan.same:
             arguments[one] = arguments[other]
-        call = plan.call._replace(arguments=arguments)
+        call = backward.Call(plan.kernel, arguments, plan.same, plan.obstacle, saved[len(plan.kept) :])
 
         if plan.authors:
-            arriving = {at: ctx.forms[at].zeros() for at in plan.authors.positions("gradient")} | arriving
-            gradients = plan.authors(call, dict(zip(ctx.after, saved, strict=True)), arriving, wanted)
+            arriving = {at: form.zeros() for at, form in ctx.forms.items()} | arriving
+            after = dict(zip(plan.authors.positions("after"), call.saved, strict=True))
+            gradients = plan.authors(call, after, arriving, wanted)
         else:
-            gradients = backward.derived(call._replace(saved=list(saved)), arriving, wanted)
-        return None, None, *map(gradients.get, plan.inputs)
+            gradients = backward.derived(call, arriving, wanted)
+        return None, *map(gradients.get, plan.inputs)
+
+
+def _form_of(given: Any) -> Any:
+    return _Form.of(given) if isinstance(given, torch.Tensor) else given
+
+
+def _stand_in(form: Any, param: Tensor | Scalar, is_wanted: bool) -> Any:
+    """A tensor that was not kept may be all that tells a dynamic size."""
+    if not isinstance(form, _Form):
+        return form
+    is_fixed = isinstance(param, Tensor) and all(isinstance(n, int) for n in (*param.shape, *(param.strides or ())))
+    return None if is_fixed and not is_wanted else form.empty()
 
 
 class TileLangWrite(torch.autograd.Function):
@@ -132,11 +152,18 @@ def refuse_tangents(kernel: CompiledKernel, arguments: Sequence[Any]) -> None:
         raise UnsupportedError(cause, backward.line_of(kernel), "call it in a torch.autograd.Function that gives `jvp`")
 
 
-def call(kernel: CompiledKernel, launch: Callable[[], Any], arguments: Sequence[Any]) -> Any:
-    """Runs `launch`, and joins what that returns and writes to the graph."""
+def call(kernel: CompiledKernel, arguments: Sequence[Any], launch: Callable[[], Any] | None = None) -> Any:
+    """Runs the kernel, or an operator's `launch` of it, and joins what that returns and writes to the graph."""
+    kinds = (kernel._token, *map(type, arguments))
+    if launch is None and (plan := kernel._plans.get(kinds)):
+        tensors = [arguments[plan.numbers[at]] for at in plan.inputs]
+        if not any(map(torch.Tensor.is_inference, tensors)):
+            joined = TileLangKernel.apply((plan, arguments, None), *tensors)  # type: ignore[no-untyped-call,unused-ignore]
+            return joined[0] if len(joined) == 1 else list(joined)
+
     signature, used = kernel._signature, _used(kernel, arguments)
     if not torch.is_grad_enabled() or not any(given.requires_grad for given in used.values()):
-        return launch()
+        return launch() if launch else kernel._launch(arguments, True)
     written = {at: given for at, given in used.items() if signature.params[at].name in signature.written}
     for position, given in written.items():
         if given.is_floating_point() and (reason := _why_not_writable(given)):
@@ -148,7 +175,7 @@ def call(kernel: CompiledKernel, launch: Callable[[], Any], arguments: Sequence[
     same, obstacle = _sharing(kernel, arguments, written)
     authors = kernel._authors_backward()
     if authors:
-        kept = authors.positions("before")
+        kept = set(authors.positions("before"))
         obstacle = obstacle or "one tensor is given for two parameters" * bool(same)
     else:
         kept = kernel._derivatives.read if isinstance(kernel, JITKernel) else set()
@@ -161,21 +188,16 @@ def call(kernel: CompiledKernel, launch: Callable[[], Any], arguments: Sequence[
             torch_internals.share_storage(given, other) for other in written.values()
         ):
             inputs[position] = _copy(given)
-    forms = {
-        at: _Form.of(each) if isinstance(each, torch.Tensor) else each
-        for at, each in _inputs(kernel, arguments).items()
-    }
     changed = sorted({same.get(at, at) for at, given in written.items() if given.is_floating_point()})
-    plan = _Plan(backward.Call(kernel, forms, tuple(same.items()), obstacle), authors, list(inputs), kept, changed)
-
     keeper = None if authors or same or obstacle else _keeper_of(kernel)
+    numbers = {at: number for number, at in enumerate(_inputs(kernel, arguments))}
+    held = [at for at in inputs if at in kept]
+    others = [at for at in numbers if at not in held]
+    plan = Plan(kernel, keeper, authors, tuple(same.items()), obstacle, numbers, list(inputs), held, others, changed)
+    if launch is None and not written and not _takes_addresses(kernel):
+        kernel._plans[kinds] = plan  # Only a write, or a bare address, lets it depend on more than the types.
 
-    def results() -> dict[int, torch.Tensor]:
-        returned = keeper._launch(arguments) if keeper else launch()
-        listed = [returned] if isinstance(returned, torch.Tensor) else returned or ()
-        return {**used, **dict(zip((keeper or kernel)._signature.outputs, listed, strict=True))}
-
-    joined = TileLangKernel.apply(plan, results, *inputs.values())  # type: ignore[no-untyped-call,unused-ignore]
+    joined = TileLangKernel.apply((plan, arguments, launch), *inputs.values())  # type: ignore[no-untyped-call,unused-ignore]
     count = len(signature.outputs)
     for position, stand_in in zip(changed, joined[count:], strict=True):
         _show_write(used[position])
@@ -197,6 +219,10 @@ def _keeper_of(kernel: CompiledKernel) -> CompiledKernel | None:
     with torch_internals.without_dispatch_modes():
         keeper = kernel._derivatives.keeper()
     return keeper and kernel._in_its_place(keeper)
+
+
+def _takes_addresses(kernel: CompiledKernel) -> bool:
+    return isinstance(kernel, JITKernel) and bool(kernel.prim_func.pointers)
 
 
 def _has_no_version(kernel: CompiledKernel, position: int, given: torch.Tensor) -> bool:

@@ -125,17 +125,23 @@ class JITKernel(CompiledKernel):
             raise without_our_frames(error)  # noqa: B904
 
     def gradient(
-        self, wrt: Iterable[str] | None = None, of: Iterable[str] | None = None, deterministic: bool = False
+        self,
+        wrt: Iterable[str] | None = None,
+        of: Iterable[str] | None = None,
+        deterministic: bool = False,
+        standalone: bool = False,
     ) -> JITKernel:
         """The derived kernel, which autograd calls. Its program is `prim_func`, as for any other.
 
-        It takes this kernel's inputs, as they were before the call, and then the gradient of each of `of`. It returns
-        the gradient of each of `wrt`.
+        It takes this kernel's inputs, as they were before the call, then the gradient of each of `of`, and then what
+        `saving()` returns beyond this kernel's results. It returns the gradient of each of `wrt`. Those that are always
+        equal, as for the terms of a sum, are one result with a name such as `dX_and_dY`.
 
         Args:
             wrt: The names of inputs. The default is the floating-point tensors that the kernel reads.
             of: The names of results. The default is the floating-point tensors that it returns, then those it writes.
             deterministic: Sums have one order, as under `torch.use_deterministic_algorithms`.
+            standalone: It takes nothing that was saved, and so does that work again. Each of `wrt` has its own result.
 
         Examples:
             ```python
@@ -150,9 +156,16 @@ class JITKernel(CompiledKernel):
             ```
         """
         try:
-            return self._derivatives.kernel(self._derivatives.request(wrt, of, deterministic))
+            return self._derivatives.kernel(self._derivatives.request(wrt, of, deterministic, standalone))
         except TileLangError as error:
             raise without_our_frames(error)  # noqa: B904
+
+    def saving(self) -> JITKernel:
+        """The forward kernel that autograd calls. After this one's results, it returns what `gradient()` needs saved.
+
+        It is this kernel itself, unless a long loop of products would cost too much to run again.
+        """
+        return self._derivatives.keeper() or self
 
     @functools.cached_property
     def _derivatives(self) -> Derivatives:

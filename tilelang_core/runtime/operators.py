@@ -94,7 +94,7 @@ def define(name: str, schema: str, resolve: Callable[..., tuple[CompiledKernel, 
         if torch_internals.is_in_forward_ad():
             gradients.refuse_tangents(kernel, arguments)
         tracked = any(isinstance(each, torch.Tensor) and each.requires_grad for each in arguments)
-        return _returned(gradients.call(kernel, below, arguments)) if tracked else below()
+        return _returned(gradients.call(kernel, arguments, below)) if tracked else below()
 
     def launch_fake(*given: Any) -> Any:
         kernel, arguments = resolve(*given)

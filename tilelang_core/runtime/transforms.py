@@ -52,5 +52,5 @@ def route(kernel: CompiledKernel, arguments: Sequence[Any]) -> Callable[[], Any]
     if torch_internals.is_in_forward_ad():
         gradients.refuse_tangents(kernel, arguments)
     if tracked and torch.is_grad_enabled():
-        return functools.partial(gradients.call, kernel, functools.partial(kernel._launch, arguments, True), arguments)
+        return functools.partial(gradients.call, kernel, arguments)
     return None

@@ -14,6 +14,7 @@
 
 from tilelang_core.transforms.gradient.flow import Underivable
 from tilelang_core.transforms.gradient.program import (
+    AND,
     derive,
     is_differentiable,
     values_read,
@@ -21,9 +22,11 @@ from tilelang_core.transforms.gradient.program import (
     worth_saving,
 )
 from tilelang_core.transforms.gradient.replay import on
-from tilelang_core.transforms.gradient.saving import Saved, keeping
+from tilelang_core.transforms.gradient.saving import KEPT, Saved, keeping
 
 __all__ = [
+    "AND",
+    "KEPT",
     "Saved",
     "Underivable",
     "derive",

@@ -7,11 +7,15 @@ import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from tilelang_core import ir
 from tilelang_core.transforms.gradient import flow, replay, saving, subset, whole_tensors
 from tilelang_core.transforms.gradient.flow import Underivable, Value, is_tensor
 from tilelang_core.transforms.gradient.launches import Backward
+
+AND = "_and_"
+"""It joins the names of gradients that are one tensor."""
 
 
 def is_differentiable(param: Value) -> bool:
@@ -35,7 +39,7 @@ def worth_saving(program: ir.Program) -> list[saving.Saved]:
             backward = Backward(program, launch, active, gradients, {}, (), False)
             with contextlib.suppress(Underivable, RecursionError):
                 nodes = backward.sweep()
-                result += saving.worth_saving(backward.space, nodes, number)
+                result += saving.worth_saving(program, backward.space, nodes, number)
     return result
 
 
@@ -128,17 +132,21 @@ def without_repeats(program: ir.Program) -> tuple[ir.Program, list[int]]:
             a, b = ((each.src, each.dst.origin, each.dst.buffer.shape, each.dst.buffer.dtype) for each in (one, other))
             if a == b:
                 firsts[other.dst.buffer], dropped[other] = firsts.get(one.dst.buffer, one.dst.buffer), ()
-    outputs = tuple(each for each in program.outputs if each not in firsts)
+    kept = [each for each in program.outputs if each not in firsts]
+    names: dict[Any, ir.Buffer] = {}
+    for first in firsts.values():
+        alike = (each.name for each in program.outputs if firsts.get(each, each) is first)
+        names[first] = dataclasses.replace(first, name=AND.join(alike))
+    launches = (dataclasses.replace(each, body=ir.replace_statements(each.body, dropped)) for each in program.launches)
+    outputs = tuple(names.get(each, each) for each in kept)
     result = dataclasses.replace(
         program,
-        params=tuple(each for each in program.params if each not in firsts),
-        launches=tuple(
-            dataclasses.replace(each, body=ir.replace_statements(each.body, dropped)) for each in program.launches
-        ),
+        params=tuple(names.get(each, each) for each in program.params if each not in firsts),
+        launches=tuple(replay.on(each, names) for each in launches),
         outputs=outputs,
         mentioned=outputs,
     )
-    return result, [outputs.index(firsts.get(each, each)) for each in program.outputs]
+    return result, [kept.index(firsts.get(each, each)) for each in program.outputs]
 
 
 def _used_by(launch: ir.Launch) -> set[Value]:

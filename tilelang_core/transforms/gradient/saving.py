@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from tilelang_core.transforms.gradient.space import Space, State
 
 WORK_PER_BYTE = 128
 """Multiply-adds on a byte of operand that take about as long as storing one byte and loading it again."""
+KEPT = "_kept_"
+"""It joins the name of a tile and a digest of what it holds, since an attached backward takes tensors by name."""
 
 
 class Saved(NamedTuple):
@@ -34,14 +37,15 @@ def has_long_loop(launch: ir.Launch) -> bool:
     return any(isinstance(each, ir.Gemm) for each in ir.walk(s for s in launch.body if isinstance(s, ir.For)))
 
 
-def worth_saving(space: Space, nodes: Flow, launch: int) -> Iterator[Saved]:
+def worth_saving(program: ir.Program, space: Space, nodes: Flow, launch: int) -> Iterator[Saved]:
     """`nodes` are the reverse sweep, with what it needs of the forward work. A later loop may be all that needs one."""
-    axes, live = Axes(nodes), set[flow.Value]()
+    axes, live, text = Axes(nodes), set[flow.Value](), ir.show(program)
     for node in reversed(nodes):
         if isinstance(node, Loop) and _pays(space, node, needed := [c for c in node.carried if c.result in live]):
-            for each in needed:
+            for number, each in enumerate(needed):
                 state = space.states[each.inner]
-                place = handover.place_for(space, axes, each.result, f"{state.buffer.name}_kept")
+                digest = hashlib.sha256(repr((text, launch, state.position, number)).encode()).hexdigest()[:6]
+                place = handover.place_for(space, axes, each.result, state.buffer.name + KEPT + digest)
                 place = _renumbered(space, place)
                 yield Saved(launch, state, place, ir.Copy(ir.Region.whole(state.buffer), place, span=node.span))
         else:

@@ -91,13 +91,13 @@ def rearranges_integers(stmt: ir.Stmt) -> bool:
     buffers, inner = ir.buffers_in([stmt]), list(ir.walk([stmt]))
     if not all(each.memory == ir.SHARED and each.dtype.is_integer and each.shape for each in buffers):
         return False
-    if any(each.base or each.strides for each in buffers):
+    if any(each.base or each.strides or not _is_known(each) for each in buffers):
         return False
     in_loops = dataflow.in_parallel_loops([stmt])
     kinds = (ir.Let, ir.If, ir.For, ir.Parallel)
     if not all(isinstance(each, kinds) or (isinstance(each, ir.Store) and each in in_loops) for each in inner):
         return False
-    is_closed = ir.vars_in(*inner) <= dataflow.bound_in([stmt]) and all(map(_is_known, (*inner, *buffers)))
+    is_closed = ir.vars_in(*inner) <= dataflow.bound_in([stmt]) and all(map(_is_known, inner))
     has_layout = any(isinstance(each, ir.Parallel) and each.thread_map for each in inner)
     return is_closed and not has_layout and not ir.reads([stmt]).isdisjoint(ir.writes([stmt]))
 
