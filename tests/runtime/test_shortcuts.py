@@ -67,6 +67,21 @@ def test_a_repeated_call_sees_a_changed_global(function, monkeypatch):
         assert [function(x, Other=other)[4] for _ in range(2)] == [1 + offset] * 2
 
 
+def test_a_declaration_sees_a_changed_global_beside_its_own_sizes(monkeypatch):
+    @tilelang.jit(target="reference")
+    def last(X):
+        rows = T.const("rows")
+        X: T.Tensor((rows, 2 + OFFSET), "float32")
+        Out = T.empty((1,), "float32")
+        with T.Kernel(1, threads=1):
+            Out[0] = X[0, X.shape[1] - 1]
+        return Out
+
+    for offset in (0, 0, 1):
+        monkeypatch.setitem(globals(), "OFFSET", offset)
+        assert last(torch.arange(2.0 + offset)[None]) == 1 + offset
+
+
 def test_a_bad_call_after_a_good_one_is_refused(function):
     x, other = torch.zeros(2, 4), torch.zeros(3)
     function(x, Other=other)

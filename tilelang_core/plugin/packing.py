@@ -13,7 +13,7 @@ from tilelang_core import ir
 from tilelang_core.plugin.backend import Argument
 
 _CODES = {
-    **{"bool": "?", "handle": "Q", "float16": "e", "float32": "f", "float64": "d"},
+    **{"bool": "?", "handle": "P", "float16": "e", "float32": "f", "float64": "d"},
     **{"int4": "b", "int8": "b", "int16": "h", "int32": "i", "int64": "q"},
     **{"uint4": "B", "uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q"},
 }
@@ -28,7 +28,7 @@ class ArgumentBlock(threading.local):
     """
 
     def __init__(self, arguments: Sequence[Argument], descriptor_bytes: int = 0) -> None:
-        layout = "="
+        layout = "@"  # Native formats are the quickest to pack.
         offsets = []
         encoders: dict[int, ir.DType] = {}
         for position, argument in enumerate(arguments):
@@ -56,7 +56,7 @@ class ArgumentBlock(threading.local):
 def _code(argument: Argument, descriptor_bytes: int) -> str | None:
     """Its format for `struct`, if there is one."""
     if argument.kind == "tensor":
-        return "Q"
+        return "P"
     if argument.kind == "descriptor":
         return f"{descriptor_bytes}s"
     return _CODES.get(argument.dtype)

@@ -337,7 +337,16 @@ class _Writer:
             yield from _indent(_indent([*marking, "return merged(arguments)"]))
 
     def guards(self) -> Iterator[str]:
-        failures = [f"{name}_address % {alignment}" for name, alignment in self.plan.aligned.items()]
+        alike: dict[int, list[str]] = {}
+        for name, alignment in self.plan.aligned.items():
+            alike.setdefault(alignment, []).append(f"{name}_address")
+        # Python divides a number as large as an address slowly.
+        failures = [
+            f"({' | '.join(names)}) & {size - 1}"
+            if size.bit_count() == 1
+            else " or ".join(f"{name} % {size}" for name in names)
+            for size, names in alike.items()
+        ]
         failures += [f"not {self.formula(condition)}" for condition in self.plan.conditions]
         if failures:
             yield f"if {' or '.join(failures)}:"

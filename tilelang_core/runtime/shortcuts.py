@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import operator
 import threading
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tilelang_core import forks
@@ -20,7 +20,7 @@ from tilelang_core.runtime.kernel import JITKernel
 
 Found = tuple[JITKernel, Sequence[Any] | None]
 """A kernel, and what to launch it with. A factory launches nothing."""
-_Pick = Callable[[tuple[Any, ...]], Sequence[Any] | None]
+_Pick = Callable[[tuple[Any, ...]], Sequence[Any]]
 _REMEMBERED = 4096
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -42,7 +42,8 @@ class Shortcuts:
         """Some call has given a `T.const` by its name."""
         self._learning = threading.Lock()
         self._reads: dict[str, frozenset[str]] | None = None
-        self._table: dict[Hashable, tuple[Callable[[], bool], Guards, JITKernel, _Pick]] = {}
+        self._table: dict[Hashable, tuple[Callable[[], bool], Guards, JITKernel, _Pick | None]] = {}
+        """Without a `_Pick`, a kernel takes just the parameters that are declared to be passed at run time."""
         self._key: Callable[..., tuple[Hashable, tuple[Any, ...]]]
         self.find: Callable[..., Found | None] = _nothing
         """Takes a call's arguments. It may also raise, for a call that is unlike the earlier ones."""
@@ -75,25 +76,25 @@ class Shortcuts:
                 return
             if len(self._table) >= _REMEMBERED:
                 self._table.clear()
-            if arguments is None:
-                self._table[key] = guards.surely_hold, guards, kernel, _nothing
-            elif pick := self._picker(values, arguments, run_time):
+            positions = [] if arguments is None else self._positions(values, arguments, run_time)
+            if positions is not None:
+                pick = None if positions == self._declared(run_time) else _picker(positions)
                 self._table[key] = guards.surely_hold, guards, kernel, pick
 
-    def _picker(self, values: tuple[Any, ...], arguments: Sequence[Any], run_time: Collection[str]) -> _Pick | None:
-        """What takes the kernel's arguments from the values of all parameters, unless some come from elsewhere."""
+    def _declared(self, run_time: Collection[str]) -> list[int]:
+        return [position for position, parameter in enumerate(self._parameters) if parameter.name in run_time]
+
+    def _positions(
+        self, values: tuple[Any, ...], arguments: Sequence[Any], run_time: Collection[str]
+    ) -> list[int] | None:
+        """Where the kernel's arguments are among the values of all parameters, unless some come from elsewhere."""
         positions = [
             position
             for position, (parameter, value) in enumerate(zip(self._parameters, values, strict=True))
             if parameter.name in run_time or hasattr(value, "data_ptr") or hasattr(value, "__array_interface__")
         ]
-        if len(positions) != len(arguments) or not all(
-            map(operator.is_, map(values.__getitem__, positions), arguments)
-        ):
-            return None
-        if len(positions) > 1:
-            return operator.itemgetter(*positions)
-        return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+        are_same = all(map(operator.is_, map(values.__getitem__, positions), arguments))
+        return positions if are_same and len(positions) == len(arguments) else None
 
     def _generate(self, run_time: Collection[str], reads: Mapping[str, frozenset[str]]) -> None:
         parts, missing, defaults = [], [], []
@@ -102,21 +103,24 @@ class Shortcuts:
             has_own_default = parameter.name in run_time and parameter.default is not parameter.empty
             defaults.append(parameter.default if has_own_default else _OMITTED)
             if parameter.name not in run_time:
-                parts += [f"type({name})", f"{name} if type({name}) in plain else argument_key({name})"]
+                other = f"({name}, kind) if (kind := type({name})) in plain else (argument_key({name}), kind)"
+                parts.append(f"{name} if {name} is omitted or type({name}) is int else {other}")
             elif not has_own_default:
                 missing.append(f"{name} is omitted")
             if parameter.name in reads:
                 read = ", ".join(name + part for part in sorted(reads[parameter.name]))
                 parts.append(f"None if {name} is None else ({read})")
-        key = f"({''.join(f'{part}, ' for part in parts)})"
+        key = _tuple(parts)
         key = f"({key}, *sizes.items())" if self._takes_sizes else key
-        values = f"({''.join(f'p{position}, ' for position in range(len(self._parameters)))})"
+        values = _tuple(f"p{position}" for position in range(len(self._parameters)))
+        declared = _tuple(f"p{position}" for position in self._declared(run_time))
+        arguments = "None" if self._is_factory else f"pick({values}) if pick else {declared}"
         self._key = self._function([f"return {key}, {values}"], defaults)
         # Another function that is being traced must see what this one reads.
         doubts = " or ".join([*missing, "recording()", "not (surely_hold() or guards.hold())"])
         body = [
             f"surely_hold, guards, kernel, pick = table[{key}]",
-            f"return None if {doubts} else (kernel, pick({values}))",
+            f"return None if {doubts} else (kernel, {arguments})",
         ]
         self.find = self._function(body, defaults)
 
@@ -127,7 +131,7 @@ class Shortcuts:
             numbered.append(inspect.Parameter("sizes", inspect.Parameter.VAR_KEYWORD))
         heading = inspect.Signature(numbered)
         names: dict[str, Any] = {"table": self._table, "recording": recording.active.get, "omitted": _OMITTED}
-        names |= {"plain": PLAIN | {_Omitted}, "argument_key": call_key if self._is_factory else argument_key}
+        names |= {"plain": PLAIN, "argument_key": call_key if self._is_factory else argument_key}
         exec("\n    ".join([f"def function{heading}:", *body]), names)
         function, code = names["function"], names["function"].__code__
         # The user's names go in only now, so that they cannot hide any of ours.
@@ -137,6 +141,15 @@ class Shortcuts:
         function.__defaults__ = tuple(defaults[: code.co_argcount])
         function.__kwdefaults__ = dict(list(zip(theirs, defaults, strict=True))[code.co_argcount :])
         return function
+
+
+def _tuple(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
+
+
+def _picker(positions: Sequence[int]) -> _Pick:
+    (first, *others) = positions
+    return operator.itemgetter(*positions) if others else operator.itemgetter(slice(first, first + 1))
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -60,7 +60,9 @@ class Guards:
         for n, (container, items) in enumerate(self._contents):
             names |= {f"container{n}": container, f"items{n}": items}
             tests.append(f"len(container{n}) == len(items{n}) and all(map(is_, container{n}, items{n}))")
-        test: Callable[[], bool] = eval(_compiled(f"lambda: {' and '.join(tests)}"), names)
+        # As globals, the names would be slow to read wherever two functions share this code.
+        enclose = eval(_compiled(f"lambda {', '.join(names)}: lambda: {' and '.join(tests)}"), {})
+        test: Callable[[], bool] = enclose(*names.values())
         return test
 
     def _are_same(self) -> bool:

@@ -82,11 +82,14 @@ def reads_of_annotations(tree: ast.FunctionDef) -> Reads:
     """Python leaves no bytecode for `X: T.Tensor(shape)` in a body, nor for postponed annotations."""
     reads = Reads()
     nodes = list(ast.walk(tree))
+    own = _own_variables(tree)
     for node in nodes:
         if annotation := getattr(node, "annotation", None):
             quoted = annotation.value if isinstance(annotation, ast.Constant) else None
             with contextlib.suppress(SyntaxError):
                 text = quoted if isinstance(quoted, str) else ast.unparse(annotation)
+                if quoted is None and node in tree.body:  # There, these names hide the globals.
+                    text = f"lambda {', '.join(own)}: ({text})"
                 _scan(compile(text, "<annotation>", "eval"), frozenset(), reads)
     variables = {node.arg for node in nodes if isinstance(node, ast.arg)}
     variables |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
@@ -94,3 +97,11 @@ def reads_of_annotations(tree: ast.FunctionDef) -> Reads:
         if path.variable in variables:
             reads.attributes.update(path.attributes)
     return reads
+
+
+def _own_variables(tree: ast.FunctionDef) -> set[str]:
+    """Some of its local variables: those that it assigns to outside any block."""
+    targets = (target for stmt in tree.body if isinstance(stmt, ast.Assign) for target in stmt.targets)
+    parts = (node for target in targets for node in getattr(target, "elts", [target]))
+    outer = {name for node in ast.walk(tree) if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+    return {node.id for node in parts if isinstance(node, ast.Name)} - outer
