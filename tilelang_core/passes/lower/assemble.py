@@ -21,7 +21,7 @@ def kernel_of(ctx: Context, program: ir.Program, number: int) -> ir.Kernel:
     # Simplifying would undo this, so it comes after even the plugin's passes.
     body = _with_thread_bound(ctx, overflow.define_overflow(ctx, launch.body))
     cooperative = any(_is_grid_barrier(stmt) for stmt in ir.walk(body))
-    wanted = launch.dependent or ctx.chip.starts_early
+    wanted = launch.dependent or (ctx.chip.starts_early and not any(map(_may_load_unseen, ir.walk(body))))
     dependent = wanted and explicit.AWAIT_LAUNCH.name in ctx.chip.operations and not cooperative
     if dependent and not _author_awaits_launch(ctx, program):
         body = (ir.Call(explicit.AWAIT_LAUNCH, span=launch.span), *body)
@@ -100,6 +100,13 @@ def _is_grid_barrier(stmt: ir.Stmt) -> bool:
     if isinstance(stmt, pipes.Post):
         return stmt.to == "grid"
     return isinstance(stmt, ir.Call) and stmt.operation == ir.operations.SYNC_GRID
+
+
+def _may_load_unseen(stmt: ir.Stmt) -> bool:
+    """Foreign code that gets an address may load from it as a constant, which no wait for a launch holds back."""
+    if not isinstance(stmt, ir.Call) or stmt.operation != ir.operations.EXTERN:
+        return False
+    return any(isinstance(arg, ir.Expr) and arg.dtype.bits == 64 and not arg.dtype.is_float for arg in stmt.args)
 
 
 def _author_awaits_launch(ctx: Context, program: ir.Program) -> bool:
