@@ -15,7 +15,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ import torch
 
 from benchmarks import catalogue, host, report
 from benchmarks.contest import Result, describe
+from benchmarks.work import Tile
 from tilelang.utils.target import determine_target
 from tilelang_core.plugin.targets import FORCE_VARIABLE, device_type_of
 from tilelang_core.runtime import isolation
@@ -64,20 +65,23 @@ def isolated(worker: isolation.Worker, timeout: float, function: Callable[..., A
         raise
 
 
-def fill_cache(name: str, choice: int) -> None:
+def in_a_compiler(function: Callable[..., Any], *arguments: Any) -> Any:
     with isolation.borrowed("compile") as worker:
-        isolated(worker, isolation.PATIENCE_SECONDS, catalogue.fill_cache, name, choice)
+        return isolated(worker, isolation.PATIENCE_SECONDS, function, *arguments)
 
 
-def precompile(names: list[str], call: Callable[..., Any], device: str) -> None:
-    """Fills the disk cache. A failure shows again, with its message, when its row is measured."""
+def precompile(names: list[str], call: Callable[..., Any], device: str) -> dict[str, Future[Tile]]:
+    """Fills the disk cache, and gives the first choices. A failure shows when its row is measured."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILERS)) as compilers:
         for name in names:
             for choice in range(len(catalogue.WORKS[name].tiles)):
-                compilers.submit(fill_cache, name, choice)
+                compilers.submit(in_a_compiler, catalogue.fill_cache, name, choice)
+        ranked = (name for name in names if catalogue.WORKS[name].ranked)
+        firsts = {name: compilers.submit(in_a_compiler, catalogue.first_choice, name) for name in ranked}
         for name in names:
             with contextlib.suppress(Exception):
                 call(catalogue.warm_rivals, name, device)
+    return firsts
 
 
 def main() -> int:
@@ -116,12 +120,13 @@ def main() -> int:
             else:
                 costs += measured
                 show(*map(report.cost, measured))
+        firsts = precompile(names, call, device)
         if names:
-            precompile(names, call, device)
             show(f"compiled in {time.perf_counter() - started:.0f} s", "", report.HEADER)
         for name in names:
             try:
-                results.append(call(catalogue.measure, name, device, options.rounds))
+                first = firsts[name].result() if name in firsts else None
+                results.append(call(catalogue.measure, name, device, options.rounds, first))
             except Exception as error:
                 results.append(dataclasses.replace(Result.of(catalogue.WORKS[name]), failures=[describe(error)]))
             show(*report.row(results[-1], options.verbose))

@@ -9,6 +9,7 @@ import platform
 import torch
 
 from benchmarks import contest, kernels, models, plain, ranking, rows, training
+from benchmarks.work import Tile
 
 GROUPS = {
     "table": plain.WORKS,
@@ -27,12 +28,16 @@ def fill_cache(name: str, choice: int) -> None:
     WORKS[name].kernel(WORKS[name].tiles[choice])
 
 
+def first_choice(name: str) -> Tile:
+    return WORKS[name].first_choice()
+
+
 def warm_rivals(name: str, device: str) -> None:
     contest.warm_rivals(WORKS[name], device)
 
 
-def measure(name: str, device: str, rounds: int) -> contest.Result:
-    return contest.contest(WORKS[name], device, rounds)
+def measure(name: str, device: str, rounds: int, first: Tile | None) -> contest.Result:
+    return contest.contest(WORKS[name], device, rounds, first)
 
 
 def machine(device: str) -> dict[str, str]:

@@ -15,6 +15,7 @@ from benchmarks.timing import Runner
 from benchmarks.work import Problem, Tile, Work
 
 OURS = "TileLang"
+FIRST = "first choice"
 
 
 @dataclass
@@ -45,13 +46,15 @@ class Result:
         return self.amount / self.ms[name] * 1e-9
 
 
-def contest(work: Work, device: str, rounds: int) -> Result:
+def contest(work: Work, device: str, rounds: int, first: Tile | None = None) -> Result:
+    """`first` is the autotuner's first choice among the tiles, if the row is to show that too."""
     result, problem = Result.of(work), work.problem(device)
 
     def ours(tile: Tile) -> Runner:
         return prepared(lambda: functools.partial(work.kernel(tile), *problem.inputs))
 
-    entrants = {OURS: {"/".join(map(str, tile.values())): ours(tile) for tile in work.tiles}, **_others(problem)}
+    tiles = {_label(tile): tile for tile in work.tiles}
+    entrants = {OURS: {label: ours(tile) for label, tile in tiles.items()}, **_others(problem)}
     finalists = {}
     for name, choices in entrants.items():
         right = {}
@@ -69,7 +72,14 @@ def contest(work: Work, device: str, rounds: int) -> Result:
             (result.chosen[name],) = right
         if right:
             finalists[name] = right[result.chosen[name]]
+        if name == OURS and first and _label(first) in right:
+            result.chosen[FIRST] = _label(first)
+            # The compiler often makes one kernel of several tiles, and that need not be timed twice.
+            if work.kernel(first).kernel_source != work.kernel(tiles[result.chosen[OURS]]).kernel_source:
+                finalists[FIRST] = right[_label(first)]
     result.ms = timing.device_ms(finalists, device, rounds)
+    if FIRST in result.chosen:
+        result.ms.setdefault(FIRST, result.ms[OURS])
     result.rival = min(problem.rivals.keys() & result.ms.keys(), key=result.ms.__getitem__, default=None)
     if result.rival is None:
         result.failures.append("no rival ran")
@@ -86,6 +96,10 @@ def warm_rivals(work: Work, device: str) -> None:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def _label(tile: Tile) -> str:
+    return "/".join(map(str, tile.values()))
 
 
 def _others(problem: Problem) -> dict[str, Mapping[str, Runner]]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn import functional
 
-from benchmarks.timing import Runner, require_close, shuffled_rounds
+from benchmarks.timing import Runner, paired_rounds, require_close
 from examples import plain_kernels
 
 Case = tuple[str, Runner, Runner]
@@ -70,7 +70,7 @@ def cases() -> Iterator[Case]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--cpu-time", action="store_true", help="count processor time, for a machine that is busy")
     options = parser.parse_args()
     os.environ["TILELANG_FORCE_TARGET"] = "cpu"
@@ -80,7 +80,7 @@ def main() -> None:
     def milliseconds(runner: Runner) -> float:
         runner()
         calls, started = 0, clock()
-        while (elapsed := clock() - started) < 0.05:
+        while (elapsed := clock() - started) < 0.01:
             runner()
             calls += 1
         return elapsed / calls * 1e3
@@ -89,9 +89,8 @@ def main() -> None:
     print(f"{'':34}{'ours ms':>9}{'torch ms':>10}{'speed':>7}")
     for name, ours, theirs in cases():
         require_close(name, torch.as_tensor(ours()), torch.as_tensor(theirs()), tolerance=1e-4)
-        times = shuffled_rounds({"ours": ours, "torch": theirs}, options.rounds, milliseconds)
-        speed = times["torch"] / times["ours"]
-        print(f"{name:34}{times['ours']:9.3f}{times['torch']:10.3f}{speed:7.2f}", flush=True)
+        times = paired_rounds(ours, theirs, options.rounds, milliseconds)
+        print(f"{name:34}{times.ours:9.3f}{times.theirs:10.3f}{1 / times.ratio:7.2f}", flush=True)
 
 
 if __name__ == "__main__":

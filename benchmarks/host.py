@@ -56,10 +56,10 @@ def launch(device: str) -> list[Cost]:
         "torch.mm": lambda: torch.mm(x, y),
         "gemm": lambda: product(x, y),
     }
-    us = timing.host_us(runners, device, *((1, 1) if device == "cpu" else ()))
 
     def cost(what: str, ours: str, theirs: str) -> Cost:
-        return Cost(what, us[ours] / us[theirs], f"× {theirs}", f"{us[ours]:.1f} µs against {us[theirs]:.1f}")
+        us = timing.host_us(runners[ours], runners[theirs], device, *((1, 1) if device == "cpu" else ()))
+        return Cost(what, us.ratio, f"× {theirs}", f"{us.ours:.1f} µs against {us.theirs:.1f}")
 
     return [
         cost("launch with three tensors", "add_into", "torch.add"),

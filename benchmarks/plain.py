@@ -155,7 +155,7 @@ MODEL_TILES = tiles(
 _LAYERS = ((4096, 4096), (4096, 14336), (2112, 7168), (5120, 1536))
 SHAPES = [
     *(
-        dataclasses.replace(gemm(m, n, k, False), family="gemm_model", tiles=MODEL_TILES)
+        dataclasses.replace(gemm(m, n, k, False), family="gemm_model", tiles=MODEL_TILES, ranked=True)
         for m in (8, 96, 320, 777, 1280, 2500)
         for n, k in _LAYERS
     ),

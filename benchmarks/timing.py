@@ -6,10 +6,12 @@ shuffled rounds, with the L2 cache flushed before each call, and figures are com
 
 from __future__ import annotations
 
+import operator
 import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -18,13 +20,31 @@ from tilelang.profiler import do_bench
 Runner = Callable[[], object]
 
 
-def shuffled_rounds(runners: Mapping[str, Runner], rounds: int, measure: Callable[[Runner], float]) -> dict[str, float]:
-    """Each runner's median over the rounds."""
+class Pair(NamedTuple):
+    """Medians over the rounds."""
+
+    ratio: float
+    ours: float
+    theirs: float
+
+
+def _samples(runners: Mapping[str, Runner], rounds: int, measure: Callable[[Runner], float]) -> dict[str, list[float]]:
     samples: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name in random.sample(list(runners), len(runners)):
             samples[name].append(measure(runners[name]))
-    return {name: statistics.median(values) for name, values in samples.items()}
+    return samples
+
+
+def shuffled_rounds(runners: Mapping[str, Runner], rounds: int, measure: Callable[[Runner], float]) -> dict[str, float]:
+    """Each runner's median over the rounds."""
+    return {name: statistics.median(values) for name, values in _samples(runners, rounds, measure).items()}
+
+
+def paired_rounds(ours: Runner, theirs: Runner, rounds: int, measure: Callable[[Runner], float]) -> Pair:
+    """A shared host changes its speed from moment to moment, so only times from one round are compared."""
+    mine, others = _samples({"ours": ours, "theirs": theirs}, rounds, measure).values()
+    return Pair(statistics.median(map(operator.truediv, mine, others)), *map(statistics.median, (mine, others)))
 
 
 def device_ms(runners: Mapping[str, Runner], device: str, rounds: int = 11, budget_ms: float = 30) -> dict[str, float]:
@@ -40,17 +60,18 @@ def fastest(runners: Mapping[str, Runner], device: str) -> tuple[str, dict[str, 
     return min(times, key=times.__getitem__), times
 
 
-def host_us(runners: Mapping[str, Runner], device: str, rounds: int = 21, calls: int = 500) -> dict[str, float]:
+def host_us(ours: Runner, theirs: Runner, device: str, rounds: int = 301, calls: int = 100) -> Pair:
     """Host time for a call. The batches are too short to fill the device's queue."""
 
     def measure(runner: Runner) -> float:
         torch.get_device_module(device).synchronize()
+        runner()
         started = time.perf_counter()
         for _ in range(calls):
             runner()
         return (time.perf_counter() - started) / calls * 1e6
 
-    return shuffled_rounds(runners, rounds, measure)
+    return paired_rounds(ours, theirs, rounds, measure)
 
 
 def require_close(name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float = 2e-3) -> None:

@@ -43,6 +43,8 @@ class Work:
     tolerance: float = 2e-3
     pass_configs: Mapping[Any, Any] | None = None
     """If given, these replace the factory's own."""
+    ranked: bool = False
+    """The row also shows the tile that the autotuner takes without timing any."""
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.tiles) <= MOST_TILES:
@@ -57,6 +59,11 @@ class Work:
             return self.factory.compile(*self.arguments, **tile)
         program = self.factory.get_tir(*self.arguments, **tile)
         return tilelang.compile(program, self.factory.out_idx, pass_configs=self.pass_configs)
+
+    def first_choice(self) -> Tile:
+        tuned = tilelang.autotune(configs=self.tiles, search="first")(self.factory)
+        tile: Tile = tuned.compile(*self.arguments).get_tuner_result()["config"]
+        return tile
 
 
 def tiles(keywords: str, *choices: Sequence[int]) -> list[Tile]:

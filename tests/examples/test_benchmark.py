@@ -13,7 +13,7 @@ import torch
 
 import tilelang
 import tilelang.language as T
-from benchmarks import contest, document, kernels, plain, ranking, report, rivals, training
+from benchmarks import contest, document, kernels, plain, ranking, report, rivals, timing, training
 from benchmarks.__main__ import isolated
 from benchmarks.work import tiles
 from tilelang_core.runtime import isolation
@@ -85,6 +85,19 @@ def test_a_tile_that_leaves_output_unwritten_fails_alone():
     result = contest.contest(work, "cpu", rounds=1)
     assert result.chosen[contest.OURS] == "32"
     assert len(result.failures) == 1 and "wrong in 512 of 1024" in result.failures[0]
+
+
+def test_the_autotuners_first_choice_stands_beside_the_best_tile():
+    work = dataclasses.replace(plain.gemm(32, 32, 32, False), factory=idle_after, tiles=tiles("rows", [32], [64]))
+    assert work.first_choice() == {"rows": 32}
+    result = contest.contest(work, "cpu", rounds=1, first={"rows": 64})
+    assert result.chosen[contest.FIRST] == "64"
+    assert (result.speed(contest.FIRST) == result.speed()) == (result.chosen[contest.OURS] == "64")
+
+
+def test_only_times_of_one_round_are_compared():
+    times = {abs: iter([1, 2, 30]), len: iter([2, 40, 60])}
+    assert timing.paired_rounds(abs, len, 3, lambda runner: next(times[runner])) == (0.5, 2, 40)
 
 
 def test_the_fastest_rival_that_is_right_sets_the_pace():
