@@ -16,6 +16,7 @@ from tilelang_core.passes.context import Context, Fit, Pass
 from tilelang_core.passes.lower import assemble
 from tilelang_core.passes.place.canonicalise import normalise
 from tilelang_core.passes.result import Lowered
+from tilelang_core.passes.sequential import streams
 from tilelang_core.passes.shape import choose
 from tilelang_core.passes.strategies import strategy_of
 from tilelang_core.passes.synchronise import allocate
@@ -83,11 +84,12 @@ def with_final_tiles(program: ir.Program, chip: Chip, options: Options) -> ir.Pr
 
 def _recut(start: Context, observe: Observer | None) -> list[Context]:
     """The lowered launches that do this one's work with other tiles, or none if the author's are best."""
-    if not choose.may_recut(start):
+    chooser = streams if start.chip.lanes and start.chip.lanes.sequential else choose
+    if not chooser.may_recut(start):
         return []
     ctx = _apply(normalise.normalise, _with_blocks(start.attempt(Fit())), None)
     try:
-        lowered = [_through_stages(start, launch, observe) for launch in choose.recut_launch(ctx)]
+        lowered = [_through_stages(start, launch, observe) for launch in chooser.recut_launch(ctx)]
     except (ResourceError, UnsupportedError):
         return []  # Only the author's own tiles can be their mistake.
     if lowered:

@@ -81,3 +81,34 @@ def test_a_tile_with_more_rows_than_its_tensors_is_trimmed(rows):
     a, b = whole_numbers(rows, 24), whole_numbers(24, 40)
     np.testing.assert_array_equal(kernel(a, b), a @ b)
     assert [remark.count for remark in kernel.report if remark.code == "schedule.trimmed"] == [rows]
+
+
+@pytest.mark.parametrize(("b_is_nk", "change"), [(False, "schedule.split_sum"), (True, "schedule.recut")])
+@pytest.mark.parametrize(("rows", "tile_rows"), [(1, 1), (3, 16)])
+def test_few_rows_read_a_large_b_in_long_runs(rows, tile_rows, b_is_nk, change):
+    n, k = (130, 7001) if b_is_nk else (4500, 150)
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((rows, k), "float32"),
+        B: T.Tensor((n, k) if b_is_nk else (k, n), "float32"),
+        C: T.Tensor((rows, n), "float32"),
+    ):
+        with T.Kernel(T.ceildiv(n, 64)) as col:
+            a, b = (
+                T.alloc_shared((tile_rows, 32), "float32"),
+                T.alloc_shared((64, 32) if b_is_nk else (32, 64), "float32"),
+            )
+            total = T.alloc_fragment((tile_rows, 64), "float32")
+            for step in T.serial(T.ceildiv(k, 32)):
+                T.copy(A[0, step * 32], a)
+                T.copy(B[col * 64, step * 32] if b_is_nk else B[step * 32, col * 64], b)
+                T.gemm(a, b, total, transpose_B=b_is_nk)
+            for i, j in T.Parallel(tile_rows, 64):
+                C[i, col * 64 + j] = T.max(total[i, j], 0) + (col * 64 + j)
+
+    kernel = tilelang.compile(main, -1, target="cpu")
+    a, b = whole_numbers(rows, k), whole_numbers(k, n)
+    got = kernel(a, np.ascontiguousarray(b.T) if b_is_nk else b)
+    np.testing.assert_array_equal(got, np.maximum(a @ b, 0) + np.arange(n))
+    assert change in {remark.code for remark in kernel.report}

@@ -26,9 +26,11 @@ from tilelang_core.passes.context import Context
 from tilelang_core.passes.sequential.operands import Feeds, feeds_of
 from tilelang_core.plugin.chip import MatrixInstruction
 
-_FEW_ROWS = 4
-_STEPS_AT_ONCE = 4
-"""Of K, in a product of a few rows. That spares loads and stores of the result."""
+FEW_ROWS = 4
+_STREAMS = 4
+"""The rows of B that a product of a few rows reads side by side. That keeps more loads under way."""
+_MOST_AHEAD = 256 << 10
+"""Of a larger tile, a product of a few rows would push what it has fetched out of the cache before using it."""
 _LINE_BYTES = 64
 
 _Element = Callable[[ir.Expr, ir.Expr], ir.Expr]
@@ -55,9 +57,10 @@ def _worth_skipping(gemm: ir.Gemm, feeds: Feeds, dtype: ir.DType) -> Feeds:
     a, b = feeds.a, feeds.b
     if a and not (_is_usable(a.src, dtype) and a.dst.buffer.dtype == dtype and a.src.extents == a.dst.extents):
         a = None
-    if gemm.transpose_b and gemm.sizes[0] > _FEW_ROWS:
+    if gemm.transpose_b and gemm.sizes[0] > FEW_ROWS:
         b = None  # A tile is transposed in blocks, which a tensor's edge would cut.
-    return Feeds(a, b, feeds.upcoming)
+    ahead = sum(math.prod(ir.as_ints(region.shape)) * region.buffer.dtype.bytes for region in feeds.upcoming)
+    return Feeds(a, b, () if gemm.sizes[0] <= FEW_ROWS and ahead > _MOST_AHEAD else feeds.upcoming)
 
 
 def _expand(ctx: Context, gemm: ir.Gemm, instruction: MatrixInstruction, feeds: Feeds) -> list[ir.Stmt]:
@@ -87,7 +90,7 @@ def _expand(ctx: Context, gemm: ir.Gemm, instruction: MatrixInstruction, feeds: 
         after.append(ir.Copy(c, gemm.c))
     accumulate = ir.Var("accumulate", ir.BOOL)
     product = _Product(ctx, dataclasses.replace(gemm, a=a, c=c), element_of_b, accumulate, feeds.upcoming)
-    if gemm.sizes[0] > _FEW_ROWS:
+    if gemm.sizes[0] > FEW_ROWS:
         ctx.remark("instruction.gemm", f"gemm uses {instruction.name}", gemm.span, instruction=instruction.name)
         work = product.in_panels(instruction)
     else:
@@ -155,25 +158,27 @@ class _Product:
             def add(at: tuple[ir.Var, ...]) -> list[ir.Stmt]:
                 old = self.c(*at)
                 total: ir.Expr = old
-                for depth in (number * _STEPS_AT_ONCE + step for step in range(count)):
+                for depth in (number * _STREAMS + step for step in range(count)):
                     total = total + self.a(at[0], depth) * self.b(depth, at[1])
                 return [ir.Store(old.buffer, old.indices, total)]
 
-            return *self.prefetches(number, math.ceil(k / _STEPS_AT_ONCE)), self.ctx.parallel((m, n), add)
+            return *self.prefetches(number, math.ceil(k / _STREAMS)), self.ctx.parallel((m, n), add)
 
-        return *self.clearing(), *_in_steps(self.ctx, "step", k, _STEPS_AT_ONCE, add_rows)
+        return *self.clearing(), *_in_steps(self.ctx, "step", k, _STREAMS, add_rows)
 
     def by_columns(self) -> ir.Block:
         """B is transposed, so each element of the result is a sum along a row of it."""
         m, n, k = self.gemm.sizes
-        column = self.ctx.index("column", n)
 
-        def add(at: tuple[ir.Var, ...]) -> list[ir.Stmt]:
-            total = self.c(at[0], column)
-            return [ir.Accumulate(total.buffer, total.indices, self.a(*at) * self.b(at[1], column), "add")]
+        def sum_columns(number: ir.Expr, count: int) -> ir.Block:
+            def add(at: tuple[ir.Var, ...]) -> list[ir.Stmt]:
+                columns = [number * _STREAMS + step for step in range(count)]
+                terms = {self.c(at[0], column): self.a(*at) * self.b(at[1], column) for column in columns}
+                return [ir.Accumulate(total.buffer, total.indices, term, "add") for total, term in terms.items()]
 
-        sums = *self.prefetches(column, n), self.ctx.parallel((m, k), add)
-        return *self.clearing(), ir.For(column, ir.as_expr(n), sums)
+            return *self.prefetches(number, math.ceil(n / _STREAMS)), self.ctx.parallel((m, k), add)
+
+        return *self.clearing(), *_in_steps(self.ctx, "columns", n, _STREAMS, sum_columns)
 
     def clearing(self) -> ir.Block:
         return ir.when(ir.negate(self.accumulate), [ir.Fill(self.gemm.c, ir.Const(0, self.gemm.c.buffer.dtype))])

@@ -13,10 +13,10 @@ from tilelang_core.passes.shape import axes, sums
 def trim_tiles(ctx: Context, body: ir.Block) -> ir.Block:
     """Needs a normalised body."""
     found = None if ctx.options.keep_tiles else sums.find(ctx.prover, ctx.launch)
-    axis = found and found.grid_axis(ctx.prover, 0)
+    lone = (block for block, count in zip(ctx.launch.blocks, ctx.launch.grid, strict=True) if count is ir.ONE)
+    choices = (axes.find(ctx.prover, body, block, ir.ONE, (found.totals[0], 0)) for block in lone) if found else ()
+    axis = next(filter(None, choices), None)
     if not axis or not axis.is_clipped or not 0 < (rows := ir.as_int(axis.length) or 0) < axis.size:
-        return body
-    if axis.count is not ir.ONE:
         return body
     text = f"tiles have {rows} of their {axis.size} rows, since the tensors have no more"
     ctx.remark("schedule.trimmed", text, ctx.launch.span, count=rows)

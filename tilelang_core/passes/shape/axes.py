@@ -58,22 +58,24 @@ def find(prover: Prover, body: ir.Block, counter: ir.Var, count: ir.Expr, dimens
     if members is None or size is None or counter.dtype != ir.INT32 or counter in ir.vars_in(ir.buffers_in(body)):
         return None
     dimensions = frozenset(each for each in members if isinstance(each, tuple))
+    # A lone tile need not mention its counter.
+    step = 0 if count is ir.ONE and counter not in ir.vars_in(*ir.walk(body)) else size
     is_summed = any(nest.summed in members for nest in nests)
     ends: set[ir.Expr | None] = set()
     for nest in nests:
         positions = [var for var in nest.extents if var in members]
         position = positions[0] if positions else ir.Var("unused")
-        if len(positions) > 1 or not _hides_tiles(nest, dimensions, counter, position, size):
+        if len(positions) > 1 or (step and not _hides_tiles(nest, dimensions, counter, position, size)):
             return None
         if is_summed and nest.summed is not None and nest.summed not in members:
             return None  # This product is added once for each step, so their number shows.
         for region, writes in nest.accesses:
             if region.buffer.memory == ir.GLOBAL and writes != is_summed:
-                ends.add(_end(region, counter, position, size))
+                ends.add(_end(region, counter, position, step))
             if writes and not _writes_once(nest, region, dimensions, positions):
                 return None
 
-    if not _points_keep_apart(body, nests, members, counter, size):
+    if not _points_keep_apart(body, nests, members, counter, step):
         return None
 
     covered = count * size
@@ -178,7 +180,10 @@ def _tile_nest(stmt: ir.TileOp) -> _Nest:
     if isinstance(stmt, ir.Gemm):
         i, j, k = (ir.Var(name) for name in "ijk")
         a, b = [k, i] if stmt.transpose_a else [i, k], [j, k] if stmt.transpose_b else [k, j]
-        accesses = [element(stmt.a, a), element(stmt.b, b), element(stmt.c, [i, j], writes=True), *loads]
+        operands = ((stmt.a, a), (stmt.b, b), (stmt.c, [i, j]))
+        # A region has no axis where its extent is 1.
+        moving = [(region, [at[axis] for axis in region.axes]) for region, at in operands]
+        accesses = [element(*moving[0]), element(*moving[1]), element(*moving[2], writes=True), *loads]
         return _Nest(dict(zip((i, j, k), ir.as_exprs(stmt.sizes), strict=True)), accesses, _values(stmt), summed=k)
     assert isinstance(stmt, ir.Copy | ir.Fill | ir.Reduce)
     widest = stmt.dst if isinstance(stmt, ir.Fill) else stmt.src
@@ -262,6 +267,6 @@ def _points_keep_apart(
 def _end(element: ir.Region, counter: ir.Var, position: ir.Var, size: int) -> ir.Expr | None:
     """The extent of the tensor's dimension whose index is just the point's number, if it has one."""
     for index, extent in zip(element.origin, element.buffer.shape, strict=True):
-        if Facts().polynomial(index) == {(counter,): size, (position,): 1}:
+        if Facts().polynomial(index) == ({(counter,): size} if size else {}) | {(position,): 1}:
             return extent
     return None

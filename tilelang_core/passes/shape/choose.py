@@ -39,7 +39,7 @@ def may_recut(ctx: Context) -> bool:
 def recut_launch(ctx: Context) -> list[ir.Launch]:
     """The launches that take the place of a normalised one, or none if it stays."""
     found = sums.find(ctx.prover, ctx.launch)
-    if found is None:
+    if found is None or any(1 in gemm.sizes for gemm in found.gemms):
         return []
     if not ir.is_constant(ctx.launch.grid) or _depends_on_sizes(found):
         return _by_sizes(ctx, found)

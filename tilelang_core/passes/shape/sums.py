@@ -139,7 +139,7 @@ def _is_plain(launch: ir.Launch) -> bool:
 def _is_plain_gemm(gemm: ir.Gemm) -> bool:
     """Three whole matrices, and no positions or scales."""
     regions = {region for region, _ in gemm.operands()}
-    is_whole = all(region.is_whole and len(region.shape) == len(region.extents) == 2 for region in regions)
+    is_whole = all(region.is_whole and len(region.extents) == 2 for region in regions)
     return is_whole and regions == {gemm.a, gemm.b, gemm.c} and not gemm.deferred
 
 
