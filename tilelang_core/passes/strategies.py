@@ -93,6 +93,7 @@ from tilelang_core.passes.synchronise import (
     overlap,
     products_by_hand,
     remote_signals,
+    repeated_fences,
     signals,
 )
 from tilelang_core.plugin.chip import Chip
@@ -176,6 +177,7 @@ WITH_LANES = Strategy(
             overlap.overlap_products,
             issue_ahead.issue_ahead,
             barriers.synchronise,
+            repeated_fences.drop_repeated,
             # A new barrier may stand where only some threads run.
             lockstep.gather_for_barriers,
             spin_loops.refuse_endless,

@@ -16,7 +16,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
 from tilelang_core import ir
-from tilelang_core.analysis import engines
+from tilelang_core.analysis import dataflow, engines
 from tilelang_core.passes.common import software_pipeline
 from tilelang_core.passes.common.software_pipeline import Part, Pipeline
 from tilelang_core.passes.context import Context
@@ -47,7 +47,7 @@ def _ahead(ctx: Context, loop: ir.For) -> ir.Block | None:
             ctx.remark("schedule.overlap", text, last_ahead.span)
             loops = (
                 *(stmt for other in others for stmt in ir.clone((other,))),
-                *software_pipeline.build(ctx, pipeline),
+                *_without_first_waits(software_pipeline.build(ctx, pipeline), _implied(pipeline, others, main)),
             )
             ctx.prover.learn(loops)
             return loops
@@ -78,6 +78,26 @@ def _counters(block: Iterable[ir.Stmt]) -> set[ir.Ring]:
     """The rings that only count the phases of the block's channels, and give no buffer its versions."""
     handovers = (stmt for stmt in block if isinstance(stmt, _Handover))
     return {stmt.channel.ring for stmt in handovers if stmt.channel.ring is not stmt.buffers[0].ring}
+
+
+def _implied(pipeline: Pipeline, others: Sequence[ir.For], main: str) -> set[ir.Channel]:
+    """Those on which threads free a tile before they give the last products theirs, so that a loop leaves it free."""
+    head, tail, _ = (part.statements for part in pipeline.parts)
+    awaited = {stmt.channel for stmt in tail if isinstance(stmt, ir.Await) and not stmt.channel.primed}
+    statements = (stmt for loop in others for stmt in _at_the_latest(loop.body, main))
+    sent = [stmt.channel for stmt in statements if isinstance(stmt, ir.Signal) and stmt.channel.sender == main]
+    last = max((position for position, channel in enumerate(sent) if channel in awaited), default=0)
+    return {channel for channel in sent[:last] if channel.primed and channel.ring in _counters(head)}
+
+
+def _without_first_waits(block: Sequence[ir.Stmt], channels: set[ir.Channel]) -> ir.Block:
+    """Drops the waits for those channels that come before the steady loop."""
+    steady = next((position for position, stmt in enumerate(block) if dataflow.contains([stmt], ir.For)), 0)
+    before = tuple(block[:steady])
+    before = ir.rewrite(
+        before, stmt=lambda stmt: () if isinstance(stmt, ir.Await) and stmt.channel in channels else None
+    )
+    return (*before, *block[steady:])
 
 
 def _keeps_going(pipeline: Pipeline, others: Sequence[ir.For], main: str) -> bool:

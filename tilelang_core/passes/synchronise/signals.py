@@ -214,6 +214,8 @@ class _Passing:
         before: dict[int, ir.Block] = defaultdict(tuple)
         after: dict[int, ir.Block] = defaultdict(tuple)
         for number, (sender, receiver) in enumerate(handovers):
+            if receiver is not stretches[0] and self.comes_straight_back(block, sender, receiver):
+                continue
             if number not in channels:
                 channels[number] = self.new_channel(ring, sender.agent, receiver.agent, primed=receiver is stretches[0])
             signal = ir.Signal(channels[number], self.resource, self.bytes_sent(block, sender), engine=sender.agent)
@@ -255,6 +257,15 @@ class _Passing:
                     holders[position] = engines.main_agent(self.ctx)
             previous = position
         return holders
+
+    def comes_straight_back(self, block: ir.Block, sender: _Stretch, receiver: _Stretch) -> bool:
+        """Whether the threads would hand it to a loop that surely runs, and that first hands it back to them."""
+        position, ctx = receiver.positions[0], self.ctx
+        loop = block[position] if position < len(block) else None
+        if not isinstance(loop, ir.For) or sender.agent != engines.main_agent(ctx) or self.resource[0].ring:
+            return False
+        surely_runs = ctx.prover.bounds(loop.extent)[0] >= 1 and not dataflow.exits(loop.body)
+        return surely_runs and next(iter(self.holders(loop.body).values()), None) == sender.agent
 
     def is_product(self, stmt: ir.Stmt, agent: str) -> bool:
         """Whether the agent accumulates into the resource anywhere in the statement."""
