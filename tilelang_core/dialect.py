@@ -6,10 +6,11 @@ like, and record IR with `emit`. They can also call the language's own operation
 
 from tilelang_core.language.asynchronous import deferring, pin_registers, start_copy, start_fetch
 from tilelang_core.language.barriers import barrier_slot
+from tilelang_core.language.block_scales import Scales
 from tilelang_core.language.buffers import Buffer, Slice, Tile, region_of
 from tilelang_core.language.copies import copy, fill
 from tilelang_core.language.diagnostics import hide_frames, invalid, unsupported
-from tilelang_core.language.held_tiles import allocate_held, arrive_after_products, start_product
+from tilelang_core.language.held_tiles import allocate_held, arrive_after_products, hold_scales, start_product
 from tilelang_core.language.kernel import Launcher
 from tilelang_core.language.loops import Parallel, Pipelined
 from tilelang_core.language.matrices import gemm
@@ -25,6 +26,7 @@ __all__ = [
     "Parallel",
     "Pipelined",
     "Scalar",
+    "Scales",
     "Slice",
     "Tile",
     "Value",
@@ -42,6 +44,7 @@ __all__ = [
     "fill",
     "gemm",
     "hide_frames",
+    "hold_scales",
     "index",
     "invalid",
     "matched_regions",

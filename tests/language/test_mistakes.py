@@ -64,7 +64,7 @@ def test_refusals(body, message):
 
 
 def test_missing_names_can_be_probed_and_patched(monkeypatch):
-    assert not hasattr(T, "tcgen05_cp_warpx4") and not hasattr(T, "gemm_v1")
+    assert not hasattr(T, "clc_try_cancel") and not hasattr(T, "gemm_v1")
     monkeypatch.setattr(T, "gemm_v1", T.gemm, raising=False)
     assert T.gemm_v1 is T.gemm
 

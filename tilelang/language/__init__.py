@@ -293,6 +293,7 @@ float8_e5m2 = dtype("float8_e5m2")
 float8_e5m2fnuz = dtype("float8_e5m2fnuz")
 float8_e8m0fnu = dtype("float8_e8m0fnu")
 float4_e2m1fn = dtype("float4_e2m1fn")
+float4_e2m1_unpacked = float4_e2m1fn
 handle = ptr = dtype("handle")
 
 abs = fabs = _scalars.absolute

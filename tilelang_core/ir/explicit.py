@@ -71,7 +71,11 @@ class Expect(Stmt):
 
 def is_awaited_by_author(stmt: Stmt) -> bool:
     """Whether it starts work for which the compiler adds no wait."""
-    return isinstance(stmt, Transfer | Fetch) or (isinstance(stmt, Gemm) and stmt.deferred)
+    return isinstance(stmt, Transfer | Fetch) or (isinstance(stmt, Gemm) and stmt.deferred) or holds_scales(stmt)
+
+
+def holds_scales(stmt: Stmt) -> bool:
+    return isinstance(stmt, Call) and stmt.operation == HOLD_SCALES
 
 
 def _nothing(*arguments: object) -> None:
@@ -84,6 +88,11 @@ STORE_IN_BLOCK = Operation("store_in_block")
 """`(address, rank, value)` stores at that address in the shared memory of another block of the cluster."""
 SEND_TO_BLOCK = Operation("send_to_block")
 """`(address, rank, value, state)` does that for 32 or 64 bits, and reports the bytes to that block's channel slot."""
+HOLD_SCALES = Operation("hold_scales")
+"""`(cells, words, paired)` copies 32 rows of 4 words from shared memory into each 32 rows of a held tile of 128.
+
+It runs in order with the thread's products. If `paired`, it does so in both blocks of the cluster.
+"""
 REGISTER_BUDGET = Operation("register_budget", simulate=_nothing)
 """`(count)` asks that the calling threads have so many registers from here on."""
 PIN_REGISTERS = Operation("pin_registers", simulate=_nothing)

@@ -17,3 +17,5 @@ class Scaling:
     """The input is stored as `uint8`, with two float4 along K in each, the first in the low half. K counts bytes."""
     chunked: bool = False
     """The region has 128 rows of 32-bit words, and word `w` of row `r` lies at `128 * w + 4 * (r % 32) + r // 32`."""
+    held: bool = False
+    """The region is a tile of 32-bit words beside the accumulator. Line `r` has one, at `[r % 32, r // 32]`."""

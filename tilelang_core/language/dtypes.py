@@ -16,6 +16,7 @@ _STORED_AS = {"float8_e4m3": ir.FLOAT8_E4M3, "tfloat32": ir.FLOAT32}
 _ALIASES = {
     **{"half": "float16", "float": "float32", "double": "float64", "ptr": "handle"},
     **{"short": "int16", "int": "int32", "long": "int64", "uint": "uint32", "float4_e2m1fn_x2": "float4_e2m1fn"},
+    "float4_e2m1_unpacked": "float4_e2m1fn",  # How a tile is stored is the compiler's choice.
 }
 _TORCH_NAMES = {"float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8", "uint4": "uint8", "handle": "int64"}
 _ABBREVIATIONS = {"fp": "float", "f": "float", "bf": "bfloat", "i": "int", "u": "uint"}

@@ -17,7 +17,7 @@ _PORTABLE_WAYS = {
     ),
     "clc_*": "Claim tiles with T.atomic_add, or use T.Persistent.",
     "ptx_* prefetch_* CUDASourceCodeKernel": "Use T.copy, T.gemm, T.vectorized or T.call_extern.",
-    "float6_* float4_e2m1_unpacked": "Keep the bits in uint8, and decode them with shifts and T.reinterpret.",
+    "float6_*": "Keep the bits in uint8, and decode them with shifts and T.reinterpret.",
     "match_buffer decl_buffer sblock_alloc_buffer launch_thread env_thread": (
         "Use T.Kernel, T.Tensor parameters and the T.alloc_* functions: programs are not TVM IR."
     ),

@@ -60,6 +60,7 @@ class Cluster:
         times[agents] = pointer.core.order.tick()
 
     def _run_block(self, block: Core) -> Task:
+        block.order.tick()  # So that a clock shows whether it has started.
         yield from block.run_kernel()
         for (home, visitor, buffer), times in self._visits.items():
             if home is block and (times > block.order.release(self.launch.threads)).any():

@@ -185,6 +185,21 @@ class _Block(Interpreter):
         assert isinstance(other, _Block)
         other.store(address.buffer, self.evaluate_all(address.indices, lanes), values, lanes)
 
+    def _call(self, stmt: ir.Call, lanes: Lanes) -> Task | None:
+        if not explicit.holds_scales(stmt):
+            return super()._call(stmt, lanes)
+        # Only those of a pair are left.
+        cells, words, _ = stmt.args
+        assert isinstance(cells, ir.Address) and isinstance(words, ir.Address)
+        source = ir.Region(words.buffer, words.indices, ir.as_exprs((*[1] * (len(words.indices) - 1), 128)))
+        for block in self._pair():
+            values = np.tile(block._region(source, lanes).read().reshape(32, 4), (4, 1))
+            block._write(ir.Region(cells.buffer, cells.indices, ir.as_exprs(values.shape)), values, lanes)
+        return None
+
+    def _pair(self) -> list[_Block]:
+        return [each for each in self.cluster.blocks if isinstance(each, _Block)]
+
     def _transfer(self, stmt: explicit.Transfer, lanes: Lanes) -> None:
         groups = lanes.threads // (stmt.group or self.thread_count)
         for leader in np.unique(groups, return_index=True)[1]:
@@ -277,10 +292,14 @@ class _Block(Interpreter):
             values = values.reshape(values.shape[-2:])
             return values.T if transposed else values
 
-        blocks = [each for each in self.cluster.blocks if isinstance(each, _Block)] if stmt.paired else [self]
-        b = np.hstack([matrix(block, stmt.b, stmt.transpose_b) for block in blocks])
+        blocks = self._pair() if stmt.paired else [self]
+        whole_b = np.hstack([matrix(block, stmt.b, stmt.transpose_b) for block in blocks])
         for block in blocks:
-            a = matrix(block, stmt.a, stmt.transpose_a)
+            a, b = matrix(block, stmt.a, stmt.transpose_a), whole_b
+            if stmt.scalings and stmt.scales_a and stmt.scales_b:  # Only those of a pair are left.
+                steps = self.uniform(stmt.k_start, lanes) + np.arange(len(b))
+                a = tile_operations.scaled(a, matrix(block, stmt.scales_a), steps // stmt.scalings[0].run)
+                b = tile_operations.scaled(b.T, matrix(block, stmt.scales_b), steps // stmt.scalings[1].run).T
             if stmt.positions:
                 a = tile_operations.expand_sparse(a, matrix(block, stmt.positions), self.fail)
             old = None if self.uniform(stmt.clear, lanes) else matrix(block, stmt.c)

@@ -105,6 +105,12 @@ class Instruction:
         """A time later than that of every access so far."""
         return self._core.order.tick()
 
+    def require_started(self, rank: int) -> None:
+        """Fails unless the threads know, as from a cluster barrier, that the block of that rank has started."""
+        other = self._core.cluster.block(rank, self._core)
+        if not self._core.order.release(self.threads)[other.order.agent(other.chip.engines[0].name, 0)]:
+            self.fail(f"block {other.index} may not have started")
+
     def converge(self, count: int) -> int:
         """Requires whole, aligned groups of `count` threads, and returns how many. Each warp's lanes meet."""
         if ("whole", count) not in self._lanes.memo:

@@ -59,6 +59,13 @@ def multiply_add(a: Value, b: Value, c: Value | None, dtype: ir.DType) -> Value:
     return convert(product if c is None else product + c.astype(product.dtype), dtype)
 
 
+def scaled(lines: Value, held: Value, numbers: Value) -> Value:
+    """Each line times its E8M0 scales, which are `held` as `ir.Scaling` says. Step `k` takes scale `numbers[k]`."""
+    line = np.arange(len(lines))[:, None]
+    octets = held[line % 32, line // 32].astype(np.int64) >> numbers % 4 * 8 & 255
+    return lines.astype(np.float64) * np.where(octets == 255, np.nan, 2.0 ** (octets - 127))
+
+
 def expand_sparse(kept: Value, words: Value, fail: Callable[[str], object]) -> Value:
     """The dense rows, given the elements that they keep and their positions in 16-bit words."""
     is_wide = kept.itemsize == 4

@@ -36,12 +36,13 @@ class ScaledInput(NamedTuple):
 
     def stored_scale(self, line: ir.Expr, k: ir.Expr) -> ir.Expr:
         """The scale of a stored element: its byte, as an int32."""
-        scales, axes = self.scales, axes_of_scales(self.scales, self.lines)
+        scales, is_held = self.scales, self.scaling.held
+        axes = (0, 1) if is_held else axes_of_scales(scales, self.lines)
         assert axes is not None
         per_element = scales.buffer.dtype.bytes
-        in_row = ir.product(scales.extents[axis] for axis in axes[1:])
+        in_row = ir.ONE if is_held else ir.product(scales.extents[axis] for axis in axes[1:])
         number = (self.k_start + k) // self.scaling.run % (in_row * per_element)
-        place: tuple[ir.Expr, ...] = (line, number // per_element)
+        place: tuple[ir.Expr, ...] = (line % 32, line // 32) if is_held else (line, number // per_element)
         if self.scaling.chunked:
             place = tuple(ir.unflatten(_CHUNK_ROWS * place[1] + line % 32 * 4 + line // 32, (self.lines, in_row)))
         offsets = dict(zip(axes, place, strict=False))
@@ -69,7 +70,12 @@ def axes_of_scales(scales: ir.Region, lines: int) -> tuple[int, ...] | None:
 
 
 def expand_all(body: ir.Block) -> ir.Block:
-    return ir.rewrite(body, stmt=lambda stmt: expanded(stmt) if isinstance(stmt, ir.Gemm) and stmt.scalings else None)
+    """But for the products of a pair of blocks, which one of them does for both."""
+
+    def expand(stmt: ir.Stmt) -> ir.Block | None:
+        return expanded(stmt) if isinstance(stmt, ir.Gemm) and stmt.scalings and not stmt.paired else None
+
+    return ir.rewrite(body, stmt=expand)
 
 
 def expanded(

@@ -18,6 +18,7 @@ import numpy as np
 from tilelang_core import ir
 from tilelang_core.analysis.uniformity import Uniformity
 from tilelang_core.errors import KernelError, UnsupportedError
+from tilelang_core.ir import explicit
 from tilelang_core.plugin.chip import Chip, MatrixInstruction
 
 _WARP = 32
@@ -28,7 +29,9 @@ def bind(launch: ir.Launch, chip: Chip | None) -> ir.Launch:
     if not tiles and not any(isinstance(stmt, ir.Signal) and stmt.leaders for stmt in ir.walk(launch.body)):
         return launch
     rows = [row for row in chip.matrix_instructions if row.c.layout is None] if chip and chip.lanes else []
-    moved = _moved(launch.body, tiles, chip, rows) if chip and rows else {}
+    widened = _with_a_byte_for_each_float4(launch.body) if rows else launch.body
+    moved = _moved(widened, tiles, chip, rows) if chip and rows else {}
+    launch = dataclasses.replace(launch, body=widened) if moved else launch
     _check_pairs(launch, chip, is_native=bool(moved))
     leaders = _Leaders(launch)
 
@@ -44,6 +47,10 @@ def bind(launch: ir.Launch, chip: Chip | None) -> ir.Launch:
                 return (product,) if stmt.deferred else (product, *_finish(rows[0].engine, leads, chip))
             case ir.Gemm(paired=False) if stmt.c.buffer.storage.held_by_engine:
                 return _by_threads(stmt)
+            case ir.Call(explicit.HOLD_SCALES) if moved:
+                return ir.when(leaders.of(stmt, launch.threads), [dataclasses.replace(stmt, engine=rows[0].engine)])
+            case ir.Call(explicit.HOLD_SCALES, (ir.Address() as cells, ir.Address() as words, ir.FALSE)):
+                return _scales_by_threads(cells, words)
             case ir.Copy(src, dst) if chip and (src.buffer in moved or dst.buffer in moved):
                 return _through_registers(stmt, moved, chip)
         return None
@@ -53,15 +60,30 @@ def bind(launch: ir.Launch, chip: Chip | None) -> ir.Launch:
 
 def _check_pairs(launch: ir.Launch, chip: Chip | None, is_native: bool) -> None:
     products = [s for s in ir.walk(launch.body) if isinstance(s, ir.Gemm) and s.c.buffer.storage.held_by_engine]
-    paired = next((gemm for gemm in products if gemm.paired), None)
+    is_paired: dict[ir.Stmt, bool] = {gemm: gemm.paired for gemm in products}
+    calls = (stmt for stmt in ir.walk(launch.body) if isinstance(stmt, ir.Call))
+    is_paired |= {call: call.args[-1] is ir.TRUE for call in calls if explicit.holds_scales(call)}
+    paired = next(filter(is_paired.get, is_paired), None)
     if paired is None:
         return
-    if launch.cluster != 2 or not all(gemm.paired for gemm in products):
+    if launch.cluster != 2 or not all(is_paired.values()):
         cause = "Blocks multiply in pairs only in clusters of two, and then in all products that are outside registers."
-        raise KernelError(cause, paired.span, "Pass cluster_dims=2, and pair every such product.")
+        raise KernelError(cause, paired.span, "Pass cluster_dims=2, and pair every such product and copy of scales.")
     if chip and not is_native:
         cause = f"{chip.name} cannot do this product with a pair of blocks."
         raise UnsupportedError(cause, paired.span, "Give each block all of B, or use T.gemm.")
+
+
+def _with_a_byte_for_each_float4(body: ir.Block) -> ir.Block:
+    """Scales that are held go with operands of one byte, so a float4 tile that is only loaded becomes a float8 one."""
+    gemms = [stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Gemm) and stmt.scalings and stmt.scalings[0].held]
+    tiles = {side.buffer for gemm in gemms for side in (gemm.a, gemm.b) if side.buffer.dtype == ir.FLOAT4_E2M1}
+    for stmt in ir.walk(body):
+        is_load = isinstance(stmt, ir.Copy | explicit.Transfer) and stmt.src.buffer.dtype == ir.FLOAT4_E2M1
+        for region, writes in ir.own_accesses(stmt):
+            if region.buffer.base or not (stmt in gemms or (is_load and writes)):
+                tiles -= {region.buffer, region.buffer.storage}
+    return ir.substitute(body, {tile: dataclasses.replace(tile, dtype=ir.FLOAT8_E4M3) for tile in tiles})
 
 
 def _moved(
@@ -79,7 +101,9 @@ def _moved(
             is_known = any((row.a.dtype, row.b.dtype, row.c.dtype) == types for row in rows)
             if not is_known or stmt.c not in used or stmt.b in used or stmt.a.buffer.memory != ir.SHARED:
                 return {}
-        elif used and not isinstance(stmt, ir.Copy):
+            if stmt.scalings and not stmt.scalings[0].held:
+                return {}
+        elif used and not isinstance(stmt, ir.Copy) and not explicit.holds_scales(stmt):
             return {}
     layouts = {tile: memory.arrange(tile) for tile in tiles}
     if not all(layouts.values()):
@@ -125,6 +149,14 @@ def _by_threads(gemm: ir.Gemm) -> ir.Block:
     old = ir.when(ir.negate(gemm.clear), [ir.Copy(gemm.c, total)])
     product = dataclasses.replace(gemm, c=total, deferred=False)
     return ir.TeamBarrier(), *old, product, ir.Copy(total, gemm.c), ir.TeamBarrier()
+
+
+def _scales_by_threads(cells: ir.Address, words: ir.Address) -> ir.Block:
+    row, column = ir.Var("i"), ir.Var("j")
+    *outer, first = words.indices
+    word = ir.cast(words.buffer[(*outer, first + row % _WARP * 4 + column)], cells.buffer.dtype)
+    store = ir.Store(cells.buffer, (row, cells.indices[1] + column), word)
+    return ir.TeamBarrier(), ir.Parallel((row, column), ir.as_exprs((4 * _WARP, 4)), (store,)), ir.TeamBarrier()
 
 
 def _finish(engine: str, leads: ir.Expr, chip: Chip | None) -> ir.Block:

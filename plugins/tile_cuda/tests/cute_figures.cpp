@@ -30,18 +30,20 @@ template <class Layout> void table(const std::string& name, Layout layout) {
   table(name, size<0>(layout), size<1>(layout), layout);
 }
 
-// A tile of B: where its elements lie, and its descriptors for each step of 16 along K.
-template <UMMA::Major MAJOR, class Atom, int N, int DEPTH> void operand() {
-  alignas(1024) static half_t memory[N * DEPTH];
+// A tile of B: where its elements lie, and its descriptors for each step of 32 bytes along K.
+template <UMMA::Major MAJOR, class Atom, int N, int DEPTH, class Element = half_t> void operand() {
+  constexpr int STEP = 32 / sizeof(Element);
+  alignas(1024) static Element memory[N * DEPTH];
   auto panels = conditional_t<MAJOR == K, Step<_1, _2>, Step<_2, _1>>{};
   auto tile = make_tensor(make_smem_ptr(memory), tile_to_shape(Atom{}, Shape<Int<N>, Int<DEPTH>>{}, panels));
   auto name = std::string(MAJOR == K ? "K " : "MN ") + std::to_string(N) + " " + std::to_string(DEPTH);
+  name += sizeof(Element) == 1 ? " float8_e4m3fn" : " float16";
   table("tile " + name, N, DEPTH, [&](int n, int k) { return &tile(n, k) - memory; });
   Figures hopper, blackwell;
-  for (int step = 0; step < DEPTH / 16; ++step) {
-    auto part = local_tile(tile, Shape<Int<N>, _16>{}, make_coord(0, step));
+  for (int step = 0; step < DEPTH / STEP; ++step) {
+    auto part = local_tile(tile, Shape<Int<N>, Int<STEP>>{}, make_coord(0, step));
     // The host has no shared addresses, so CuTe complains and leaves that field 0.
-    unsigned start = tile.layout()(0, 16 * step) * sizeof(half_t) / 16;
+    unsigned start = tile.layout()(0, STEP * step) * sizeof(Element) / 16;
     hopper.push_back(GMMA::make_gmma_desc<MAJOR == K ? GMMA::Major::K : GMMA::Major::MN>(part).desc_ + start);
     blackwell.push_back(UMMA::make_umma_desc<MAJOR>(part).desc_ + start);
   }
@@ -52,7 +54,22 @@ template <UMMA::Major MAJOR, class Atom, int N, int DEPTH> void operand() {
 template <class A, class B, class C> void instructions(const std::string& types) {
   show("instruction " + types, {UMMA::make_instr_desc<A, B, C, 128, 256, K, K>().desc_,
                                 UMMA::make_instr_desc<A, B, C, 64, 48, MN, K>().desc_,
-                                UMMA::make_instr_desc<A, B, C, 128, 16, K, MN>().desc_});
+                                UMMA::make_instr_desc<A, B, C, 128, 16, K, MN>().desc_,
+                                UMMA::make_instr_desc<A, B, C, 256, 96, K, K>().desc_});
+}
+
+template <class A, class B, class Scale, UMMA::Major OF_B = K> void scaled_instructions(const std::string& types) {
+  show("scaled " + types, {UMMA::make_instr_desc_block_scaled<A, B, float, Scale, 128, 48, K, K>().desc_,
+                           UMMA::make_instr_desc_block_scaled<A, B, float, Scale, 256, 256, K, OF_B>().desc_});
+}
+
+// For each line and each of its eight scales, the address of its byte in the first quarter of the lanes.
+template <int LINES> void scales() {
+  using Fragment = UMMA::tmem_sf_frg<float_ue4m3_t, 16, 1, false, UMMA::TmemAllocMode::ScaleFactorDuplicated4by1>;
+  auto bytes = Fragment::make(Shape<Shape<Int<LINES>, Shape<_16, _4>>, _1, _2>{}).layout();
+  table("scales " + std::to_string(LINES), LINES, 8, [&](int line, int number) {
+    return bytes(make_coord(make_coord(line, make_coord(0, number % 4)), 0, number / 4));
+  });
 }
 
 template <int M> void accumulator() {
@@ -83,6 +100,8 @@ int main() {
   operand<MN, GMMA::Layout_MN_SW128_Atom<half_t>, 128, 32>();
   operand<MN, GMMA::Layout_MN_SW64_Atom<half_t>, 96, 32>();
   operand<MN, GMMA::Layout_MN_SW32_Atom<half_t>, 48, 32>();
+  operand<MN, GMMA::Layout_MN_SW128_Atom<float_e4m3_t>, 256, 64, float_e4m3_t>();
+  operand<MN, GMMA::Layout_MN_SW64_Atom<float_e4m3_t>, 192, 64, float_e4m3_t>();
 
   instructions<half_t, half_t, float>("float16 float16 float32");
   instructions<bfloat16_t, bfloat16_t, float>("bfloat16 bfloat16 float32");
@@ -91,6 +110,12 @@ int main() {
   instructions<int8_t, int8_t, int32_t>("int8 int8 int32");
   instructions<uint8_t, uint8_t, int32_t>("uint8 uint8 int32");
 
+  scaled_instructions<float_e4m3_t, float_e5m2_t, float_ue8m0_t, MN>("float8_e4m3fn float8_e5m2 float8_e8m0fnu");
+  scaled_instructions<float_e2m1_t, float_e2m1_t, float_ue8m0_t>("uint8 uint8 float8_e8m0fnu");
+  scaled_instructions<float_e2m1_t, float_e2m1_t, float_ue4m3_t>("uint8 uint8 float8_e4m3fn");
+
+  scales<128>();
+  scales<256>();
   accumulator<128>();
   accumulator<64>();
   tensor_move<SM100_TMEM_LOAD_16dp256b2x>("16x256b.x2");

@@ -13,15 +13,18 @@ import torch
 
 import tilelang
 import tilelang.language as T
-from tile_cuda import scaled_mma, tcgen05, tensor_memory, tiles
+from tile_cuda import scaled_mma, tcgen05, tcgen05_scaled, tensor_memory, tiles
 from tile_cuda.interpreter.instructions import tensor_memory as interpreted_tcgen05
 from tile_cuda.interpreter.instructions.warpgroups import Descriptor
 from tilelang_core import ir
 from tilelang_core.layout import ADDRESS, tables
 
 pytestmark = pytest.mark.slow
-TILES = [("K", 32, 128), ("K", 32, 96), ("K", 32, 48), ("MN", 128, 32), ("MN", 96, 32), ("MN", 48, 32)]
+SHAPES = [("K", 32, 128), ("K", 32, 96), ("K", 32, 48), ("MN", 128, 32), ("MN", 96, 32), ("MN", 48, 32)]
 """B's major dimension, N and K. Each has several panels, with swizzles of 128, 64 and 32 bytes."""
+HALVES = [(*shape, "float16") for shape in SHAPES]
+TILES = [*HALVES, ("MN", 256, 64, "float8_e4m3fn"), ("MN", 192, 64, "float8_e4m3fn")]
+DECODERS = {"sm_90a": (64, Descriptor, "decode"), "sm_100a": (128, interpreted_tcgen05, "descriptor_of")}
 
 
 @pytest.fixture(scope="module")
@@ -43,27 +46,25 @@ def addresses(layout):
     return plain ^ plain >> shift & (2**bits - 1) << base
 
 
-@pytest.mark.parametrize("major, n, k", TILES)
-def test_a_tile_in_shared_memory(cute, major, n, k):
+@pytest.mark.parametrize("major, n, k, dtype", TILES)
+def test_a_tile_in_shared_memory(cute, major, n, k, dtype):
     ours = addresses(
-        tiles.swizzled(ir.Buffer("b", ir.as_exprs((n, k) if major == "K" else (k, n)), ir.FLOAT16, ir.SHARED))
+        tiles.swizzled(ir.Buffer("b", ir.as_exprs((n, k) if major == "K" else (k, n)), ir.as_dtype(dtype), ir.SHARED))
     )
-    assert (ours if major == "K" else ours.T).ravel().tolist() == cute[f"tile {major} {n} {k}"]
+    assert (ours if major == "K" else ours.T).ravel().tolist() == cute[f"tile {major} {n} {k} {dtype}"]
 
 
-@pytest.mark.parametrize("major, n, k", TILES)
 @pytest.mark.parametrize(
-    "arch, m, owner, decoder",
-    [("sm_90a", 64, Descriptor, "decode"), ("sm_100a", 128, interpreted_tcgen05, "descriptor_of")],
-    ids=["wgmma", "tcgen05"],
+    "arch, major, n, k, dtype", [*(("sm_90a", *tile) for tile in HALVES), *(("sm_100a", *tile) for tile in TILES)]
 )
-def test_the_descriptors_that_our_ptx_computes(cute, monkeypatch, arch, m, owner, decoder, major, n, k):
+def test_the_descriptors_that_our_ptx_computes(cute, monkeypatch, arch, major, n, k, dtype):
+    m, owner, decoder = DECODERS[arch]
     shape = (n, k) if major == "K" else (k, n)
 
     @T.prim_func
-    def main(A: T.Tensor((m, k), "float16"), B: T.Tensor(shape, "float16"), C: T.Tensor((m, n), "float32")):
+    def main(A: T.Tensor((m, k), dtype), B: T.Tensor(shape, dtype), C: T.Tensor((m, n), "float32")):
         with T.Kernel(1, threads=128):
-            a, b = T.alloc_shared((m, k), "float16"), T.alloc_shared(shape, "float16")
+            a, b = T.alloc_shared((m, k), dtype), T.alloc_shared(shape, dtype)
             c = T.alloc_fragment((m, n), "float32")
             T.copy(A, a)
             T.copy(B, b)
@@ -72,19 +73,37 @@ def test_the_descriptors_that_our_ptx_computes(cute, monkeypatch, arch, m, owner
 
     words, real = [], getattr(owner, decoder)
     monkeypatch.setattr(owner, decoder, lambda word: words.append(word) or real(word))
-    tilelang.compile(main, out_idx=-1, target=f"host:{arch}")(torch.ones(m, k).half(), torch.ones(shape).half())
+    ones = (torch.ones(each).to(getattr(torch, dtype)) for each in ((m, k), shape))
+    tilelang.compile(main, out_idx=-1, target=f"host:{arch}")(*ones)
     of_b = list(dict.fromkeys(words))[1::2]
     start = real(of_b[0]).start // 16
-    assert [hex(word - start) for word in of_b] == [hex(word) for word in cute[f"{arch} {major} {n} {k}"]]
+    assert [hex(word - start) for word in of_b] == [hex(word) for word in cute[f"{arch} {major} {n} {k} {dtype}"]]
 
 
 def test_instruction_descriptors(cute):
-    forms = [(128, 256, True, True), (64, 48, False, True), (128, 16, True, False)]
+    forms = [(128, 256, True, True), (64, 48, False, True), (128, 16, True, False), (256, 96, True, True)]
     theirs = {tuple(name.split()[1:]): words for name, words in cute.items() if name.startswith("instruction")}
     ours = {
         types: [tcgen05.instruction_descriptor(m, n, *types, *majors) for m, n, *majors in forms] for types in theirs
     }
     assert len(ours) == 6 and ours == theirs
+
+
+def test_block_scaled_instruction_descriptors(cute):
+    theirs = {tuple(name.split()[1:]): words for name, words in cute.items() if name.startswith("scaled")}
+    describe = tcgen05_scaled.instruction_descriptor
+    ours = {
+        types: [describe(128, 48, *types, True, True), describe(256, 256, *types, True, "uint8" in types)]
+        for types in theirs
+    }
+    assert len(ours) == 3 and ours == theirs
+
+
+@pytest.mark.parametrize("lines", [128, 256])
+def test_scales_in_tensor_memory(cute, lines):
+    """CuTe counts bytes, so it has two more bits below the column."""
+    column, within = np.divmod(addresses(tensor_memory.scale_layout(lines, 8)), tensor_memory.COLUMN_BYTES)
+    assert ((within // 4 << 16 | column) << 2 | within % 4).ravel().tolist() == cute[f"scales {lines}"]
 
 
 def cells(rows, columns, element_bytes):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tilelang
+import tilelang.language as T
 from examples import plain_kernels
 from examples.gemm_microscaled import gemm_microscaled
 from plugins.tile_cuda.tests.blackwell_kernels import WAYS, plain, product, steered_by_data
@@ -81,6 +82,27 @@ def test_shapes_of_tiles_and_blocks(way, bm, bn, threads, target):
 @pytest.mark.parametrize("dtype, result", [("float8_e4m3fn", "float32"), ("bfloat16", "float32"), ("int8", "int32")])
 def test_types(dtype, result, target):
     check(product(plain, dtype=dtype, result=result), target)
+
+
+@pytest.mark.slow
+@TARGETS
+@pytest.mark.parametrize("dtype, result, m, bn", [("float8_e5m2", "float32", 256, 64), ("int8", "int32", 80, 96)])
+def test_bytes_with_k_as_their_first_dimension(dtype, result, m, bn, target):
+    @T.prim_func
+    def main(A: T.Tensor((208, m), dtype), B: T.Tensor((208, 112), dtype), C: T.Tensor((m, 112), result)):
+        with T.Kernel(T.ceildiv(112, bn), T.ceildiv(m, 128), threads=128) as (col, row):
+            a, b = T.alloc_shared((64, 128), dtype), T.alloc_shared((64, bn), dtype)
+            c = T.alloc_fragment((128, bn), result)
+            for step in T.Pipelined(4, num_stages=2):
+                T.copy(A[step * 64, row * 128], a)
+                T.copy(B[step * 64, col * bn], b)
+                T.gemm(a, b, c, transpose_A=True)
+            T.copy(c, C[row * 128, col * bn])
+
+    kernel = tilelang.compile(main, out_idx=-1, target=target)
+    a, b = (torch.randint(-2, 3, (208, lines)) for lines in (m, 112))
+    assert torch.equal(kernel(a.to(getattr(torch, dtype)), b.to(getattr(torch, dtype))).long(), a.T @ b)
+    assert instructions(kernel) == {"tcgen05"}
 
 
 @pytest.mark.slow

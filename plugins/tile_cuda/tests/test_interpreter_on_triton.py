@@ -24,14 +24,19 @@ ATTENTIONS = ["attention:90", "attention:100"]
 SCALED = ["mxfp8:100", "nvfp4:100", "mxfp4:100", "mxfp8:120", "nvfp4:120"]
 TYPES = ["int8:100", "float8_e5m2:100", "float32:100"]
 STRIPS = [f"strips_{form}:100" for form in ("128_64_held", "128_64_shared", "64_64_held", "64_128_shared")]
-ALL = [*PRODUCTS, *ATTENTIONS, *SCALED, *TYPES, *STRIPS, "pairs:100"]
+TRANSPOSED = ["transposed_int8:100", "transposed_float8_e5m2:100"]
+COPIED = ["copied_scales:100", "paired_scales:100"]
+ALL = [*PRODUCTS, *ATTENTIONS, *SCALED, *TYPES, *TRANSPOSED, *COPIED, *STRIPS, "pairs:100"]
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("triton")
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, TRITON], check=True)
-    environment = {**os.environ, "PYTHONPATH": str(folder), "TRITON_CACHE_DIR": str(folder / "cache")}
+    """Triton stays out of our environment, where torch would find it."""
+    folder, site = tmp_path_factory.mktemp("triton"), Path(__file__).parents[3] / "build" / TRITON.replace("==", "-")
+    if not (site / "triton").exists():
+        options = ["-q", "--no-deps", "--no-compile", "--target", site]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, TRITON], check=True)
+    environment = {**os.environ, "PYTHONPATH": str(site), "TRITON_CACHE_DIR": str(folder / "cache")}
     script, output = Path(__file__).with_name("triton_kernels.py"), folder / "kernels.json"
     subprocess.run([sys.executable, script, output, *ALL], env=environment, check=True)
     return json.loads(output.read_text())
@@ -136,6 +141,44 @@ def test_other_types(built, name):
     c = np.full((128, 128), -1, np.int32 if dtype == np.int8 else np.float32)
     launch(built[name], 1, [a.astype(dtype), b.astype(dtype), c], [])
     assert np.array_equal(c, a @ b.T)
+
+
+@pytest.mark.parametrize("name", TRANSPOSED)
+def test_bytes_with_k_as_their_first_dimension(built, monkeypatch, name):
+    a, b = np.random.default_rng(0).integers(-4, 5, (2, 64, 128))
+    dtype = np.dtype(name.removeprefix("transposed_").split(":")[0])
+    c = np.full((128, 128), -1, np.int32 if dtype == np.int8 else np.float32)
+    launch(built[name], 1, [a.astype(dtype), b.astype(dtype), c], [])
+    assert np.array_equal(c, a.T @ b)
+
+    # They are not transposed by Triton's threads: taken in twos, they are wrong.
+    monkeypatch.setattr(
+        tensor_memory, "addresses", lambda *how, real=tensor_memory.addresses: real(*how[:-1], 2) % 2**14
+    )
+    launch(built[name], 1, [a.astype(dtype), b.astype(dtype), c], [])
+    assert not np.array_equal(c, a.T @ b)
+
+
+@pytest.mark.parametrize("name", COPIED)
+def test_scales_that_the_engine_copies(built, monkeypatch, name):
+    random, m = np.random.default_rng(0), 256 if name.startswith("paired") else 128
+    a, b = (random.integers(-4, 5, (lines, 128)) for lines in (m, 256))
+    of_a, of_b = (random.choice([0.5, 1, 2], (lines, 4)) for lines in (m, 256))
+
+    def is_right():
+        c = np.full((m, 256), np.nan, np.float32)
+        operands = (each.astype(ml_dtypes.float8_e4m3fn, order="C") for each in (a, b.T))
+        scales = (each.astype(ml_dtypes.float8_e8m0fnu) for each in (of_a, of_b))
+        launch(built[name], m // 128, [*operands, *scales, c], [])
+        return np.array_equal(c, (a * of_a.repeat(32, 1)) @ (b * of_b.repeat(32, 1)).T)
+
+    def misread(word, real=tensor_memory.descriptor_of):
+        read = real(word)
+        return read if read.swizzle else dataclasses.replace(read, stride=read.stride // 2)
+
+    assert is_right()
+    monkeypatch.setattr(tensor_memory, "descriptor_of", misread)
+    assert not is_right()
 
 
 def sum_in_strips_is_right(built, name):

@@ -1,7 +1,5 @@
 """GEMM and attention under the simulator: they are right, and break without any one of their synchronisations."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 
@@ -108,9 +106,6 @@ def test_every_synchronisation_is_needed(kernel, sizes, arch):
     mutants = list(mutation.mutate(*simulation(kernel(*sizes)[0], arch), operations=["wgmma_fence"]))
     assert len(mutants) >= 4
     survivors = [f"{mutant.deleted} at {mutant.deleted.span.text}" for mutant in mutants if mutant.error is None]
-    if (kernel, arch) == (attention, "sm_120a"):
-        # Q is released after the loop, with a fence that the last step's fence for V has made needless.
-        assert survivors.pop().startswith("fence('async_proxy') at for step")
     assert not survivors
 
 
@@ -119,16 +114,11 @@ def test_every_synchronisation_is_needed(kernel, sizes, arch):
 def test_every_synchronisation_of_a_gemm_in_tensor_memory_is_needed(sizes):
     mutants = list(mutation.mutate(*simulation(gemm(*sizes)[0], "sm_100a")))
     assert {type(mutant.deleted) for mutant in mutants} >= {ir.Await, ir.Signal, ir.Wait, ir.Fence, ir.Barrier}
-    # A pair's first barrier waits until both blocks have started, and the simulator starts them together.
-    needed = mutants[1:] if isinstance(mutants[0].deleted, ir.ClusterBarrier) else mutants
-    assert not [mutant.deleted for mutant in needed if mutant.error is None]
+    assert not [mutant.deleted for mutant in mutants if mutant.error is None]
 
 
 @pytest.mark.slow
-def test_attention_in_tensor_memory_needs_all_but_what_it_repeats():
+def test_every_synchronisation_of_attention_in_tensor_memory_is_needed():
     mutants = list(mutation.mutate(*simulation(attention(1, 320, 64, 64)[0], "sm_100a")))
-    survivors = Counter(type(mutant.deleted) for mutant in mutants if mutant.error is None)
-    # Each copy brings its own wait and fence, although another may follow before the tile is handed over.
-    # And as a block begins, the engine waits for two tiles that its other waits would keep safe too.
     assert len(mutants) > 50
-    assert survivors == {ir.Fence: 4, ir.Commit: 1, ir.Wait: 1, ir.Await: 2}
+    assert not [mutant.deleted for mutant in mutants if mutant.error is None]

@@ -69,6 +69,12 @@ def of_type(a, b, c):
     tl.store(c + rows[:, None] * 128 + rows, tl.dot(a.load([0, 0]), b.load([0, 0]).T, out_dtype=c.dtype.element_ty))
 
 
+@triton.jit
+def transposed(a, b, c):
+    rows = tl.arange(0, 128)
+    tl.store(c + rows[:, None] * 128 + rows, tl.dot(a.load([0, 0]).T, b.load([0, 0]), out_dtype=c.dtype.element_ty))
+
+
 @gluon.jit
 def offsets(rows: gl.constexpr, columns: gl.constexpr, layout: gl.constexpr):
     down = gl.arange(0, rows, gl.SliceLayout(1, layout))
@@ -117,13 +123,60 @@ def in_pairs(a, b, c, k):
     gl.store(c + offsets(256, 128, total.get_reg_layout()), total.load())
 
 
+@gluon.constexpr_function
+def in_chunks(lines, blocks):
+    """Four scales of each line, as `tcgen05.cp` reads them: a basis for each bit of an address."""
+    bases = [[0, 1], [0, 2], [32, 0], [64, 0], [1, 0], [2, 0], [4, 0], [8, 0], [16, 0], [128, 0]]
+    return gl.SharedLinearLayout(bases[: lines.bit_length() + 1], blocks)
+
+
+@gluon.jit
+def copied_scales(given, ROWS: gl.constexpr, LINES: gl.constexpr, SPLIT: gl.constexpr, BLOCKS: gl.constexpr):
+    plain: gl.constexpr = gl.BlockedLayout([1, 4], [32, 1], [4, 1], [1, 0], cga_layout=SPLIT)
+    words = gl.allocate_shared_memory(gl.uint8, (ROWS, 4), in_chunks(LINES, BLOCKS))
+    words.store(gl.load(given + offsets(ROWS, 4, plain)))
+    held = blackwell.allocate_tensor_memory(gl.uint8, (ROWS, 4), blackwell.TensorMemoryScalesLayout(SPLIT))
+    blackwell.fence_async_shared()
+    blackwell.tcgen05_copy(words, held)
+    return held, words
+
+
+@gluon.jit
+def scaled_by_copies(a, b, a_scales, b_scales, c, FORMS: gl.constexpr):
+    """The engine copies the scales itself. Of a pair, each block has its own rows' and all of the columns'."""
+    M: gl.constexpr = a.block_shape[0]
+    left = gl.allocate_shared_memory(gl.float8e4nv, a.block_shape, a.layout)
+    right = gl.allocate_shared_memory(gl.float8e4nv, b.block_shape, b.layout)
+    held: gl.constexpr = blackwell.TensorMemoryLayout((128, 256), 1, cga_layout=FORMS[0], two_ctas=M > 128)
+    total = blackwell.allocate_tensor_memory(gl.float32, (M, 256), held)
+    loaded, done = mbarrier.allocate_mbarrier(two_ctas=M > 128), mbarrier.allocate_mbarrier()
+    mbarrier.init(loaded, 1)
+    mbarrier.init(done, 1)
+    mbarrier.expect(loaded, a.nbytes_per_cta + b.nbytes_per_cta)
+    tma.async_load(a, [0, 0], loaded, left)
+    tma.async_load(b, [0, 0], loaded, right)
+    mbarrier.wait(loaded, 0, deps=[left, right])
+    of_a, a_words = copied_scales(a_scales, M, 128, FORMS[0], FORMS[1])
+    of_b, b_words = copied_scales(b_scales, 256, 256, FORMS[2], FORMS[2])
+    blackwell.tcgen05_mma_scaled(left, right, total, of_a, of_b, "e4m3", "e4m3", use_acc=False, mbarriers=[done])
+    mbarrier.wait(done, 0, deps=[left, right, a_words, b_words])
+    gl.store(c + offsets(M, 256, total.get_reg_layout()), total.load())
+
+
 def tiles(rows, columns, kind="fp16"):
     return f"tensordesc<{kind}[{rows},{columns}]>"
 
 
-def split_tiles(rows, columns, along):
-    """Each block of a pair has half."""
-    return f"tensordesc<fp16[{rows},{columns}],{gl.NVMMASharedLayout(128, 16, cga_layout=[along])!r}>"
+def split_tiles(rows, columns, along, kind="fp16", bits=16):
+    """Each block of a pair has half. With no direction, there is one block."""
+    layout = gl.NVMMASharedLayout(128, bits, cga_layout=[along] if along else [])
+    return f"tensordesc<{kind}[{rows},{columns}],{layout!r}>"
+
+
+def scaled_tiles(rows, *directions):
+    shapes = (rows, 128), (128, 256)
+    operands = [split_tiles(*shape, along, "fp8e4nv", 8) for shape, along in zip(shapes, directions, strict=True)]
+    return [*operands, "*u8", "*u8", "*fp32"]
 
 
 PRODUCT = [tiles(128, 64), tiles(64, 128), tiles(128, 128), "i32"]
@@ -138,13 +191,17 @@ KERNELS = {
     "int8": (of_type, [tiles(128, 64, "i8")] * 2 + ["*i32"], []),
     "float8_e5m2": (of_type, [tiles(128, 64, "fp8e5")] * 2 + ["*fp32"], []),
     "float32": (of_type, [tiles(128, 64, "fp32")] * 2 + ["*fp32"], []),
+    "transposed_int8": (transposed, [tiles(64, 128, "i8")] * 2 + ["*i32"], []),
+    "transposed_float8_e5m2": (transposed, [tiles(64, 128, "fp8e5")] * 2 + ["*fp32"], []),
+    "copied_scales": (scaled_by_copies, scaled_tiles(128, None, None), [((), (), ())]),
+    "paired_scales": (scaled_by_copies, scaled_tiles(256, [1, 0], [0, 1]), [(((1, 0),), ((128, 0),), ((0, 0),))]),
     "strips_128_64_held": (in_strips, ["*fp16", "*fp16", "*fp32"], [128, 64, True]),
     "strips_128_64_shared": (in_strips, ["*fp16", "*fp16", "*fp32"], [128, 64, False]),
     "strips_64_64_held": (in_strips, ["*fp16", "*fp16", "*fp32"], [64, 64, True]),
     "strips_64_128_shared": (in_strips, ["*fp16", "*fp16", "*fp32"], [64, 128, False]),
     "pairs": (in_pairs, [split_tiles(256, 64, [1, 0]), split_tiles(64, 128, [0, 1]), "*fp32", "i32"], []),
 }
-OPTIONS = {"pairs": {"num_ctas": 2}, "strips_128_64_shared": {"num_warps": 8}}
+OPTIONS = {"paired_scales": {"num_ctas": 2}, "pairs": {"num_ctas": 2}, "strips_128_64_shared": {"num_warps": 8}}
 
 
 def build(name, capability):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tile_cuda import columns, tcgen05, tcgen05_scaled, tensor_memory
-from tilelang_core.plugin import Chip, Engine, SyncRule
+from tile_cuda import columns, late_waits, tcgen05, tcgen05_scaled, tensor_memory
+from tilelang_core.plugin import Chip, Engine, Pass, SyncRule
 
 ARCHITECTURES = ("sm_100a", "sm_103a")
 
@@ -11,6 +11,13 @@ _MOVERS = (tensor_memory.LOAD_ENGINE, tensor_memory.STORE_ENGINE)
 _ENGINES = (
     Engine(name=tcgen05.ENGINE, completion="signalled", role=tcgen05.ROLE, one_thread=True),
     *(Engine(name=name, completion="counted") for name in _MOVERS),
+    Engine(name=columns.ENGINE),
+)
+_PASSES: tuple[Pass, ...] = (
+    ("synchronise", columns.share_lanes),
+    ("lower", tcgen05_scaled.copy_scales),
+    ("lower", columns.allocate),
+    ("lower", late_waits.drop_repeated),
 )
 
 
@@ -18,7 +25,8 @@ def with_tensor_memory(chip: Chip, capability: int) -> Chip:
     (shared,) = chip.memories
     # Like `wgmma`, it reads shared memory through the asynchronous proxy.
     rules = [rule.model_copy(update={"then": tcgen05.ENGINE}) for rule in chip.sync_rules if _is_before_wgmma(rule)]
-    rules += [SyncRule(first=name, then=tcgen05.ENGINE, fence=tensor_memory.FENCE) for name in _MOVERS]
+    for then in (tcgen05.ENGINE, columns.ENGINE):
+        rules += [SyncRule(first=name, then=then, fence=tensor_memory.FENCE) for name in _MOVERS]
     rules.append(SyncRule(first=tcgen05.ENGINE, then=tcgen05.ENGINE, in_order=True))
     additions = {
         "memories": (shared.model_copy(update={"reserved": columns.reserved_bytes}), tensor_memory.MEMORY),
@@ -27,7 +35,7 @@ def with_tensor_memory(chip: Chip, capability: int) -> Chip:
         "scaled_instructions": tuple(tcgen05_scaled.instructions()),
         "copy_instructions": (*chip.copy_instructions, tensor_memory.LOAD, tensor_memory.STORE),
         "sync_rules": (*chip.sync_rules, *rules),
-        "passes": (*chip.passes, ("synchronise", columns.share_lanes), ("lower", columns.allocate)),
+        "passes": (*chip.passes, *_PASSES),
     }
     return Chip(**{**dict(chip), **additions})
 

@@ -18,6 +18,8 @@ from tilelang_core import ir
 from tilelang_core.errors import UnsupportedError
 from tilelang_core.lowering import Context
 
+ENGINE = "tcgen05_dealloc"
+"""Like a product, it follows other threads' moves only if they have passed a fence."""
 _FEWEST_COLUMNS = 32
 """Of an allocation, which is a power of two."""
 _CORE_SHARED_BYTES = 228 * 1024
@@ -87,7 +89,7 @@ def allocate(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
     done = ir.Channel("", ir.Ring("slots", 1), "", "", launch.threads, state=state, counts=(launch.threads,))
     is_first_warp = ir.equal(ctx.warp, 0)
     take = ir.If(is_first_warp, (ir.Call(taking, (ir.Address(word, (ir.ZERO,), "w", 1),)),))
-    give = ir.Call(giving, (BASE,))
+    give = ir.Call(giving, (BASE,), engine=ENGINE)
     thread = ctx.thread if launch.roles else launch.thread
     opening: ir.Block = take, ir.If(ir.equal(thread, 0), (ir.Open((done,)),))
     # The program's own threads have waited for every product.

@@ -37,7 +37,9 @@ _KINDS = {
 }
 """The kind of instruction that takes each type, and the type's number there."""
 _RESULTS = {ir.FLOAT32: 1, ir.INT32: 2}
-_VERSION = 1 << 46
+_TRANSPOSED_BITS = (8, 16)
+"""Elements of these sizes need not have K as their last dimension."""
+VERSION = 1 << 46
 """In a descriptor of shared memory, which is otherwise Hopper's."""
 
 
@@ -85,7 +87,7 @@ def inputs(ctx: Context, tile: MatrixTile) -> tuple[list[ir.Stmt], ir.Expr, ir.E
             return ir.Address(part.buffer, part.origin, "r", 0)
         descriptor = ir.Var(f"{name}_descriptor", ir.UINT64)
         statements.append(wgmma.describe(ctx, descriptor, part, k_major))
-        return ir.binary("bitor", descriptor, ir.Const(_VERSION, ir.UINT64))
+        return ir.binary("bitor", descriptor, ir.Const(VERSION, ir.UINT64))
 
     return statements, operand("a", tile.a, not tile.gemm.transpose_a), operand("b", tile.b, tile.gemm.transpose_b)
 
@@ -116,7 +118,7 @@ def refusal(ctx: Context, tiling: Tiling) -> str | None:
         if part.buffer.memory != ir.SHARED:
             if not k_major or part.buffer.dtype.bits != 16:
                 return "from tensor memory it takes only 16-bit elements, with K as the last dimension"
-        elif reason := wgmma.operand_refusal(ctx, part, k_major, span, tiling.row.shape[2]):
+        elif reason := wgmma.operand_refusal(ctx, part, k_major, span, tiling.row.shape[2], _TRANSPOSED_BITS):
             return reason
     for part in (gemm.a, gemm.c):
         if part.buffer.memory == tensor_memory.NAME and not tensor_memory.is_whole_tiles(ctx, part, _NARROWEST_N):

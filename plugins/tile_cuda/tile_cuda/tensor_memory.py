@@ -110,7 +110,8 @@ def _arrange(tile: ir.Buffer) -> Layout | None:
     *stack, rows, columns = tile.dims
     if _holds_scales(tile):
         return scale_layout(rows, columns)
-    if rows % rows_at_once(rows) or columns % _STEP or tile.dtype.bits not in (16, 32):
+    step = _CELL_BYTES if tile.dtype in (ir.UINT32, ir.INT32) else _STEP  # An author's scales come in fours.
+    if rows % rows_at_once(rows) or columns % step or tile.dtype.bits not in (16, 32):
         return None
     matrix = tile_layout(rows, columns, tile.dtype.bytes, is_folded(tile)).spec(ADDRESS)
     inner = [(extent, None if dim is None else dim + len(stack), stride) for extent, dim, stride in matrix]

@@ -171,13 +171,15 @@ def _refusal(ctx: Context, tiling: Tiling) -> str | None:
     return of_a or operand_refusal(ctx, gemm.b, gemm.transpose_b, tiling.width, tiling.depth("b"))
 
 
-def operand_refusal(ctx: Context, part: ir.Region, k_major: bool, span: int, k: int) -> str | None:
+def operand_refusal(
+    ctx: Context, part: ir.Region, k_major: bool, span: int, k: int, transposed_bits: tuple[int, ...] = (16,)
+) -> str | None:
     """Why no descriptor can give an operand, of which each instruction reads `span` along M or N."""
     tile = part.buffer
     if tile.memory == ir.FRAGMENT:
         return None
     panel = tiles.panel_bytes(ctx, tile) // tile.dtype.bytes
-    if not k_major and tile.dtype.bits != 16:
+    if not k_major and tile.dtype.bits not in transposed_bits:
         return f"{tile.dtype} operands must have K as their last dimension, and {tile.name} does not"
     if not panel:
         return f"{tile.name} is not swizzled: that takes rows of a multiple of 32 bytes, in eights, and no views"

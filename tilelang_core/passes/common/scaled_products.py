@@ -27,7 +27,7 @@ def prepare_scales(ctx: Context, body: ir.Block) -> ir.Block:
     views: dict[ir.Buffer, ir.Buffer] = {}
 
     def prepare(gemm: ir.Stmt) -> tuple[ir.Stmt, ...] | None:
-        if not isinstance(gemm, ir.Gemm) or not gemm.scalings:
+        if not isinstance(gemm, ir.Gemm) or not gemm.scalings or gemm.c.buffer.held_by_engine:
             return None
         passed_over = []
         for row in ctx.chip.scaled_instructions:

@@ -83,7 +83,7 @@ def _select(ctx: Context, gemm: ir.Gemm, team: Threads, held: accumulators.HeldT
     if gemm.positions:
         expansion, dense = sparse_products.expanded(ctx, gemm, tuple(passed_over))
         return [expansion, *_select(ctx, held.stands_for(dense, gemm), team, held)]
-    if gemm.scalings:
+    if gemm.scalings and not gemm.c.buffer.held_by_engine:
         *expansions, plain = scaled_products.expanded(ctx, gemm, tuple(passed_over))
         assert isinstance(plain, ir.Gemm)
         return [*expansions, *_select(ctx, held.stands_for(plain, gemm), team, held)]
@@ -103,8 +103,8 @@ def _candidates(ctx: Context, gemm: ir.Gemm) -> list[MatrixInstruction]:
         return widens_inputs, _dtype(instruction, "c") != asked["c"]
 
     if gemm.c.buffer.held_by_engine:
-        held = filter(accumulators.is_held, ctx.chip.matrix_instructions)
-        return [each for each in held if not any(widening(each)) and not (gemm.positions or gemm.scalings)]
+        table = ctx.chip.scaled_instructions if gemm.scalings else ctx.chip.matrix_instructions
+        return [each for each in table if accumulators.is_held(each) and not any(widening(each)) and not gemm.positions]
     if gemm.scalings:
         alike = (each for each in ctx.chip.scaled_instructions if each.scaling == gemm.scalings[0])
         return sorted(filter(suffices, alike), key=widening)

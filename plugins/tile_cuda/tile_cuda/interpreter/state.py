@@ -157,6 +157,8 @@ class TensorMemory:
         self.is_allocated: Array = np.zeros(512, bool)
         self.products: Array = np.zeros((128, 512), np.int16)
         """For each cell, how many products are yet to write it."""
+        self.is_copied: Array = np.zeros(512, bool)
+        """For each column, whether `tcgen05.cp` was the last to write it."""
 
 
 class Cluster:

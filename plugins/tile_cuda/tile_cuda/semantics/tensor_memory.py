@@ -37,6 +37,8 @@ def _allocate(instruction: Instruction, word: Pointer) -> None:
     columns = int(instruction.fields[0])
     if instruction.converge(WARP) != 1 or columns not in (32, 64, 128, 256, 512) or _MEMORY in instruction.state:
         instruction.fail("one warp must allocate, once, a power of two from 32 to 512 columns")
+    if instruction.fields[1]:
+        instruction.require_started(instruction.rank ^ 1)
     instruction.state[_MEMORY] = columns, {}
     word.where([0]).write(np.zeros(1, np.uint32))
 
@@ -122,18 +124,31 @@ def _from_shared(instruction: Instruction, descriptor: int, kind: str, rows: int
     return values.reshape(rows, -1) if k_major else values.reshape(-1, rows).T
 
 
-def _scaled(instruction: Instruction, values: Any, start: Pointer, first: int, block: int, is_e8m0: bool) -> Any:
+def _scaled(
+    instruction: Instruction, values: Any, start: Pointer, rank: int, first: int, block: int, is_e8m0: bool
+) -> Any:
     """Line r has a word at lane r % 32 and column r // 32, in each quarter of the lanes."""
     lines, depth = values.shape
     quarter, line = np.ogrid[:4, :lines]
     start.require_aligned(_COLUMN_BYTES)
     offsets = 4 * (WARP * quarter + line % WARP) + _COLUMN_BYTES * (line // WARP)
-    words = _cells(instruction, start, offsets.ravel()).read(4, ir.UINT8).reshape(4, lines, 4)
+    words = _cells(instruction, start, offsets.ravel()).in_block(rank).read(4, ir.UINT8).reshape(4, lines, 4)
     if (words != words[0]).any() or first % (depth // block):
         instruction.fail("the quarters of the lanes have different scales, or the first scale is not aligned")
     scales = words[0, :, first : first + depth // block]
     kind = ml_dtypes.float8_e8m0fnu if is_e8m0 else ml_dtypes.float8_e4m3fn
     return values.astype(np.float64) * scales.view(kind).astype(np.float64).repeat(block, axis=1)
+
+
+def _copy(instruction: Instruction, base: Any, start: Pointer, words: Pointer) -> None:
+    """32 rows of four words go to each quarter of the lanes. A pair's first block copies in both."""
+    ranks = (0, 1) if instruction.fields[0] else (instruction.rank,)
+    if len(instruction.threads) != 1 or instruction.rank != ranks[0]:
+        instruction.fail("one thread must issue it, in the first block of a pair")
+    words.require_aligned(16)
+    for rank in ranks:
+        rows = words.spread(words.addresses[:, None] + 16 * np.arange(WARP)).in_block(rank).read(4, ir.UINT32)
+        _matrix(instruction, start, _LANES, 4).in_block(rank).write(np.tile(rows.ravel(), _LANES // WARP))
 
 
 def _multiply(
@@ -152,24 +167,25 @@ def _multiply(
         instruction.fail(f"the simulator knows no such instruction descriptor: {form:#010x}")
 
     halves = [_from_shared(instruction, int(b[0]), b_kind, n // len(ranks), not _field(form, 16, 1), r) for r in ranks]
-    right = np.concatenate(halves)
     for rank in ranks:
+        right = np.concatenate(halves)
         if isinstance(a, Pointer):
             left = _matrix(instruction, a, m, _K_BYTES // 4).in_block(rank).read(2, TYPES[a_kind]).reshape(m, -1)
         else:
             left = _from_shared(instruction, int(a[0]), a_kind, m, not _field(form, 15, 1), rank)
         if scales:
             how = int(block), bool(_field(form, 23, 1))
-            left = _scaled(instruction, left, scales[0], _field(form, 29, 2), *how)
-            right = _scaled(instruction, right, scales[1], _field(form, 4, 2), *how)
+            left = _scaled(instruction, left, scales[0], rank, _field(form, 29, 2), *how)
+            right = _scaled(instruction, right, scales[1], rank, _field(form, 4, 2), *how)
         cells = _matrix(instruction, c, m, n).in_block(rank)
         old = cells.read(1, dtype).reshape(m, n) if accumulate[0] else None
         cells.write(multiply_add(left, right.T, old, dtype).ravel())
 
 
 MEANINGS: dict[str, Any] = {
-    r"tcgen05_alloc_(\d+)(?:_paired)?": _allocate,
+    r"tcgen05_alloc_(\d+)(_paired)?": _allocate,
     r"tcgen05_dealloc_(\d+)(?:_paired)?": _free,
     r"tcgen05_(ld|st)_(?:16|32)x(32|128|256)b_x(\d+)_\w+": _move,
+    r"tcgen05_cp_32x128b_warpx4(_paired)?": _copy,
     r"tcgen05_mma_([^_]+)_(?:[st]s|block(\d+))(_paired)?": _multiply,
 }

@@ -44,6 +44,8 @@ def _field(word: int, first: int, bits: int) -> int:
 
 
 def descriptor_of(word: int) -> Descriptor:
+    if not word >> 61:
+        word &= ~(7 << 49)  # The base offset only shifts a swizzle.
     if _field(word, 46, 15) != 1 or word >> 61 not in _SWIZZLES:
         raise Fault(f"the descriptor {word:#018x} is not of version 1, or has a base offset or an unknown swizzle")
     start, leading, stride = (16 * _field(word, first, 14) for first in (0, 16, 32))
@@ -64,6 +66,12 @@ def _reader(memory: TensorMemory, where: tuple[slice, slice]) -> Callable[[], Ar
     """Reads cells later. Those that a product is to write, or that change until then, are poison."""
     before = np.where(memory.products[where] > 0, np.uint32(ALL_LANES), memory.cells[where])
     return lambda: np.where(memory.cells[where] == before, before, np.uint32(ALL_LANES))
+
+
+def _in_order(memory: TensorMemory, columns: slice) -> Callable[[], Array]:
+    """Reads scales later. If the engine's own copy is to write them, it takes what the copies before it have left."""
+    where = slice(None), columns
+    return (lambda: memory.cells[where]) if memory.is_copied[columns].all() else _reader(memory, where)
 
 
 def _group_size(instruction: Instruction) -> int:
@@ -149,7 +157,7 @@ def _transfer(instruction: Instruction) -> Step:
             raise Fault("a store to tensor memory overtakes a product that writes there")
         stored = np.empty((height, count), np.uint32)
         stored[lanes, columns] = np.stack([each(warp) for each in reads], axis=1)
-        memory.cells[where] = ALL_LANES
+        memory.cells[where], memory.is_copied[where[1]] = ALL_LANES, False
         warp.groups[instruction.name].open.append(functools.partial(np.copyto, memory.cells[where], stored))
 
     return step
@@ -210,14 +218,18 @@ def _multiply(instruction: Instruction) -> Step:
         lanes = first_lane + lanes_of(m)
 
         def shared(block: Block, word: int, rows: int, transposed: int) -> Callable[[], Array]:
-            return SharedOperand(block, addresses(descriptor_of(word), 0, rows, _DEPTH_BYTES, bool(transposed))).read
+            if transposed and a_type in ("tf32", "e2m1"):
+                raise UnsupportedError(f"the PTX interpreter does not know transposed {a_type}")
+            layout = descriptor_of(word), 0, rows, _DEPTH_BYTES, bool(transposed), 2 if "f16" in a_type else 1
+            return SharedOperand(block, addresses(*layout)).read
 
         def held(address: int, count: int) -> Callable[[], Array]:
             return _reader(memory, (slice(None), _columns(memory, address, count, first_lane)))
 
         left = shared(block, a, m, _field(form, 15, 1)) if a_is_shared else held(a, _DEPTH_BYTES // 4)
         halves = [shared(each, b, n // size, _field(form, 16, 1)) for each in _group(block, size)]
-        factors = [held(address, -(-rows // 32)) for address, rows in zip(scales, (_ROWS, n), strict=False)]
+        counts = (-(-rows // 32) for rows in (_ROWS, n))
+        factors = [_in_order(memory, _columns(memory, *each)) for each in zip(scales, counts, strict=False)]
         columns = _columns(memory, d, n, first_lane)
         memory.products[lanes, columns] += 1
 
@@ -237,6 +249,33 @@ def _multiply(instruction: Instruction) -> Step:
         # Several commits may cover one product.
         warp.groups[_PRODUCTS, lane].open.append(functools.cache(complete))
 
+    return _in_each_block(issue, size)
+
+
+def _copy(instruction: Instruction) -> Step:
+    size = _group_size(instruction)
+    instruction.take_matching("32x128b")
+    instruction.take_matching("warpx4")
+    reads = [instruction.address(operand, "tensor") for operand in instruction.operands]
+
+    def issue(warp: Warp, lane: int, block: Block) -> None:
+        memory = block.tensor_memory
+        address, word = (int(read(warp)[lane]) % 2**64 for read in reads)
+        rows = SharedOperand(block, addresses(descriptor_of(word), 0, 32, 16, False))
+        columns = _columns(memory, address, 4)
+        memory.products[:, columns] += 1
+        memory.is_copied[columns] = True
+
+        def complete() -> None:
+            memory.cells[:, columns] = np.tile(rows.read().view(np.uint32), (4, 1))
+            memory.products[:, columns] -= 1
+
+        warp.groups[_PRODUCTS, lane].open.append(functools.cache(complete))
+
+    return _in_each_block(issue, size)
+
+
+def _in_each_block(issue: Callable[[Warp, int, Block], None], size: int) -> Step:
     def step(warp: Warp) -> None:
         for lane, block in itertools.product(warp.active.numbers.tolist(), _group(warp.block, size)):
             issue(warp, lane, block)
@@ -268,5 +307,6 @@ TABLE: Table = {
     **dict.fromkeys(("tcgen05.ld", "tcgen05.st"), _transfer),
     **dict.fromkeys(("tcgen05.wait::ld", "tcgen05.wait::st"), _wait),
     "tcgen05.mma": _multiply,
+    "tcgen05.cp": _copy,
     "tcgen05.commit": _commit,
 }

@@ -42,14 +42,14 @@ class Descriptor:
 
 
 @functools.lru_cache(256)
-def addresses(descriptor: Descriptor, first: int, rows: int, depth: int, is_transposed: bool) -> Array:
-    """Of `depth` bytes along K, for some of A's rows or B's columns. Only 16-bit types can be transposed."""
+def addresses(descriptor: Descriptor, first: int, rows: int, depth: int, is_transposed: bool, size: int = 2) -> Array:
+    """Of `depth` bytes along K, for some of A's rows or B's columns. If transposed, elements have `size` bytes."""
     row, byte = first + np.arange(rows)[:, None], np.arange(depth)
     width, leading, stride = descriptor.swizzle or 16, descriptor.leading, descriptor.stride
     if not is_transposed:
         offsets = row % 8 * width + row // 8 * stride + byte % width + byte // width * leading
     else:
-        across, k = 2 * row + byte % 2, byte // 2
+        across, k = size * row + byte % size, byte // size
         if not descriptor.swizzle:
             leading, stride = stride, leading
         offsets = across % width + across // width * leading + k % 8 * width + k // 8 * stride
