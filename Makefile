@@ -8,7 +8,7 @@ FAST_TESTS := $(addprefix tests/,ir layout language passes simulate) \
 	$(addprefix --ignore=tests/,passes/test_fit.py passes/test_scale.py simulate/test_deleted_barriers.py)
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-fast test-slow lint docs wheels install
+.PHONY: demo test test-fast test-outside test-slow lint docs wheels install
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,10 @@ test: $(INSTALLED)
 # The IR, the tracer, the passes and the simulator, without their few slow files.
 test-fast: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal $(FAST_TESTS)
+
+# Our PTX interpreter on Triton's kernels, and our descriptors against CuTe's. It downloads Triton into build/.
+test-outside: $(INSTALLED)
+	$(BIN)/python -m pytest -q -m slow $(addprefix plugins/tile_cuda/tests/test_,interpreter_on_triton.py against_cute.py)
 
 # Clean environments, Inductor and a model from the Hugging Face hub. It needs the network.
 test-slow: $(INSTALLED)
