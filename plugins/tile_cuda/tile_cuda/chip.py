@@ -12,10 +12,12 @@ from tile_cuda import (
     clock,
     cp_async,
     l2_prefetch,
+    leaders,
     loop_prefetch,
     mma,
     multicast,
     narrow_operands,
+    offsets,
     packed_arithmetic,
     pairs,
     ping_pong,
@@ -73,7 +75,7 @@ _ENGINES = (
     Engine(name=tma.STORE_ENGINE, completion="counted", one_thread=True, drain=True),
 )
 
-_PASSES: tuple[Pass, ...] = (("lower", cp_async.predicate_loads),)
+_PASSES: tuple[Pass, ...] = (("lower", cp_async.predicate_loads), ("lower", offsets.compare_with_constants))
 _HOPPER_PASSES: tuple[Pass, ...] = (
     ("synchronise", ping_pong.take_turns),
     ("layout", l2_prefetch.fetch_ahead),
@@ -84,6 +86,7 @@ _TMA_PASSES: tuple[Pass, ...] = (
     ("lower", budgets.set_budgets),
     ("lower", tma.prefetch_descriptors),
     ("lower", producer.elect_issuer),
+    ("lower", leaders.elect_leaders),
 )
 
 

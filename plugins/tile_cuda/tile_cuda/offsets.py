@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Set
 
 from tilelang_core import ir
+from tilelang_core.lowering import Context
 
 _VECTOR_BYTES = 16
 
@@ -54,6 +55,34 @@ def of_swizzled(index: ir.Expr, dtype: ir.DType, counters: Set[ir.Var]) -> tuple
     start = ir.as_int(ir.substitute(fixed, {each: ir.Const(0, each.dtype) for each in used})) or 0
     has_neighbours = any(0 < ((ir.as_int(step) or 0) - start) * dtype.bytes < _VECTOR_BYTES for step in steps)
     return None if has_neighbours else (varying, fixed)
+
+
+def compare_with_constants(ctx: Context, body: ir.Block) -> ir.Block:
+    """Does the same for a mask's test. All slots then compare one register, and those of a diagonal share the answer.
+
+    select(column + slot < row, ...)      ->      select(slot < row - column, ...)
+    """
+    counters = unrolled_counters(body)
+
+    def separate(test: ir.Expr) -> ir.Expr:
+        match test:
+            case ir.Op("and" | "or" | "not" as op, operands):
+                return ir.apply(op, *map(separate, operands))
+            case ir.Op("lt" | "le" as op, (left, right)) if left.dtype == ir.INT32:
+                (a, b), (c, d) = _split(left, counters), _split(right, counters)
+                fixed, varying = b - d, c - a
+                is_exact = not any(map(ctx.prover.ranges.wraps_within, (left, right, fixed, varying)))
+                if is_exact and ir.vars_in(fixed) and counters.isdisjoint(ir.vars_in(varying)):
+                    return ir.binary(op, fixed, varying)
+        return test
+
+    def mask(value: ir.Expr) -> ir.Expr | None:
+        match value:
+            case ir.Op("select", (test, *arms)) if value.dtype.is_float:
+                return ir.select(separate(test), *arms)
+        return None
+
+    return ir.rewrite(body, expr=mask)
 
 
 def _split(index: ir.Expr, counters: Set[ir.Var]) -> tuple[ir.Expr, ir.Expr]:

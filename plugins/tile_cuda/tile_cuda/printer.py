@@ -201,7 +201,8 @@ class _CudaPrinter(Printer):
 
     def builtins(self) -> dict[ir.Var, str]:
         kernel = self.kernel
-        blocks = {var: f"blockIdx.{axis}" for var, axis in zip(kernel.blocks, "xyz", strict=True)}
+        axes = zip(kernel.blocks, kernel.grid, "xyz", strict=True)
+        blocks = {var: "0" if extent is ir.ONE else f"blockIdx.{axis}" for var, extent, axis in axes}
         thread = self.flat_thread()
         warp = f"({thread}) / 32"
         if math.prod(kernel.thread_shape) % 32 == 0:

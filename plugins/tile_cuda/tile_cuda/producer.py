@@ -42,6 +42,13 @@ _ELECT = ptx.operation(
 )
 
 
+def by_elected(branch: ir.If) -> ir.Block:
+    """The branch, taken by the first lane of each warp. Whole warps must reach it."""
+    elected = ir.Var("elected")
+    is_elected = ir.binary("ne", elected, 0)  # ptxas does not see through `elected > 0`.
+    return ir.Call(_ELECT, (), elected), dataclasses.replace(branch, condition=is_elected)
+
+
 def elect_issuer(ctx: Context, body: ir.Block) -> ir.Block:
     """Has a warp elect each added role's one thread. Unless ptxas sees that it is alone, it puts a loop round each TMA.
 
@@ -54,10 +61,7 @@ def elect_issuer(ctx: Context, body: ir.Block) -> ir.Block:
     def elect(branch: ir.Stmt) -> ir.Stmt | None:
         match branch:
             case ir.If(_, (ir.Team(start, 1),), ()) if start >= first and ctx.launch.roles:
-                elected = ir.Var("elected")
-                is_elected = ir.binary("ne", elected, 0)  # ptxas does not see through `elected > 0`.
-                inner = (ir.Call(_ELECT, (), elected), dataclasses.replace(branch, condition=is_elected))
-                return ir.If(ir.equal(ctx.warp, start // WARP), inner)
+                return ir.If(ir.equal(ctx.warp, start // WARP), by_elected(branch))
         return None
 
     return ir.rewrite(body, stmt=elect)
