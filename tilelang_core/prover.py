@@ -148,6 +148,10 @@ class Prover:
         unreduced = _without_remainders(value, factor) if factor.bit_count() == 1 else value
         return unreduced is not value and self.divisor(self.simplify(unreduced)) % factor == 0
 
+    def may_wrap(self, value: ir.Expr) -> bool:
+        """Whether any operator in `value` may give an integer that its type cannot hold."""
+        return self.ranges.wraps_within(value)
+
     def slope(self, value: ir.Expr, var: ir.Var) -> int | None:
         """How much each step of `var` adds to `value`, if that is constant. The sum may wrap: see `unbroken`."""
         start, second = (ir.substitute(value, {var: ir.Const(at, var.dtype)}) for at in (0, 1))

@@ -77,7 +77,7 @@ def faulty(X: T.Tensor((8, 8), "float32"), mistake=None):
             T.copy(X[0, 0], tile)
             T.copy(tile, X[1, 1])
         elif mistake == "is not supported yet":
-            T.tma_load(X, X)
+            T.tma_gather4(X, X)
         else:
             T.clear(X)
 

@@ -37,7 +37,7 @@ def program(body, threads=128):
         (lambda X, s, f: T.reduce_max(s, f, dim=2), "there is no dim=2"),
         (lambda X, s, f: T.alloc_shared(4, "fp16"), "Did you mean 'float16'"),
         (lambda X, s, f: T.alloc_fragmnet(4, "float16"), "Did you mean T.alloc_fragment"),
-        (lambda X, s, f: T.tma_load(X, s), "not supported yet.*Use T.copy"),
+        (lambda X, s, f: T.tma_gather4(X, s), "not supported yet.*Use T.copy"),
         (lambda X, s, f: tilelang.lower(X), "not supported yet.*get_kernel_source"),
         (lambda X, s, f: T.fill(s[60:70, :], 0), "reaches past the end"),
         (lambda X, s, f: T.reshape(s, (7, 7)), "Keep the total number of bits"),

@@ -10,6 +10,7 @@ from tilelang_core.language import memory, scalars, threads
 from tilelang_core.language.buffers import Buffer
 from tilelang_core.language.diagnostics import invalid, require_one_of, unsupported, user_facing
 from tilelang_core.language.dtypes import DataType, data_type, element_type
+from tilelang_core.language.extensions import plugin_name
 from tilelang_core.language.parameters import Ref, Shape, TensorType
 from tilelang_core.language.trace import tracing
 from tilelang_core.language.values import Scalar, Value, constant, converted, expression, index
@@ -94,8 +95,10 @@ def _keeping_nan(choose: Callable[[Scalar, Scalar], Value]) -> Callable[[Scalar,
 _INTRINSICS = {"tl.max_nan": _keeping_nan(scalars.maximum), "tl.min_nan": _keeping_nan(scalars.minimum)}
 
 
-def call_intrin(dtype: object, func_name: str, *args: Scalar) -> Value:
-    """One of the two intrinsics that have no name in `T`: `"tl.max_nan"` and `"tl.min_nan"`, which keep a NaN."""
+def call_intrin(dtype: object, func_name: str, *args: Any) -> Any:
+    """An intrinsic that has no name in `T`: `"tl.max_nan"` and `"tl.min_nan"`, which keep a NaN, or a plugin's."""
+    if func_name not in _INTRINSICS and (offered := plugin_name(f"call_intrin.{func_name}")):
+        return offered(*args)
     if func_name not in _INTRINSICS:
         cause = f"`{func_name}` is an intrinsic of TVM's IR, and programs are not TVM IR."
         raise unsupported(cause, "Use the function of T that does it, or T.call_extern.")

@@ -69,8 +69,15 @@ class Expect(Stmt):
     """The slot is that of the cluster's first block."""
 
 
+def is_raw(stmt: Stmt) -> bool:
+    """Whether its author calls one of a chip's instructions directly."""
+    return isinstance(stmt, Call) and bool(stmt.operation.row)
+
+
 def is_awaited_by_author(stmt: Stmt) -> bool:
     """Whether it starts work for which the compiler adds no wait."""
+    if is_raw(stmt):
+        return bool(stmt.engine)
     return isinstance(stmt, Transfer | Fetch) or (isinstance(stmt, Gemm) and stmt.deferred) or holds_scales(stmt)
 
 

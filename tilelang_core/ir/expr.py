@@ -248,6 +248,8 @@ class Buffer:
     """If set, there is a version of the buffer for each of the ring's slots."""
     ahead: int = 0
     """Which version this is: so many slots past the ring's current one."""
+    alignment: int = 1
+    """The bytes that must divide its address on the chip, beyond what its memory and its layout ask."""
     scratch: bool = False
     """A pass added it, and its contents never outlast the block of statements that uses it."""
     workspace: bool = False

@@ -373,6 +373,8 @@ class Operation:
     """Target source that defines a function of this name; it is printed once, ahead of the kernel."""
     simulate: Callable[..., Any] | None = field(default=None, compare=False)
     """What it means, for the interpreters."""
+    row: str = ""
+    """Set where an author calls an instruction directly: the row of a chip's tables that a target must have."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

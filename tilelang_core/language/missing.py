@@ -11,8 +11,8 @@ from tilelang_core.language.diagnostics import NameNotSupported, NoSuchName, clo
 from tilelang_core.language.extensions import plugin_name
 
 _PORTABLE_WAYS = {
-    "tma_* create_tma_descriptor alloc_descriptor": "Use T.copy or T.tma_copy: the compiler builds the descriptors.",
-    "*wgmma* *descriptor_offset warpgroup_* tcgen05_* *_tmem *IntrinEmitter": (
+    "tma_* alloc_descriptor": "Use T.copy or T.tma_copy: the compiler builds the descriptors.",
+    "*wgmma* warpgroup_* tcgen05_* *_tmem *IntrinEmitter": (
         "Use T.gemm or T.wgmma_gemm: the compiler picks the instruction."
     ),
     "clc_*": "Claim tiles with T.atomic_add, or use T.Persistent.",

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from tilelang_core import ir
 from tilelang_core.errors import KernelError, UnsupportedError
+from tilelang_core.ir import explicit
 from tilelang_core.language.layouts import Layout, SharedLayout
 from tilelang_core.layout import algebra
 
@@ -40,7 +41,9 @@ def rearranged(body: ir.Block, layouts: Mapping[ir.Buffer, Layout | SharedLayout
 
 
 def _is_seen_by_foreign_code_only(body: ir.Block, tile: ir.Buffer) -> bool:
-    own = [stmt for stmt in ir.walk(body) if not (isinstance(stmt, ir.Call) and stmt.operation == ir.operations.EXTERN)]
+    """Or by instructions that the author calls directly."""
+    calls = {stmt for stmt in ir.walk(body) if isinstance(stmt, ir.Call) and stmt.operation == ir.operations.EXTERN}
+    own = [stmt for stmt in ir.walk(body) if stmt not in calls and not explicit.is_raw(stmt)]
     is_pointed = any(isinstance(part, ir.Address) and part.buffer is tile for part in ir.parts(*own))
     return not is_pointed and not any(buffer.base is tile for buffer in ir.buffers_in(body))
 

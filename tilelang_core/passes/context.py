@@ -154,7 +154,7 @@ class Context:
             layout = buffer.storage.layout
             swizzle = layout.swizzle if layout else None
             period = (1 << sum(swizzle)) * buffer.storage.dtype.bits // 8 if swizzle else 1
-            return max(memory.alignment, period)
+            return max(memory.alignment, period, buffer.storage.alignment)
         if buffer.memory == ir.LOCAL:
             return self.lanes.vector_bytes
         return self.aligned.get(buffer.storage, buffer.dtype.bytes)

@@ -157,7 +157,8 @@ class _Block(Interpreter):
             return arg if isinstance(arg, str) else lanes.each(self.evaluate(arg, lanes))
 
         if call.operation.simulate is None:
-            raise UnsupportedError(f"the operation {call.operation.name} has no meaning on `reference`", call.span)
+            cause = f"the operation {call.operation.name} has no meaning on `reference`"
+            raise UnsupportedError(cause, call.span, "run the kernel under `sim:`, as the chip that has it")
         self.changes += 1
         return call.operation.simulate(*map(argument, call.args))
 

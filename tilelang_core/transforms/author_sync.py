@@ -32,7 +32,8 @@ def bind(program: ir.Program, chip: Chip, options: Options) -> ir.Program:
 
 
 def _bound(launch: ir.Launch, chip: Chip, options: Options) -> ir.Launch:
-    has_foreign_work = _waits_for_foreign_work(launch.body)
+    has_raw_work = any(explicit.is_raw(stmt) and stmt.engine for stmt in ir.walk(launch.body))
+    has_foreign_work = has_raw_work or _waits_for_foreign_work(launch.body)
     if has_foreign_work:
         launch = dataclasses.replace(launch, by_hand=True)
     _require_support(launch, chip)
@@ -95,6 +96,7 @@ def _require_support(launch: ir.Launch, chip: Chip) -> None:
         has = f"clusters of at most {most} blocks" if most > 1 else "no clusters"
         fix = "Leave cluster_dims out, and share data through a tensor and a second launch."
         raise UnsupportedError(f"{chip.name} has {has}, and this kernel's have {launch.cluster}.", launch.span, fix)
+    _require_rows(launch, chip)
     if not launch.by_hand:
         return
     fix = "Write one T.Pipelined loop with T.copy and T.gemm: the compiler orders those itself."
@@ -103,6 +105,15 @@ def _require_support(launch: ir.Launch, chip: Chip) -> None:
     for stmt in ir.walk(launch.body):
         if isinstance(stmt, ir.Call) and stmt.operation in _NAMES and stmt.operation.name not in chip.operations:
             raise UnsupportedError(f"{chip.name} does not have {_NAMES[stmt.operation]}.", stmt.span, fix)
+
+
+def _require_rows(launch: ir.Launch, chip: Chip) -> None:
+    rows = {row.name for row in chip.matrix_instructions} | {row.name for row in chip.copy_instructions}
+    rows |= {move.operation.name for move in chip.row_moves}
+    for stmt in ir.walk(launch.body):
+        if isinstance(stmt, ir.Call) and stmt.operation.row and stmt.operation.row not in rows:
+            cause = f"{chip.name} does not have the instruction {stmt.operation.row}."
+            raise UnsupportedError(cause, stmt.span, "Use T.copy and T.gemm: the compiler picks the instructions.")
 
 
 def _barrier_number(number: ir.Expr) -> ir.Expr:

@@ -11,8 +11,8 @@ from tile_cuda import (
     budgets,
     clock,
     cp_async,
+    headers,
     l2_prefetch,
-    leaders,
     loop_prefetch,
     mma,
     multicast,
@@ -24,6 +24,7 @@ from tile_cuda import (
     producer,
     ptx,
     rates,
+    raw_copies,
     scaled_mma,
     shifts,
     tiles,
@@ -83,10 +84,12 @@ _HOPPER_PASSES: tuple[Pass, ...] = (
     ("lower", wgmma.share_fences),
 )
 _TMA_PASSES: tuple[Pass, ...] = (
+    ("place", raw_copies.align_tiles),
+    ("synchronise", raw_copies.bind_descriptors),
     ("lower", budgets.set_budgets),
     ("lower", tma.prefetch_descriptors),
     ("lower", producer.elect_issuer),
-    ("lower", leaders.elect_leaders),
+    ("lower", producer.elect_leaders),
 )
 
 
@@ -95,6 +98,7 @@ def describe(arch: str, options: Options) -> Chip:
     like = options.plugin.get("tl.lower_as", arch)
     if like not in architectures.NAMES:
         raise ArgumentError(f"tl.lower_as is {like!r}", fix=f"use one of {', '.join(architectures.NAMES)}")
+    headers.refuse_those_of_reference(options.flags)
     chip = _describe(str(like), has_block_scales=like == arch)
     starts_early = arch == "sm_90a" and not options.plugin.get("tl.disable_dependent_launch")
     return chip.model_copy(update={"rates": rates.of(str(like), options), "starts_early": starts_early})

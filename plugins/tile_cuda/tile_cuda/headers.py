@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import itertools
 import math
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from cuda import pathfinder
@@ -16,6 +18,7 @@ from tilelang_core.errors import TargetError, TileLangError, UnsupportedError
 _FROM_LIBCUDACXX = """algorithm array atomic bit bitset cassert cfloat climits cmath complex concepts cstddef cstdint
 cstdlib cstring functional initializer_list iterator limits numbers numeric optional ratio span tuple type_traits
 utility variant"""
+_REFERENCE = re.compile(rb'^#include [<"](tl_templates/[\w/.]+)', re.MULTILINE)
 _C_NAMES = "assert float limits math stddef stdint stdio stdlib string"
 
 
@@ -70,13 +73,26 @@ def folders() -> list[str]:
     return [*_toolkit(), *_cutlass()]
 
 
+def _of_reference(name: str, where: str) -> UnsupportedError:
+    cause = f"{name} is one of the reference implementation's own headers, which are not supported:\n{where}"
+    fix = "include CUDA's or CUTLASS's headers instead, or write the function with T.copy, T.gemm and inline PTX"
+    return UnsupportedError(cause, fix=fix)
+
+
+def refuse_those_of_reference(flags: Sequence[str]) -> None:
+    """Code for those headers also counts on the reference's registers, so a pass would else complain of that first."""
+    if any(flag.startswith(("-I", "--include-path", "-isystem")) for flag in flags):
+        return  # The author may have headers of those names.
+    for flag, path in itertools.pairwise(flags):
+        if flag == "-include" and Path(path).is_file() and (found := _REFERENCE.search(Path(path).read_bytes())):
+            raise _of_reference(found[1].decode(), f"{path} includes it")
+
+
 def missing(errors: str, cuda: int) -> TileLangError:
     """The error for a log which says that a header was not found."""
     name = next(iter(re.findall(r'open source file "([^"]*)"', errors)), "")
     if name.startswith("tl_templates/"):
-        cause = f"{name} is one of the reference implementation's own headers, which are not supported:\n{errors}"
-        fix = "include CUDA's or CUTLASS's headers instead, or write the function with T.copy, T.gemm and inline PTX"
-        return UnsupportedError(cause, fix=fix)
+        return _of_reference(name, errors)
     if name.startswith(("cutlass/", "cute/")):
         fix = "pip install --no-deps nvidia-cutlass, or set CUTLASS_PATH to a checkout"
     else:

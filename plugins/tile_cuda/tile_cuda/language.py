@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from tile_cuda import tensor_memory_language
+from tile_cuda import raw_copies, raw_products, tensor_memory_language
 from tilelang_core import dialect, ir
 from tilelang_core.dialect import Buffer, Scalar, Tile, Value, constant, converted, emit, invalid
 from tilelang_core.ir import explicit
@@ -130,7 +130,7 @@ def wgmma_gemm(
 
 
 def warpgroup_commit_batch() -> None:
-    """Closes a group of products that foreign code has started."""
+    """Closes a group of products that foreign code or `T.ptx_wgmma_ss` has started."""
     emit(ir.Commit(explicit.ASYNC_PRODUCTS))
 
 
@@ -158,6 +158,8 @@ def set_max_nreg(reg_count: int, is_inc: int = 0) -> None:
 
 
 NAMES: dict[str, Any] = {
+    **raw_copies.NAMES,
+    **raw_products.NAMES,
     **tensor_memory_language.NAMES,
     "cp_async_barrier_noinc": cp_async_barrier_noinc,
     "dec_max_nreg": set_max_nreg,

@@ -93,7 +93,7 @@ def _input_registers(elements: int, dtype: str) -> int:
 
 
 @functools.cache
-def _operation(shape: tuple[int, int, int], a: str, b: str, c: str) -> ir.Operation:
+def dense_operation(shape: tuple[int, int, int], a: str, b: str, c: str) -> ir.Operation:
     m, n, k = shape
     result, constraint, count = register_form(c, m * n // ptx.WARP)
     word, source = ("double", "d") if a == ir.FLOAT64 else ("unsigned", "r")
@@ -119,7 +119,7 @@ def _operation(shape: tuple[int, int, int], a: str, b: str, c: str) -> ir.Operat
 def _expand(ctx: Context, tile: MatrixTile) -> list[ir.Stmt]:
     instruction = tile.row
     assert isinstance(tile.a, ir.Address) and isinstance(tile.b, ir.Address)
-    operation = _operation(instruction.shape, instruction.a.dtype, instruction.b.dtype, instruction.c.dtype)
+    operation = dense_operation(instruction.shape, instruction.a.dtype, instruction.b.dtype, instruction.c.dtype)
     return [ir.Call(operation, (tile.c, tile.a, tile.b))]
 
 
@@ -235,7 +235,7 @@ def sparse_instructions(capability: int) -> list[MatrixInstruction]:
     return [_sparse(each) for each in dense if not each.splits and each.a.dtype != ir.FLOAT64]
 
 
-def _move_operation(loads: bool, count: int, transposed: bool) -> ir.Operation:
+def move_operation(loads: bool, count: int, transposed: bool) -> ir.Operation:
     """It moves `count` matrices of 8 by 8 halves, each of which is one register in every lane."""
     name = "ldmatrix" if loads else "stmatrix"
     form = f"x{count}.trans" if transposed else f"x{count}"
@@ -259,9 +259,9 @@ def _moves(loads: bool) -> list[RowMove]:
         for bits in (16, 8, 32):
             packed = 32 // bits
             layout = Layout.registers((rows, 4 * packed), [(4, 1, packed), (8, 0, 1)], [(packed, 1, 1), (count, 0, 8)])
-            moves.append(RowMove(operation=_move_operation(loads, count, False), loads=loads, bits=bits, layout=layout))
+            moves.append(RowMove(operation=move_operation(loads, count, False), loads=loads, bits=bits, layout=layout))
         layout = Layout.registers((rows, 8), [(4, 0, 2), (8, 1, 1)], [(2, 0, 1), (count, 0, 8)])
-        moves.append(RowMove(operation=_move_operation(loads, count, True), loads=loads, bits=16, layout=layout))
+        moves.append(RowMove(operation=move_operation(loads, count, True), loads=loads, bits=16, layout=layout))
     return moves
 
 

@@ -71,7 +71,7 @@ def compare_with_constants(ctx: Context, body: ir.Block) -> ir.Block:
             case ir.Op("lt" | "le" as op, (left, right)) if left.dtype == ir.INT32:
                 (a, b), (c, d) = _split(left, counters), _split(right, counters)
                 fixed, varying = b - d, c - a
-                is_exact = not any(map(ctx.prover.ranges.wraps_within, (left, right, fixed, varying)))
+                is_exact = not any(map(ctx.prover.may_wrap, (left, right, fixed, varying)))
                 if is_exact and ir.vars_in(fixed) and counters.isdisjoint(ir.vars_in(varying)):
                     return ir.binary(op, fixed, varying)
         return test

@@ -14,7 +14,7 @@ import dataclasses
 from tile_cuda import ptx
 from tile_cuda.ptx import WARP, WARPGROUP
 from tilelang_core import ir
-from tilelang_core.lowering import Context, fragment_registers, partial_sum_registers
+from tilelang_core.lowering import Context, fragment_registers, partial_sum_registers, taken_by_first_lanes
 
 ROLE = "producer"
 
@@ -42,7 +42,7 @@ _ELECT = ptx.operation(
 )
 
 
-def by_elected(branch: ir.If) -> ir.Block:
+def _by_elected(branch: ir.If) -> ir.Block:
     """The branch, taken by the first lane of each warp. Whole warps must reach it."""
     elected = ir.Var("elected")
     is_elected = ir.binary("ne", elected, 0)  # ptxas does not see through `elected > 0`.
@@ -61,10 +61,21 @@ def elect_issuer(ctx: Context, body: ir.Block) -> ir.Block:
     def elect(branch: ir.Stmt) -> ir.Stmt | None:
         match branch:
             case ir.If(_, (ir.Team(start, 1),), ()) if start >= first and ctx.launch.roles:
-                return ir.If(ir.equal(ctx.warp, start // WARP), by_elected(branch))
+                return ir.If(ir.equal(ctx.warp, start // WARP), _by_elected(branch))
         return None
 
     return ir.rewrite(body, stmt=elect)
+
+
+def elect_leaders(ctx: Context, body: ir.Block) -> ir.Block:
+    """The same for the threads that start an author's copies."""
+    if not ctx.launch.by_hand or not ir.descriptors_in(body):
+        return body
+    changes: dict[ir.Stmt, ir.Block] = {}
+    for branch, in_warp in taken_by_first_lanes(ctx, body).items():
+        if ir.descriptors_in(branch.then):
+            changes[branch] = ir.when(in_warp, _by_elected(branch))
+    return ir.rewrite(body, stmt=changes.get)
 
 
 def plan(ctx: Context, body: ir.Block) -> tuple[int, ir.Block, ir.Block]:

@@ -54,7 +54,7 @@ def _coordinates(rank: int) -> tuple[str, list[str]]:
 
 
 @functools.cache
-def _store(rank: int, adds: bool) -> ir.Operation:
+def store_of_box(rank: int, adds: bool) -> ir.Operation:
     corner, corner_inputs = _coordinates(rank)
     opcode = f"cp.async.bulk.tensor.{rank}d.global.shared::cta"
     if adds:
@@ -166,7 +166,7 @@ def _box_of_slice(ctx: Context, tile: ir.Region, box: list[int]) -> list[int] | 
     return box if ctx.prover.divides(grain, ctx.prover.simplify(start)) else None
 
 
-def _is_known_at_launch(tensor: ir.Buffer) -> bool:
+def is_known_at_launch(tensor: ir.Buffer) -> bool:
     """Whether the tensor is an argument, or a view of one that needs no other sizes."""
     own = (tensor.shape, tensor.steps)
     given = (tensor.storage.shape, tensor.storage.steps)
@@ -201,7 +201,7 @@ def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
     is_part_stored = not tile.is_whole and region is copy.dst
     if not by_hand and (is_part_stored or (tile.buffer.base is not None and not tile.buffer.ring)):
         return "it moves whole buffers only"
-    if not _is_known_at_launch(tensor) or len(tensor.shape) > _MOST_DIMENSIONS or tensor.dtype.bits < 8:
+    if not is_known_at_launch(tensor) or len(tensor.shape) > _MOST_DIMENSIONS or tensor.dtype.bits < 8:
         return "it describes at most five dimensions of an argument, in whole bytes"
     ends_in_last_axes = region.axes[-1] == len(tensor.shape) - 1 and tile.axes[-1] == len(tile.extents) - 1
     if not ends_in_last_axes or tensor.steps[-1] is not ir.ONE:
@@ -267,7 +267,7 @@ def _boxes(ctx: Context, copy: ir.Copy, mode: ir.Mode) -> Iterator[tuple[ir.Addr
         yield start, descriptor, corner
 
 
-def _after_threads(ctx: Context, tensor: ir.Buffer) -> ir.Block:
+def after_threads(ctx: Context, tensor: ir.Buffer) -> ir.Block:
     """No barrier orders TMA after the threads' own stores to a tensor. Only authors' roles mix the two."""
     if not ctx.launch.by_hand:
         return ()
@@ -287,12 +287,20 @@ def _eviction(ctx: Context, copy: ir.Copy) -> str:
     return "first" if all(gemm.sizes[0] <= _FEW_ROWS for gemm in gemms) else ""
 
 
+def _space(ctx: Context) -> str:
+    # On those cards, `shared::cluster` becomes a call into the driver's own code, which reserves gigabytes of stack.
+    return "cta" if architectures.is_geforce(ctx.chip.name) else "cluster"
+
+
+def load_of_box(ctx: Context, rank: int, eviction: str) -> ir.Operation:
+    return _load(rank, 0, 0, _space(ctx), eviction)
+
+
 def _expand_load(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[ir.Stmt]:
     assert signal is not None and signal.channel.state is not None
     barrier = ir.Address(signal.channel.state, (signal.slot,), "rw", 1)
-    # On those cards, `shared::cluster` becomes a call into the driver's own code, which reserves gigabytes of stack.
-    space = "cta" if architectures.is_geforce(ctx.chip.name) else "cluster"
-    yield from _after_threads(ctx, copy.src.buffer)
+    space = _space(ctx)
+    yield from after_threads(ctx, copy.src.buffer)
     for number, (start, descriptor, corner) in enumerate(_boxes(ctx, copy, "w")):
         args: tuple[ir.Expr, ...] = (start, descriptor, barrier, *corner)
         sharing = 0 if ctx.launch.by_hand else ctx.launch.cluster  # An author's load has one sender.
@@ -304,9 +312,9 @@ def _expand_load(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Itera
 
 
 def _expand_store(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[ir.Stmt]:
-    yield from _after_threads(ctx, copy.dst.buffer)
+    yield from after_threads(ctx, copy.dst.buffer)
     stores = [
-        ir.Call(_store(len(corner), copy.adds), (start, descriptor, *corner), engine=copy.engine)
+        ir.Call(store_of_box(len(corner), copy.adds), (start, descriptor, *corner), engine=copy.engine)
         for start, descriptor, corner in _boxes(ctx, copy, "r")
     ]
     if ctx.launch.by_hand:

@@ -29,11 +29,11 @@ _K_BITS = 256
 _A_REGISTERS = 4
 """What each thread gives of an A that is in registers."""
 
-_FENCE = ptx.operation("wgmma_fence", "", ptx.asm("wgmma.fence.sync.aligned;"))
-_DESCRIPTOR = ptx.operation(
+FENCE = ptx.operation("wgmma_fence", "", ptx.asm("wgmma.fence.sync.aligned;"))
+DESCRIPTOR = ptx.operation(
     "matrix_descriptor",
     "const void* tile, unsigned leading_bytes, unsigned stride_bytes, int swizzle_bytes, unsigned sixteens",
-    "unsigned long long mode = swizzle_bytes == 128 ? 1 : swizzle_bytes == 64 ? 2 : 3;",
+    "unsigned long long mode = swizzle_bytes == 128 ? 1 : swizzle_bytes == 64 ? 2 : swizzle_bytes ? 3 : 0;",
     "unsigned low = ((tl_shared(tile) & 0x3FFFF) >> 4 | leading_bytes >> 4 << 16) + sixteens;",
     "return low | (unsigned long long)(stride_bytes >> 4) << 32 | mode << 62;",
     result="unsigned long long",
@@ -54,7 +54,7 @@ def pin(registers: ir.Address) -> ir.Call:
 
 
 def _prologue(ctx: Context, registers: list[ir.Address]) -> list[ir.Stmt]:
-    return [*map(pin, registers), ir.Call(_FENCE)]
+    return [*map(pin, registers), ir.Call(FENCE)]
 
 
 def share_fences(ctx: Context, body: ir.Block) -> ir.Block:
@@ -71,7 +71,7 @@ def share_fences(ctx: Context, body: ir.Block) -> ir.Block:
         if fence is not None and name.startswith("pin_"):
             result.insert(fence, stmt)
             fence += 1
-        elif name == _FENCE.name:
+        elif name == FENCE.name:
             if fence is None:
                 fence = len(result)
                 result.append(stmt)
@@ -89,7 +89,7 @@ def _threads_touch_registers(stmt: ir.Stmt) -> bool:
 
 
 @functools.cache
-def _operation(n: int, k: int, a: str, b: str, c: str, forms: str, sparse: bool) -> ir.Operation:
+def product(n: int, k: int, a: str, b: str, c: str, forms: str, sparse: bool, negated: bool = False) -> ir.Operation:
     """`forms` says how A and B come: `r` in registers, else by the dimension along which memory is contiguous."""
     word, constraint, results = mma.register_form(c, _M * n // ptx.WARPGROUP)
     if forms[0] == "r":
@@ -111,7 +111,7 @@ def _operation(n: int, k: int, a: str, b: str, c: str, forms: str, sparse: bool)
         inputs.append('"r"(*(const unsigned*)positions)')
     operands.append("p")
     if c != ir.INT32:
-        operands += ["1", "1"]  # The signs of A and B.
+        operands += ["-1" if negated else "1", "1"]  # The signs of A and B.
     if ir.as_dtype(a).bits == 16:
         operands += ["0" if form == "k" else "1" for form in forms if form != "r"]  # Whether each is transposed.
     types = mma.type_suffix(a, b, c)
@@ -120,7 +120,7 @@ def _operation(n: int, k: int, a: str, b: str, c: str, forms: str, sparse: bool)
         f"wgmma.mma_async{'.sp' * sparse}.sync.aligned.m{_M}n{n}k{k}.{types} {', '.join(operands)};}}"
     )
     return ptx.operation(
-        f"wgmma{'_sp' * sparse}_m{_M}n{n}k{k}_{types.replace('.', '_')}_{forms}",
+        f"wgmma{'_sp' * sparse}_m{_M}n{n}k{k}_{types.replace('.', '_')}_{forms}{'_negated' * negated}",
         parameters,
         f"{word}* c = ({word}*)result;",
         ptx.asm(text, ptx.registers(f"+{constraint}", "c", results), inputs),
@@ -138,7 +138,7 @@ def describe(ctx: Context, descriptor: ir.Var, part: ir.Region, k_major: bool) -
     # Given apart, the offset costs one addition, where in the address it would go through the whole encoding.
     sixteens = tile.storage.held.position(ADDRESS, part.origin) * tile.dtype.bytes // 16
     start = ir.Address(tile, (ir.ZERO,) * len(part.origin), "r", 0)
-    return ir.Call(_DESCRIPTOR, (start, *sizes, ctx.prover.simplify(sixteens)), descriptor)
+    return ir.Call(DESCRIPTOR, (start, *sizes, ctx.prover.simplify(sixteens)), descriptor)
 
 
 def _expand(ctx: Context, tile: MatrixTile) -> list[ir.Stmt]:
@@ -158,7 +158,7 @@ def _expand(ctx: Context, tile: MatrixTile) -> list[ir.Stmt]:
     statements.append(describe(ctx, b, tile.b, k_major=gemm.transpose_b))
 
     dtypes = (instruction.a.dtype, instruction.b.dtype, instruction.c.dtype)
-    operation = _operation(tile.n, instruction.shape[2], *dtypes, forms, tile.positions is not None)
+    operation = product(tile.n, instruction.shape[2], *dtypes, forms, tile.positions is not None)
     positions = () if tile.positions is None else (tile.positions,)
     return [*statements, ir.Call(operation, (tile.c, a, b, tile.accumulate, *positions), engine=ENGINE)]
 

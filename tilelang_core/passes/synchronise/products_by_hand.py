@@ -15,6 +15,7 @@ import dataclasses
 from tilelang_core import ir
 from tilelang_core.analysis import dataflow, engines
 from tilelang_core.analysis.thread_groups import Threads
+from tilelang_core.ir import explicit
 from tilelang_core.passes.context import Context
 
 _OLDEST = 8
@@ -28,7 +29,7 @@ def settle_products(ctx: Context, body: ir.Block) -> ir.Block:
     matrix_engines = (ctx.chip.engine(each.engine) for each in ctx.chip.matrix_instructions)
     queues = {engine.name for engine in matrix_engines if engine.completion == "counted"}
     body = ir.rewrite(body, stmt=lambda stmt: _left_to_compiler(ctx, stmt))
-    teams = {team for stmt, team in ctx.walk(body) if isinstance(stmt, ir.Gemm) and stmt.deferred}
+    teams = {team for stmt, team in ctx.walk(body) if _starts_product(stmt, queues)}
     if dataflow.calls_foreign_code(body):
         teams |= {team for stmt, team in ctx.walk(body) if isinstance(stmt, ir.Wait) and stmt.queue in queues}
 
@@ -45,6 +46,10 @@ def settle_products(ctx: Context, body: ir.Block) -> ir.Block:
     tracker = _Tracker(queues)
     tracker.block(body, {})
     return ir.replace_statements(body, tracker.waits)
+
+
+def _starts_product(stmt: ir.Stmt, queues: set[str]) -> bool:
+    return stmt.deferred if isinstance(stmt, ir.Gemm) else explicit.is_raw(stmt) and stmt.engine in queues
 
 
 def _left_to_compiler(ctx: Context, gemm: ir.Stmt) -> ir.Gemm | None:
@@ -82,6 +87,9 @@ class _Tracker:
         match stmt:
             case ir.Gemm() if stmt.engine in self.queues:
                 return state | {each: (0, 0) for each in ir.buffers_in([stmt]) if each.memory == ir.FRAGMENT}
+            case ir.Call(_, args) if stmt.engine in self.queues:
+                arrays = (arg.buffer.storage for arg in args if isinstance(arg, ir.Address))
+                return state | {each: (0, 0) for each in arrays if each.memory == ir.LOCAL}
             case ir.Commit(queue) if queue in self.queues:
                 return {each: (min(low + 1, _OLDEST), min(high + 1, _OLDEST)) for each, (low, high) in state.items()}
             case ir.Wait(queue) if queue in self.queues:
@@ -111,4 +119,5 @@ class _Tracker:
 
 
 def _registers(fragments: list[ir.Buffer]) -> tuple[ir.Address, ...]:
-    return tuple(ir.Address(each.registers, (ir.ZERO,), "rw", each.held.slots) for each in fragments)
+    arrays = (each.registers if each.memory == ir.FRAGMENT else each for each in fragments)
+    return tuple(ir.Address(each, (ir.ZERO,) * len(each.shape), "rw", ir.as_int(each.size)) for each in arrays)

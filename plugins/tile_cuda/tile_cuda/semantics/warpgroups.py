@@ -98,7 +98,7 @@ def _wgmma(
 ) -> None:
     n, k = map(int, instruction.fields[:2])
     kept = k // 2 if metadata else k
-    c_kind, a_kind, b_kind, a_form, b_form = instruction.fields[2:]
+    c_kind, a_kind, b_kind, a_form, b_form, negated = instruction.fields[2:]
     family = input_family(instruction, c_kind, a_kind, b_kind)
     n_step = 16 if family == "int8" and n > 32 else 8
     if family == "f64" or kept * TYPES[a_kind].bytes != _K_BYTES or n % n_step or not 8 <= n <= 256:
@@ -114,6 +114,7 @@ def _wgmma(
         _require_fence(instruction, metadata, 4)
         left = with_zeros(instruction, left, metadata)
     right = _from_memory(instruction, b, b_kind, n, k, b_form == "k").swapaxes(1, 2)
+    left = -left if negated else left
     old = gather(c, c_kind, c_elements(16, n), n).reshape(groups, 64, n)
     old[accumulate[::_WARPGROUP] == 0] = 0
     is_lossy = family == "fp8" and c_kind == "f32"
@@ -137,7 +138,7 @@ def _numbered_barrier(instruction: Instruction, group: Any) -> Any:
 
 MEANINGS: dict[str, Any] = {
     "matrix_descriptor": _encode,
-    r"wgmma(?:_sp)?_m64n(\d+)k(\d+)_([^_]+)_([^_]+)_([^_]+)_([rkm])([kn])": _wgmma,
+    r"wgmma(?:_sp)?_m64n(\d+)k(\d+)_([^_]+)_([^_]+)_([^_]+)_([rkm])([kn])(_negated)?": _wgmma,
     "wgmma_fence": _fence,
     r"(?:take|give)_turn": _numbered_barrier,
     r"pin_\w+": lambda instruction, registers: None,

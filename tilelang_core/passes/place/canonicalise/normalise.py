@@ -25,6 +25,9 @@ _INLINED_NODES = 40
 
 
 def normalise(ctx: Context, body: ir.Block) -> ir.Block:
+    if ctx.launch.by_hand:  # Other launches may yet be cut into other tiles, which their blocks' indices show.
+        lone = (block for block, extent in zip(ctx.launch.blocks, ctx.launch.grid, strict=True) if extent is ir.ONE)
+        body = ir.substitute(body, {block: ir.Const(0, block.dtype) for block in lone})
     body = _inline_indices(body)
     body = ir.rewrite(body, expr=_as_remainder)
     ctx.prover.learn(body)
