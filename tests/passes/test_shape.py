@@ -67,3 +67,36 @@ def test_a_block_that_keeps_its_tile_may_still_get_more_threads():
     a, b = (torch.randint(-2, 3, (128, 32)).double() for _ in "ab")
     assert torch.equal(kernel(a, b), a @ b.T)
     assert "fit.more_threads" in {remark.code for remark in kernel.report}
+
+
+@pytest.mark.parametrize(
+    "start", ["in place", pytest.param("bias", marks=pytest.mark.slow), "cleared again", "changed"]
+)
+def test_a_sum_that_starts_from_a_value_is_shared_too(start):
+    m, n, k = 24, 40, 4096
+
+    @T.prim_func
+    def main(A: T.Tensor((m, k), "float16"), B: T.Tensor((k, n), "float16"), C: T.Tensor((m, n), "float32")):
+        with T.Kernel(1, 1) as (column, row):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            if start == "bias":
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] = B[0, column * 64 + j]
+            elif start == "changed":
+                T.copy(B[0, 0], b)
+                T.copy(b, total)
+            else:
+                T.copy(C[row * 64, column * 64], total)
+            for step in T.Pipelined(k // 64, num_stages=2):
+                T.copy(A[row * 64, step * 64], a)
+                T.copy(B[step * 64, column * 64], b)
+                T.gemm(a, b, total, clear_accum=start == "cleared again" and step == 0)
+            T.copy(total, C[row * 64, column * 64])
+
+    kernel = tilelang.compile(main, target="sim:sm_90a")
+    a, b, c = (torch.randint(-2, 3, shape).float() for shape in ((m, k), (k, n), (m, n)))
+    expected = a @ b + {"in place": c, "bias": b[0], "cleared again": 0, "changed": b[:m]}[start]
+    kernel(a.half(), b.half(), c)
+    assert torch.equal(c, expected)
+    assert ("schedule.split_sum" in {remark.code for remark in kernel.report}) == (start in ("in place", "bias"))

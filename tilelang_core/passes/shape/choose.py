@@ -14,7 +14,7 @@ from tilelang_core.analysis import cost, dataflow
 from tilelang_core.analysis.work import work_of
 from tilelang_core.ir.ranges import DIVISIONS
 from tilelang_core.passes.context import Context
-from tilelang_core.passes.shape import candidates, cuts, recut, split, sums
+from tilelang_core.passes.shape import candidates, cuts, first_values, recut, split, sums
 from tilelang_core.passes.shape.cuts import Cut
 from tilelang_core.passes.shape.sums import Sum
 from tilelang_core.transforms import widen_block
@@ -38,7 +38,7 @@ def may_recut(ctx: Context) -> bool:
 
 def recut_launch(ctx: Context) -> list[ir.Launch]:
     """The launches that take the place of a normalised one, or none if it stays."""
-    found = sums.find(ctx.prover, ctx.launch)
+    found = sums.find(ctx.prover, first_values.added_last(ctx, ctx.launch))
     if found is None or any(1 in gemm.sizes for gemm in found.gemms):
         return []
     if not ir.is_constant(ctx.launch.grid) or _depends_on_sizes(found):

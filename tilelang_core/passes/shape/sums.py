@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilelang_core import ir
 from tilelang_core.analysis import dataflow
+from tilelang_core.errors import Span
 from tilelang_core.passes.shape import axes
 from tilelang_core.passes.shape.axes import Axis
 from tilelang_core.prover import Prover
@@ -69,6 +71,13 @@ class Sum:
         return axes.find(prover, self.loop.body, self.loop.var, self.loop.extent, along)
 
 
+class Obstacle(NamedTuple):
+    """Why a launch has no such loop, and what would give it one."""
+
+    span: Span | None
+    text: str
+
+
 def grid_axis(prover: Prover, launch: ir.Launch, dimension: axes.Dimension) -> Axis | None:
     used = ir.vars_in(*ir.walk(launch.body))
     for block, count in zip(launch.blocks, launch.grid, strict=True):
@@ -80,40 +89,57 @@ def grid_axis(prover: Prover, launch: ir.Launch, dimension: axes.Dimension) -> A
 
 def find(prover: Prover, launch: ir.Launch) -> Sum | None:
     """Needs a normalised body."""
+    found = examine(prover, launch)
+    return found if isinstance(found, Sum) else None
+
+
+def examine(prover: Prover, launch: ir.Launch) -> Sum | Obstacle:
     if not _is_plain(launch):
-        return None
+        uses = (stmt.span for stmt in ir.walk(launch.body) if launch.thread in ir.vars_in(stmt))
+        text = "the kernel sees its threads or its tiles' memory; use only whole tiles, T.Parallel and tile operations"
+        return Obstacle(next(uses, None), text)
     located = [(stmt, path) for stmt, path in dataflow.paths(launch.body) if isinstance(stmt, ir.For)]
     loops = [(loop, path) for loop, path in located if dataflow.contains(loop.body, ir.Gemm)]
     if len(loops) != 1:
-        return None
+        return Obstacle(None, "its gemms must stand in one loop, with no other round it")
     loop, path = loops[0]
     for block, position in path[:-1]:
         branch = block[position]
         if not isinstance(branch, ir.If) or branch.otherwise or block[position + 1 :]:
-            return None
+            return Obstacle(branch.span, "the loop stands in a branch that has an `else`, or that other work follows")
     before = tuple(stmt for block, position in path for stmt in block[:position])
     after = path[-1][0][path[-1][1] + 1 :]
     if loop.var.dtype != ir.INT32 or dataflow.contains((*before, *after), ir.Gemm):
-        return None
+        return Obstacle(loop.span, "the loop must count in int32, and hold all of the kernel's gemms")
     if dataflow.depends_on(loop.extent, ir.writes(loop.body)):
-        return None  # A part works out its first step from the extent, in each iteration.
+        # A part works out its first step from the extent, in each iteration.
+        return Obstacle(loop.span, "the loop changes what its extent is read from")
 
     # Other blocks will repeat what comes first, so it must change no tensor, nor see one that is changed.
     tensors_written = {buffer for buffer in ir.writes(launch.body) if buffer.memory == ir.GLOBAL}
-    if tensors_written & ir.touches((*before, loop)):
-        return None
-    if any(dataflow.depends_on(branch, tensors_written) for branch in dataflow.enclosing(path)):
-        return None
+    early = [stmt for stmt in (*before, loop) if tensors_written & ir.touches([stmt])]
+    early += [branch for branch in dataflow.enclosing(path) if dataflow.depends_on(branch, tensors_written)]
+    if early:
+        return Obstacle(early[0].span, "this uses a tensor that the kernel writes; do that after the loop")
 
     totals = []
     for buffer in (each for each in ir.buffers_in(loop.body) if each in ir.writes(loop.body)):
-        if _is_only_added_to(prover, loop, buffer) and (_is_zero_after(before, buffer) or _clears(loop, buffer)):
+        if is_only_added_to(prover, loop, buffer) and (_is_zero_after(before, buffer) or _clears(loop, buffer)):
             totals.append(buffer)
         elif dataflow.is_live_after(path, buffer) or not _starts_afresh(before, loop, buffer):
-            return None
+            return Obstacle(loop.span, _why_carried(prover, loop, buffer))
     if len({total.shape for total in totals}) != 1:
-        return None
+        return Obstacle(loop.span, "the loop's sums must all have one shape")
     return Sum(launch, loop, path, tuple(totals))
+
+
+def _why_carried(prover: Prover, loop: ir.For, buffer: ir.Buffer) -> str:
+    if is_only_added_to(prover, loop, buffer):
+        return f"{buffer.name} does not start at zero; clear it, and add its first value after the loop"
+    is_result = any(isinstance(stmt, ir.Gemm) and stmt.c.buffer is buffer for stmt in ir.walk(loop.body))
+    if is_result and buffer.dtype not in _SUM_TYPES:
+        return f"{buffer.name} is {buffer.dtype}, which rounds at each step; sum in 32 bits"
+    return f"each step needs {buffer.name} from the one before; split the loop in the grid yourself"
 
 
 def _is_plain(launch: ir.Launch) -> bool:
@@ -143,7 +169,7 @@ def _is_plain_gemm(gemm: ir.Gemm) -> bool:
     return is_whole and regions == {gemm.a, gemm.b, gemm.c} and not gemm.deferred
 
 
-def _is_only_added_to(prover: Prover, loop: ir.For, buffer: ir.Buffer) -> bool:
+def is_only_added_to(prover: Prover, loop: ir.For, buffer: ir.Buffer) -> bool:
     if buffer.memory != ir.FRAGMENT or len(buffer.shape) != 2 or buffer.dtype not in _SUM_TYPES:
         return False
     for stmt in ir.walk(loop.body):
