@@ -131,3 +131,56 @@ def test_spills_and_arrays_in_memory_are_named():
     text = explained(main, "sm_80")
     assert "table is indexed at run time" in notes(text, "table[k & 63] =")
     assert "bytes spill" in text and "held 96" in text
+
+
+def long_sum(kind):
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, 8192), "float16"), B: T.Tensor((8192, 64), "float16"), C: T.Tensor((2, 64, 64), "float32")
+    ):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float16" if kind == "narrow" else "float32")
+            T.fill(total, 1)
+            if kind == "started":
+                T.copy(B[0:32, :], total[0:32, :])
+            if kind == "written":
+                T.clear(C[1, :, :])
+            for k in T.Pipelined(128, num_stages=3):
+                T.copy(A[0, k * 64], a)
+                T.copy(B[k * 64, 0], b)
+                T.gemm(a, b, total)
+            T.copy(total, C[0, :, :])
+            if kind == "threads":
+                C[1, 0, T.get_thread_binding()] = 1
+
+    return main
+
+
+@pytest.mark.parametrize(
+    ("kind", "line", "reason"),
+    [
+        ("narrow", "T.Pipelined", "total is float16"),
+        ("started", "T.Pipelined", "total does not start at zero"),
+        ("written", "T.clear(C[1, :, :])", "a tensor that the kernel writes"),
+        ("threads", "get_thread_binding", "sees its threads"),
+    ],
+)
+def test_idle_cores_are_explained(kind, line, reason):
+    explanation = explained(long_sum(kind), "sim:sm_90a")
+    assert "only 1 of about 132 cores" in explanation
+    assert reason in notes(explanation, line)
+
+
+def test_a_shared_sum_leaves_nothing_to_explain():
+    assert "cores get a block" not in explained(long_sum("plain"), "sim:sm_90a")
+
+
+def test_a_launch_that_cannot_start_early_is_explained():
+    @T.prim_func
+    def main(X: T.Tensor((2,), "int32")):
+        with T.Kernel(2, threads=32) as block:
+            X[block] = block
+            T.sync_grid()
+
+    assert "cannot overlap the end of the one before" in notes(explained(main, "sim:sm_90a"), "T.sync_grid")

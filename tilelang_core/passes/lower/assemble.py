@@ -21,7 +21,7 @@ def kernel_of(ctx: Context, program: ir.Program, number: int) -> ir.Kernel:
     # Simplifying would undo this, so it comes after even the plugin's passes.
     body = _with_thread_bound(ctx, overflow.define_overflow(ctx, launch.body))
     cooperative = any(_is_grid_barrier(stmt) for stmt in ir.walk(body))
-    wanted = launch.dependent or (ctx.chip.starts_early and not any(map(_may_load_unseen, ir.walk(body))))
+    wanted = launch.dependent or (ctx.chip.starts_early and not any(map(may_load_unseen, ir.walk(body))))
     dependent = wanted and explicit.AWAIT_LAUNCH.name in ctx.chip.operations and not cooperative
     if dependent and not _author_awaits_launch(ctx, program):
         body = (ir.Call(explicit.AWAIT_LAUNCH, span=launch.span), *body)
@@ -102,7 +102,7 @@ def _is_grid_barrier(stmt: ir.Stmt) -> bool:
     return isinstance(stmt, ir.Call) and stmt.operation == ir.operations.SYNC_GRID
 
 
-def _may_load_unseen(stmt: ir.Stmt) -> bool:
+def may_load_unseen(stmt: ir.Stmt) -> bool:
     """Foreign code that gets an address may load from it as a constant, which no wait for a launch holds back."""
     if not isinstance(stmt, ir.Call) or stmt.operation != ir.operations.EXTERN:
         return False

@@ -12,7 +12,7 @@ from tilelang_core.errors import Span
 from tilelang_core.ir import pipes
 from tilelang_core.plugin import Chip
 from tilelang_core.report import Remark
-from tilelang_core.tools.explain import conflicts, narrow, spills, unheeded
+from tilelang_core.tools.explain import conflicts, idle, narrow, spills, unheeded
 from tilelang_core.tools.explain.recording import RecordedLaunch, Recording
 
 _TOPICS = (
@@ -60,6 +60,7 @@ def account_of(recording: Recording, of_toolchain: Iterable[Remark]) -> Account:
         own = [*_widths(launch), *_vector_loops(launch), *_coordination(launch)]
         if launch.has_threads:
             own += [(span, Note("registers", text)) for span, text in spills.reasons(launch)]
+            own += [(span, Note("schedule", text)) for span, text in idle.reasons(launch)]
         own += [(span, Note("banks", f"conflicts cost {turns} extra turns")) for span, turns in banks.turns.items()]
         found += [(span or launch.ctx.launch.span, note) for span, note in own]
         footnotes += [banks.method] * bool(banks.method)
