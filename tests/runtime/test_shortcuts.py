@@ -110,3 +110,21 @@ def test_a_tuned_function_searches_for_each_shape_and_obeys_a_given_argument():
         assert [chosen(torch.zeros(2)), chosen(torch.zeros(3)), chosen(torch.zeros(2), block=9)] == [2, 3, 9]
     assert searched == [2, 3]
     assert chosen._shortcuts.find(torch.zeros(3))
+
+
+@pytest.mark.parametrize("values", [{4}, numpy.array([4]), torch.tensor([4]), iter([4])])
+def test_a_tuned_factory_is_found_again_and_follows_a_global(values, monkeypatch):
+    @tilelang.autotune(configs={"block": values}, search="first")
+    @tilelang.jit(out_idx=0, target="reference")
+    def factory(n, block=9):
+        @T.prim_func
+        def main(Out: T.Tensor((1,), "int32")):
+            with T.Kernel(1, threads=1):
+                Out[0] = n * block + OFFSET
+
+        return main
+
+    for offset in (0, 0, 1):
+        monkeypatch.setitem(globals(), "OFFSET", offset)
+        assert [factory(1)() - offset, factory(2)() - offset, factory(2, block=9)() - offset] == [4, 8, 18]
+    assert factory._shortcuts.find(2) == (factory(2), None)

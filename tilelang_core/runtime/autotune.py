@@ -8,7 +8,7 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilelang_core import forks
@@ -89,6 +89,8 @@ class Tuned(Decorated):
                 searched_by = (".shape", ".dtype", ".device") if _is_tensor(given.get(name)) else ()
                 reads[name] = {*reads.get(name, ()), *searched_by}
             self._shortcuts.learn(args, kwargs, (kernel, arguments), guards, self._run_time_names, reads)
+        elif arguments is None and guards and not hasattr(self.func, "__wrapped__"):
+            self._shortcuts.learn(args, kwargs, (kernel, None), guards, (), {})
         return kernel, arguments
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], partial: bool) -> _Choice:
@@ -218,9 +220,16 @@ class Tuned(Decorated):
 
 
 def _combinations(ranges: Mapping[str, Any]) -> list[Config]:
-    """Anything but a list, a tuple or a range is a single value."""
-    choices = [values if isinstance(values, list | tuple | range) else [values] for values in ranges.values()]
-    return [dict(zip(ranges, chosen, strict=True)) for chosen in itertools.product(*choices)]
+    return [dict(zip(ranges, chosen, strict=True)) for chosen in itertools.product(*map(_listed, ranges.values()))]
+
+
+def _listed(values: Any) -> Iterable[Any]:
+    """The values that an argument may take. What is no collection of them is a single one."""
+    if isinstance(values, set):
+        return sorted(values, key=repr)  # The order settles ties, so it must be the same in every process.
+    if _is_tensor(values) and values.ndim == 1:
+        return list(values.tolist())
+    return values if isinstance(values, list | tuple | range | Iterator) else [values]
 
 
 def _is_tensor(value: object) -> bool:
