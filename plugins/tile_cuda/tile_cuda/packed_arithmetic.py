@@ -134,6 +134,10 @@ class _Pairs:
         """A word with the value in both iterations."""
         if isinstance(value, ir.Load) and self.is_pair(value):
             return self.word(value, lanes)
+        match value:
+            case ir.Op("cast", (ir.Op("max" | "min" as op, (ir.Op("cast", (a,)), ir.Op("cast", (b,)))),)):
+                if a.dtype == b.dtype == value.dtype:
+                    return ir.apply(f"{op}_{value.dtype}x2", self.packed(a, lanes), self.packed(b, lanes))
         if isinstance(value, ir.Op) and _has_instruction(value):
             if value.op != "cast":
                 return ir.apply(f"{value.op}_{value.dtype}x2", *(self.packed(arg, lanes) for arg in value.args))

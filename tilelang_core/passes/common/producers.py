@@ -29,7 +29,10 @@ def why_none(ctx: Context, body: ir.Block, warps: int = 1) -> str | None:
     if any(isinstance(stmt, ir.Jump) and stmt.kind == "return" for stmt in statements):
         return "threads return early; put the work under an `if`"
     sees_whole_block = (ir.operations.EXTERN, ir.operations.SYNC_GRID)
-    if any(isinstance(stmt, ir.Call) and stmt.operation in sees_whole_block for stmt in statements):
+    # A function that one iteration of `Parallel` calls cannot meet the other threads.
+    for_elements = set(ir.walk(stmt for stmt in statements if isinstance(stmt, ir.Parallel)))
+    calls = (stmt for stmt in statements if isinstance(stmt, ir.Call) and stmt not in for_elements)
+    if any(call.operation in sees_whole_block for call in calls):
         return "the kernel counts on the block's size"
     return None
 

@@ -221,6 +221,9 @@ class _Builder:
 
     def shifted(self, parts: Sequence[Part], iteration: ir.Expr, slot: int) -> ir.Block:
         """The work of `parts` for an iteration whose tiles are `slot` places past each ring's current one."""
+        always = tuple(dataclasses.replace(stmt) for part in parts for stmt in part.always)
+        if parts[0].lag < 0 and self.ctx.prover.proves(iteration >= self.count):
+            return always
         statements = (*self.names, *(stmt for part in parts for stmt in part.statements))
         replacements: dict[ir.Var | ir.Buffer, ir.Expr | ir.Buffer] = {self.loop.var: iteration}
         for buffer in ir.buffers_in(statements):
@@ -229,7 +232,7 @@ class _Builder:
         work = ir.clone(statements, replacements)
         if parts[0].lag < 0 and not self.ctx.prover.proves(iteration < self.count):
             work = ir.when(iteration < self.count, work)
-        return (*work, *(dataclasses.replace(stmt) for part in parts for stmt in part.always))
+        return (*work, *always)
 
     def predicated(self) -> ir.Block:
         """One loop for all rounds."""

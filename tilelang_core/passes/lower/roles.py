@@ -121,9 +121,25 @@ def _open_channels(ctx: Context, body: ir.Block, thread: ir.Var) -> ir.Block:
     if not channels:
         return ()
     span = ctx.launch.span
-    # Another block of an author's cluster may signal them.
-    barrier = ir.ClusterBarrier(span=span) if ctx.written.cluster > 1 and ctx.launch.by_hand else ir.Barrier(span=span)
+    barrier = ir.ClusterBarrier(span=span) if _must_open_together(ctx, channels) else ir.Barrier(span=span)
     return ir.If(ir.equal(thread, 0), (ir.Open(channels),), span=span), barrier
+
+
+def _must_open_together(ctx: Context, channels: tuple[ir.Channel, ...]) -> bool:
+    """Whether another block of an author's cluster may signal them. Foreign code that does has its author's barrier."""
+    if ctx.written.cluster == 1 or not ctx.launch.by_hand:
+        return False
+    if any(channel.of_cluster for channel in channels) or not dataflow.contains(ctx.written.body, ir.ClusterBarrier):
+        return True
+    for stmt in ir.walk(ctx.written.body):
+        match stmt:
+            case ir.Signal(rank=ir.Expr()) | ir.Gemm(paired=True):
+                return True
+            case ir.Call(explicit.STORE_IN_BLOCK | explicit.SEND_TO_BLOCK):
+                return True
+            case explicit.Transfer() | ir.Copy() if stmt.multicast:
+                return True
+    return False
 
 
 def project(ctx: Context, block: ir.Block, role: str) -> ir.Block:

@@ -98,7 +98,23 @@ class _Lanes:
             case (ir.For() as loop,) if not dataflow.depends_on(loop, varying):
                 if not common_to_lanes(body, self.lane) and not dataflow.leaves_early(loop.body):
                     return (*hoisted, dataclasses.replace(loop, body=self.block(loop.body)))
+            case _ if self.can_take_turns(body):
+                return (*hoisted, *(step for stmt in body for step in self.block((stmt,))))
         return (*hoisted, *self.straight(body))
+
+    def can_take_turns(self, body: ir.Block) -> bool:
+        """Whether the body is several guarded stores of whole vectors, each of which may go first for all lanes."""
+        if len(body) < 2 or not any(isinstance(stmt, ir.If) for stmt in body) or ir.writes(body) & ir.reads(body):
+            return False
+        stores = [stmt for stmt in ir.walk(body) if not isinstance(stmt, ir.If)]
+        # Aligned vectors of one buffer can meet only in the same lane.
+        return all(
+            isinstance(stmt, ir.Store)
+            and stmt.buffer.memory in MEMORIES
+            and stmt.buffer.base is None
+            and self.width(stmt.buffer[stmt.indices]) == self.length
+            for stmt in stores
+        )
 
     def branch(self, branch: ir.If) -> ir.Block:
         """Tests once whether the condition holds in all lanes. If not, it may still hold in some."""

@@ -96,7 +96,7 @@ def _load_ahead(ctx: Context, loop: ir.For, tiles: list[ir.Buffer]) -> ir.Block:
     # Each copy is its tile's first use and reads nothing that the loop writes, so the loads may open the body.
     loads = ir.clone(_slice(loop.body, copies, changing), storage)
     work = ir.substitute(ir.replace_statements(loop.body, dict.fromkeys(copies, ())), storage)
-    parts = _assign_lags(ctx, loads, work, tuple(storage.values()), ring)
+    parts = _assign_lags(ctx, loads, work, tuple(storage.values()), ring, ir.as_int(loop.extent) == slots)
     result = software_pipeline.build(ctx, Pipeline(dataclasses.replace(loop, body=(*loads, *work)), parts))
 
     is_reloaded = any(isinstance(stmt, ir.Copy) and stmt.dst.buffer.ring is ring for stmt in ir.walk(work))
@@ -107,7 +107,7 @@ def _load_ahead(ctx: Context, loop: ir.For, tiles: list[ir.Buffer]) -> ir.Block:
 
 
 def _assign_lags(
-    ctx: Context, loads: ir.Block, work: ir.Block, tiles: tuple[ir.Buffer, ...], ring: ir.Ring
+    ctx: Context, loads: ir.Block, work: ir.Block, tiles: tuple[ir.Buffer, ...], ring: ir.Ring, is_short: bool
 ) -> list[Part]:
     reader = _counted_reader(ctx, work, tiles)
     # Such an engine is still reading the previous slot. Its fence may wait for loads, so they come just after it.
@@ -118,6 +118,8 @@ def _assign_lags(
     # Waiting first lets one barrier both publish this slot and free the previous one.
     waiting = Part([ir.Need(tiles, engine=reader)])
     advancing = Part([ir.Advance(ring)])
+    if is_short:  # Each iteration has a slot of its own, so all loads start at once.
+        return [waiting, Part(work), loading._replace(lag=-ring.slots), advancing]
     if ring.slots > 2 and not reader:
         # With slots to spare the loads come last, where they fill the gaps between the work's final instructions.
         return [waiting, Part(work), loading, advancing]
