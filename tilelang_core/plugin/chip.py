@@ -323,6 +323,8 @@ class CopyInstruction(Model):
     """In place of `expand`: the operation `(dst, src, valid)` that copies so many bytes, or zeros if not `valid`."""
     vector_bytes: tuple[int, ...] = ()
     """The sizes that `vector` takes."""
+    gathers: Callable[..., bool] | None = None
+    """If it serves only some gathers, which `expand` gets whole. Given the `Context` and one: whether it is such."""
     adds: bool = False
     """It adds to its destination atomically, and serves only the copies with `Copy.adds`."""
     registers: Callable[..., Layout | None] | None = None

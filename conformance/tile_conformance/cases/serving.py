@@ -175,6 +175,59 @@ def test_experts_gather_and_scatter_their_rows(trial, rng, update, dtype, thread
     same(found["Out"], rounded(expected, dtype))
 
 
+@cases(
+    "image, taps, strides, pads, dilation, depth, form",
+    [
+        ((3, 7, 10, 64), (3, 3), (1, 1), (1, 1), 1, 64, "im2col"),
+        ((2, 11, 16, 32), (3, 3), (2, 2), (0, 0), 2, 32, "im2col"),
+        ((2, 12, 9, 64), (2, 3), (1, 3), (3, 1), 1, 128, "masked"),
+        ((5, 8, 8, 16), (3, 1), (2, 1), (0, 2), 2, 16, "masked"),
+        ((40, 4, 4, 32), (3, 3), (1, 2), (0, 0), 1, 32, "plain"),
+        ((2, 9, 19, 32), (1, 2), (1, 9), (0, 0), 1, 32, "plain"),
+        ((2, 8, 9, 32), (3, 3), (1, 1), (1, 1), 1, 32, "holed"),
+        ((2, 8, 9, 32), (3, 3), (1, 1), (1, 1), 1, 32, "mirrored"),
+    ],
+    quick=1,
+)
+def test_a_convolution(trial, rng, image, taps, strides, pads, dilation, depth, form):
+    """Its patches come from `T.im2col`, or from indices by hand. The last two forms only look like patches."""
+    count, height, width, channels = image
+    sides = zip(image[1:3], taps, strides, pads, strict=True)
+    down, across = ((side + 2 * pad - (tap - 1) * dilation - 1) // stride + 1 for side, tap, stride, pad in sides)
+    pixels, patch = count * down * across, taps[0] * taps[1] * channels
+
+    def place(p, k):
+        y = p % (down * across) // across * strides[0] + k // (taps[1] * channels) * dilation - pads[0]
+        x = p % across * strides[1] + k // channels % taps[1] * dilation - pads[1]
+        return p // (down * across), y, (width - 1 - x if form == "mirrored" else x), k % channels
+
+    @T.prim_func
+    def main(X: T.Tensor(image, "float16"), W: T.Tensor((32, patch), "float16"), Y: T.Tensor((pixels, 32), "float32")):
+        with T.Kernel(T.ceildiv(pixels, ROWS), threads=128) as b:
+            a, w = T.alloc_shared((ROWS, depth), "float16"), T.alloc_shared((32, depth), "float16")
+            c = T.alloc_fragment((ROWS, 32), "float32")
+            T.clear(c)
+            for k in T.Pipelined(patch // depth, num_stages=2):
+                if form == "im2col":
+                    T.im2col(X, a, b, k, taps[0], strides[0], dilation, pads[0])
+                else:
+                    for i, j in T.Parallel(ROWS, depth):
+                        n, y, x, z = place(b * ROWS + i, k * depth + j)
+                        if form in ("masked", "holed"):
+                            is_inside = y >= 0 and x >= 0 and y < height - (form == "holed") and x < width
+                            a[i, j] = T.if_then_else(is_inside, X[n, y, x, z], 0)
+                        else:
+                            a[i, j] = X[n, y, x, z]
+                T.copy(W[0, k * depth], w)
+                T.gemm(a, w, c, transpose_B=True)
+            T.copy(c, Y[b * ROWS, 0])
+
+    x, w = small(rng, image), small(rng, (32, patch))
+    n, rows, columns, z = place(*np.indices((pixels, patch)))
+    exists = (rows >= 0) & (rows < height - (form == "holed")) & (columns >= 0) & (columns < width)
+    same(trial.run(main, X=x, W=w)["Y"], (x[n, rows * exists, columns * exists, z] * exists) @ w.T)
+
+
 @cases("step", (64, 24), quick=0)
 def test_a_product_is_stored_at_a_corner_from_a_table(trial, rng, step):
     """Some tiles start before the tensor, and some end after it."""

@@ -66,6 +66,20 @@ def test_a_gather_runs_beside_tma_and_a_scatter_is_wide():
     assert [remark.count for remark in report if remark.code == "instruction.scatter"] == [16]
 
 
+@pytest.mark.parametrize(
+    ("strides", "form", "instruction"),
+    [
+        ((1, 1), "im2col", "tma.im2col"),
+        ((2, 3), "masked", "tma.im2col"),
+        ((1, 9), "plain", "producer.cp.async"),
+        ((1, 1), "holed", "producer.cp.async"),
+    ],
+)
+def test_patches_are_one_instruction_where_it_can_walk_them(strides, form, instruction):
+    report = report_of(serving.test_a_convolution, (2, 9, 16, 32), (3, 3), strides, (1, 1), 1, 32, form)
+    assert moves(report)["X"] == instruction
+
+
 @pytest.mark.parametrize("grid", ["persistent", "stolen_with_break", "returned"])
 def test_a_blocks_own_loop_keeps_the_producer_and_the_tma_store(grid):
     report = report_of(serving.test_blocks_that_find_their_own_tiles, grid, "plain")

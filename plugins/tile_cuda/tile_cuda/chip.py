@@ -12,6 +12,7 @@ from tile_cuda import (
     clock,
     cp_async,
     headers,
+    im2col,
     l2_prefetch,
     loop_prefetch,
     mma,
@@ -123,7 +124,8 @@ def _describe(arch: str, has_block_scales: bool) -> Chip:
         matrix_instructions = [narrow_operands.with_byte_columns(row) for row in matrix_instructions]
         row_moves += narrow_operands.ROW_MOVES
     if has_tma:
-        copy_instructions = [tma.LOAD, tma.STORE, tma.ADD, cp_async.IN_PRODUCER, *copy_instructions]
+        patches = [im2col.INSTRUCTION] if hopper else []
+        copy_instructions = [*patches, tma.LOAD, tma.STORE, tma.ADD, cp_async.IN_PRODUCER, *copy_instructions]
     shared = Memory(
         name=ir.SHARED,
         capacity=_core(arch).shared_kib * 1024,

@@ -32,4 +32,7 @@ def _encode(described: TensorMap) -> bytes:
     extents, pitches, box = tensor_map.geometry(described.recipe, dtype, elements.shape, strides)
     swizzle = described.recipe["swizzle"]
     kind = _ADDED[dtype] if described.recipe.get("adds") else "bits"
-    return interpreter.TensorMap(elements.ctypes.data, dtype.bytes, extents, pitches, box, swizzle, kind).encode()
+    given = described.recipe.get("window", {})
+    window = [number for name in ("lower", "upper", "strides") for number in reversed(given.get(name, (0, 0)))]
+    address = elements.ctypes.data
+    return interpreter.TensorMap(address, dtype.bytes, extents, pitches, box, swizzle, kind, window).encode()

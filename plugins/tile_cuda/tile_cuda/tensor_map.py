@@ -25,7 +25,8 @@ _STRIDE_UNIT = 16
 def geometry(
     recipe: Mapping[str, Any], dtype: ir.DType, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[list[int], list[int], list[int]]:
-    """The recipe has `box`, an extent for each dimension, outermost first, and `swizzle`, in bytes.
+    """The recipe has `box`, an extent for each dimension, outermost first, and `swizzle`, in bytes. One for the
+    im2col mode also has a `window`, whose corners and strides are each a height and a width.
 
     Returns the extents, the pitches and the box as the driver lists them: innermost first, with no innermost pitch.
     """
@@ -54,15 +55,20 @@ def encode(
     if tiles.has_lone_rows(extents[0] * dtype.bytes, box[1:]):
         promotion = "128B"
     element = _ADDED[dtype] if recipe.get("adds") else _ELEMENTS[dtype.bytes]
+    encoder, steps = driver.cuTensorMapEncodeTiled, [1] * len(box)
+    figures: tuple[Any, ...] = ([driver.cuuint32_t(extent) for extent in box],)
+    if window := recipe.get("window"):
+        encoder, steps = driver.cuTensorMapEncodeIm2col, [1, *window["strides"][::-1], 1]
+        figures = (window["lower"][::-1], window["upper"][::-1], *box[:2])
     with device.current():
-        status, encoded = driver.cuTensorMapEncodeTiled(
+        status, encoded = encoder(
             getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             len(extents),
             address,
             [driver.cuuint64_t(extent) for extent in extents],
             [driver.cuuint64_t(pitch) for pitch in pitches or [0]],  # The driver refuses a null array.
-            [driver.cuuint32_t(extent) for extent in box],
-            [driver.cuuint32_t(1) for _ in box],
+            *figures,
+            [driver.cuuint32_t(step) for step in steps],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{_SWIZZLES[recipe['swizzle']]}"),
             getattr(driver.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{promotion}"),

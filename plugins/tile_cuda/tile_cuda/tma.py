@@ -109,7 +109,7 @@ def _sides(copy: ir.Copy) -> tuple[ir.Region, ir.Region]:
     return (copy.src, copy.dst) if copy.src.buffer.memory == ir.GLOBAL else (copy.dst, copy.src)
 
 
-def _box(ctx: Context, tile: ir.Region) -> list[int] | None:
+def box_of(ctx: Context, tile: ir.Region) -> list[int] | None:
     """The largest piece of a tile that one instruction can move, over the tile's axes. It is dense in memory."""
     element_bytes = tile.buffer.dtype.bytes
     panel_bytes = tiles.panel_bytes(ctx, tile.buffer)
@@ -184,7 +184,7 @@ def _has_short_coordinates(ctx: Context, region: ir.Region) -> bool:
     return True
 
 
-def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
+def refusal(ctx: Context, copy: ir.Copy) -> str | None:
     region, tile = _sides(copy)
     tensor = region.buffer
     prover = ctx.prover
@@ -216,7 +216,7 @@ def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
         return "its coordinates have 32 bits, and this tile's may need more"
     if not tiles.is_plain_or_in_panels(tile.buffer.storage):
         return "the tile is swizzled in another way, for the threads that cross its rows"
-    if _box(ctx, tile) is None:
+    if box_of(ctx, tile) is None:
         return "the tile cannot be cut into boxes of at most 256 a side, with rows of whole 16 bytes"
     if copy.adds and tensor.dtype not in _ADDED:
         return f"it cannot add {tensor.dtype}"
@@ -252,7 +252,7 @@ def _requirements(ctx: Context, copy: ir.Copy) -> Iterator[ir.Expr]:
 def _boxes(ctx: Context, copy: ir.Copy, mode: ir.Mode) -> Iterator[tuple[ir.Address, ir.Var, list[ir.Expr]]]:
     """For each box: its start in the tile, the tensor's descriptor, and its corner in the tensor, innermost first."""
     region, tile = _sides(copy)
-    box = _box(ctx, tile)
+    box = box_of(ctx, tile)
     assert box is not None
     side_of_axis = dict(zip(region.axes, box, strict=True))
     recipe = {
@@ -340,7 +340,7 @@ LOAD = CopyInstruction(
     source=ir.GLOBAL,
     destination=ir.SHARED,
     engine=LOAD_ENGINE,
-    refuses=_refusal,
+    refuses=refusal,
     requires=_requirements,
     expand=_expand_load,
 )
@@ -349,7 +349,7 @@ STORE = CopyInstruction(
     source=ir.SHARED,
     destination=ir.GLOBAL,
     engine=STORE_ENGINE,
-    refuses=_refusal,
+    refuses=refusal,
     requires=_requirements,
     expand=_expand_store,
 )

@@ -90,7 +90,8 @@ class Chooser:
 
     def candidates(self, copy: ir.Copy) -> list[CopyInstruction]:
         kind = (copy.src.buffer.memory, copy.dst.buffer.memory, copy.adds)
-        return [each for each in self.ctx.chip.copy_instructions if (each.source, each.destination, each.adds) == kind]
+        rows = (each for each in self.ctx.chip.copy_instructions if (each.source, each.destination, each.adds) == kind)
+        return [each for each in rows if not each.gathers or (copy.gather and each.gathers(self.ctx, copy))]
 
     def needs_producer(self, instruction: CopyInstruction) -> bool:
         return engines.is_produced(self.ctx, instruction.engine)
@@ -152,7 +153,7 @@ class Chooser:
             return f"the kernel may come back to this part of {dst.name} too soon; store each part in one place"
         if instruction.vector and copy_vectors.vector_layout(ctx, copy, instruction, team) is None:
             return f"the rows are not known to be aligned to, and a multiple of, {min(instruction.vector_bytes)} bytes"
-        if copy.gather and not instruction.vector:
+        if copy.gather and not (instruction.vector or instruction.gathers):
             runs = gather_loops.as_runs(ctx, copy)
             if runs is None or not self.needs_producer(instruction):
                 return "its rows are not known to come in at most 16 aligned runs of neighbours, with no mask"

@@ -35,7 +35,7 @@ def _transfer(ctx: Context, transfer: explicit.Transfer, team: Threads) -> ir.Bl
     for instruction in ctx.chip.copy_instructions:
         if (instruction.source, instruction.destination) != (src.memory, dst.memory) or not instruction.expand:
             continue
-        if instruction.adds:
+        if instruction.adds or instruction.gathers:
             continue
         if ctx.launch.safe_value(src) is not None:
             reason: str | None = "it pads with zeros only"

@@ -16,7 +16,7 @@ from tilelang_core.errors import SimulationError
 BYTES = 128
 _MOST_DIMENSIONS = 5
 _MARK = b"TMAP"
-_FORMAT = struct.Struct("<4s4BQ5Q5Q5H22x")
+_FORMAT = struct.Struct("<4s4BQ5Q5Q5H6h10x")
 KINDS = ("bits", "f32", "f16", "bf16")
 """What a map can say of its elements. Only an addition needs more than their size."""
 
@@ -39,6 +39,8 @@ class TensorMap:
     box: Sequence[int]
     swizzle: int
     kind: str = "bits"
+    window: Sequence[int] = (0,) * 6
+    """For the im2col mode: the lower corner, the upper one and the strides, each a width and then a height."""
 
     def encode(self) -> bytes:
         for rule in self._broken_rules():
@@ -46,16 +48,15 @@ class TensorMap:
         lists = (self.extents, self.pitches, self.box)
         numbers = [number for each in lists for number in (*each, *[0] * _MOST_DIMENSIONS)[:_MOST_DIMENSIONS]]
         header = (len(self.extents), self.element_bytes, self.swizzle, KINDS.index(self.kind))
-        return _FORMAT.pack(_MARK, *header, self.address, *numbers)
+        return _FORMAT.pack(_MARK, *header, self.address, *numbers, *self.window)
 
     @classmethod
     def decode(cls, encoded: bytes) -> TensorMap:
         mark, rank, element_bytes, swizzle, kind, address, *numbers = _FORMAT.unpack(encoded)
         if mark != _MARK:
             raise Fault("there is no tensor map at that address")
-        return cls(
-            address, element_bytes, numbers[:rank], numbers[5 : 4 + rank], numbers[10 : 10 + rank], swizzle, KINDS[kind]
-        )
+        lists = numbers[:rank], numbers[5 : 4 + rank], numbers[10 : 10 + rank]
+        return cls(address, element_bytes, *lists, swizzle, KINDS[kind], numbers[15:])
 
     def _broken_rules(self) -> Iterator[str]:
         row = self.box[0] * self.element_bytes
@@ -69,6 +70,8 @@ class TensorMap:
             yield "a box's sides must be from 1 to 256"
         if self.swizzle and row > self.swizzle:
             yield "a box's row is wider than the swizzle"
+        if not all(-128 <= corner < 128 for corner in self.window[:4]) or max(self.window[4:]) > 8:
+            yield "a window's corners must be from -128 to 127, and its strides at most 8"
 
     @property
     def box_bytes(self) -> int:
@@ -86,8 +89,8 @@ class TensorMap:
         rows = np.arange(self.box_bytes // row)[:, None]
         return swizzled(start + rows * max(row, self.swizzle) + np.arange(row), self.swizzle).ravel()
 
-    def in_tensor(self, corner: Sequence[int]) -> tuple[Array, Array]:
-        """Which of a box's bytes lie in the tensor, and the offsets of those."""
+    def in_tensor(self, corner: Sequence[int], shifts: Sequence[int] = ()) -> tuple[Array, Array]:
+        """Which of a box's bytes lie in the tensor, and the offsets of those. The im2col mode has `shifts`."""
         size = self.element_bytes
         if len(corner) != len(self.extents):
             raise Fault(f"{len(corner)} coordinates are given for a tensor map of {len(self.extents)} dimensions")
@@ -95,8 +98,30 @@ class TensorMap:
             raise Fault(f"a box starts {corner[0] * size} bytes into a row, which is not a multiple of 16")
         offsets = corner[0] * size + np.arange(self.box[0] * size)
         inside = (offsets >= 0) & (offsets < self.extents[0] * size)
+        if bool(shifts) != any(self.window):
+            raise Fault("the tensor map was encoded for the other mode")
+        if shifts:
+            pixels = self._walk(*corner[1:]) + np.array([*shifts, 0])
+            inside = (((pixels >= 0) & (pixels < self.extents[1:])).all(1)[:, None] & inside).ravel()
+            return inside, ((pixels @ self.pitches)[:, None] + offsets).ravel()[inside]
         for start, side, extent, pitch in zip(corner[1:], self.box[1:], self.extents[1:], self.pitches, strict=True):
             indices = start + np.arange(side)[:, None]
             offsets = (indices * pitch + offsets).ravel()
             inside = ((indices >= 0) & (indices < extent) & inside).ravel()
         return inside, offsets[inside]
+
+    def _walk(self, x: int, y: int, item: int) -> Array:
+        """The pixels of a box in the im2col mode."""
+        left, top, right, bottom, across, down = self.window
+        right, bottom = right + self.extents[1], bottom + self.extents[2]
+        if not (left <= x < right and top <= y < bottom):
+            raise Fault(f"the pixel {x}, {y} is outside the tensor map's window")
+        pixels = []
+        for _ in range(self.box[1]):
+            pixels.append((x, y, item))
+            x += across
+            if x >= right:
+                x, y = left, y + down
+            if y >= bottom:
+                y, item = top, item + 1
+        return np.array(pixels)

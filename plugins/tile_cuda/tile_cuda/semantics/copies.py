@@ -122,6 +122,31 @@ def _tma_to_blocks(instruction: Instruction, dst: Pointer, tensor: TensorMap, ch
         _load_box(instruction, dst.where([lane]), tensor, channel.where([lane]), start, ranks)
 
 
+def _tma_im2col(instruction: Instruction, dst: Pointer, tensor: TensorMap, channel: Pointer, *numbers: Any) -> None:
+    """It walks the descriptor's window from a pixel in it, and reads so far below and beside each place."""
+    _check_map(instruction, tensor)
+    dst.require_aligned(128)
+    elements, window, (*_, pixels, width) = tensor.elements, tensor.recipe["window"], tensor.recipe["box"]
+    sides = zip(window["lower"], window["upper"], window["strides"], elements.shape[1:3], strict=True)
+    rows, columns = (range(lower, size + upper, stride) for lower, upper, stride, size in sides)
+    for lane, (down, right, item, y, x, first) in _corners(numbers):
+        if y not in rows or x not in columns or min(down, right, first) < 0 or first * elements.itemsize % 16:
+            instruction.fail(f"a walk over {tensor.buffer.name} cannot start at {y}, {x}, {first}")
+        start = (item * len(rows) + rows.index(y)) * len(columns) + columns.index(x)
+        tile, slot = dst.where([lane]), channel.where([lane])
+        box = np.zeros((pixels, width), elements.dtype)
+        for row in range(pixels):
+            item, place = divmod(start + row, len(rows) * len(columns))
+            pixel = (item, rows[place // len(columns)] + down, columns[place % len(columns)] + right)
+            if all(0 <= at < size for at, size in zip((*pixel, first), elements.shape, strict=True)):
+                count = min(width, elements.shape[-1] - first)
+                part = (*(slice(at, at + 1) for at in pixel), slice(first, first + count))
+                source = instruction.rows(tensor, tile.threads[0], part)
+                box[row, :count] = source.read(count, ir.as_dtype(box.dtype.name), reports_to=slot)
+        pieces = tile.addresses[:, None] + np.arange(0, box.nbytes, 16)
+        tile.spread(swizzled(pieces, tensor.recipe["swizzle"])).write(box, reports_to=slot)
+
+
 def _tma_store(instruction: Instruction, src: Pointer, tensor: TensorMap, *coordinates: Any) -> None:
     for lane, corner in _corners(coordinates):
         if min(corner) < 0:
@@ -164,6 +189,7 @@ MEANINGS: dict[str, Any] = {
     r"tma_load_(\d)d_paired": _tma_paired,
     r"tma_load_(\d)d_for_(both|\d+)": _tma_multicast,
     r"tma_load_(\d)d_to_(\d+)": _tma_to_blocks,
+    "tma_im2col": _tma_im2col,
     r"tma_(?:store|add)_(\d)d": _tma_store,
     "elect_one": _elect,
     "fence_tensors": lambda instruction: None,

@@ -117,13 +117,13 @@ def leave(warp: Warp, lanes: int) -> None:
 class _Box:
     """One thread's box of a tensor."""
 
-    def __init__(self, block: Block, address: int, corner: list[int], start: int) -> None:
+    def __init__(self, block: Block, address: int, corner: list[int], start: int, shifts: list[int]) -> None:
         spaces.check_aligned(address, 64)
         spaces.check_aligned(start, _BOX_ALIGNMENT)
         tensor_map = TensorMap.decode(spaces.global_bytes(block.grid, address, tensor_maps.BYTES).tobytes())
         self.tensor = spaces.global_bytes(block.grid, tensor_map.address, tensor_map.reach)
         self.kind = tensor_map.kind
-        self.inside, self.in_tensor = tensor_map.in_tensor(corner)
+        self.inside, self.in_tensor = tensor_map.in_tensor(corner, shifts)
         self.in_shared = tensor_map.in_shared(start)
         spaces.check_shared(block, int(self.in_shared.min()), int(self.in_shared.max()) + 1)
 
@@ -177,11 +177,13 @@ def _tensor_copy(instruction: Instruction) -> Step:
     read_tile = instruction.address(tile, space)
     read_barrier = instruction.address(rest[0], space) if loads else None
     read_mask = instruction.reader(rest[1], "b16") if instruction.take("multicast::cluster") else None
+    read_shifts = instruction.readers(rest[1], "u16") if instruction.take("im2col") else []
 
     def issue(warp: Warp, lane: int) -> None:
         block, start = spaces.in_shared(warp.block, space, int(read_tile(warp)[lane]))
         coordinates = [int(read(warp)[lane]) for read in read_corner]
-        box = _Box(block, int(read_map(warp)[lane]), coordinates, start)
+        shifts = [int(read(warp)[lane]) for read in read_shifts]
+        box = _Box(block, int(read_map(warp)[lane]), coordinates, start, shifts)
         if read_barrier is None:
             if min(coordinates) < 0:
                 raise Fault(f"TMA cannot store at the negative coordinates {coordinates}")
