@@ -230,7 +230,20 @@ def may_change(block: ir.Block) -> set[ir.Buffer]:
 def may_wait(body: ir.Block) -> bool:
     """Whether a block may wait for others."""
     orders_memory = any(isinstance(stmt, ir.Atomic) and stmt.order != "relaxed" for stmt in ir.walk(body))
-    return orders_memory or contains(body, ir.While)
+    loops = (stmt for stmt in ir.walk(body) if isinstance(stmt, ir.While))
+    return orders_memory or not all(_is_a_search(loop, may_change(body)) for loop in loops)
+
+
+def _is_a_search(loop: ir.While, written: set[ir.Buffer]) -> bool:
+    """Whether the loop only moves its own variables through tables that the kernel leaves alone, as bisection does."""
+    variables, statements = ir.writes(loop.body), list(ir.walk([loop]))
+    if not variables or any(variable.memory != ir.LOCAL for variable in variables):
+        return False
+    if not all(isinstance(stmt, ir.While | ir.If | ir.Let | ir.Store | ir.Jump) for stmt in statements):
+        return False
+    moving = tainted(loop.body, variables)
+    tables = (load for load in ir.loads_in(*statements) if load.buffer.memory != ir.LOCAL)
+    return all(load.buffer.storage not in written and depends_on(load.indices, moving) for load in tables)
 
 
 def calls_foreign_code(body: ir.Block) -> bool:

@@ -178,10 +178,17 @@ def repeated(condition: Callable[[], Any]) -> Iterator[None]:
         trace.splice(opening)
         trace.emit(ir.If(ir.negate(test), (ir.Jump("break", span=span),)))
     yield
+    body = trace.close_loop()
     # Only the body could have shown that a name in the condition changes.
-    if test is ir.TRUE:
+    if test is ir.TRUE and not _may_break(body):
         raise invalid(
             "The condition of this `while` is true at compile time, so nothing in the loop can change it.",
-            "Keep the loop's state in a T.alloc_var.",
+            "Keep the loop's state in a T.alloc_var, or leave it by `break`.",
         )
-    trace.emit(ir.While(ir.TRUE if opening else test, trace.close_loop(), span=span))
+    trace.emit(ir.While(ir.TRUE if opening else test, body, span=span))
+
+
+def _may_break(body: ir.Block) -> bool:
+    """Whether a jump in it leaves the loop whose body this is."""
+    branches = (arm for stmt in body if isinstance(stmt, ir.If) for arm in ir.blocks_of(stmt))
+    return any(isinstance(stmt, ir.Jump) and stmt.kind != "continue" for stmt in body) or any(map(_may_break, branches))

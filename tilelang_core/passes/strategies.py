@@ -61,6 +61,7 @@ from tilelang_core.passes.lower import (
     wide_indices,
 )
 from tilelang_core.passes.place import (
+    cut_loops,
     demote_fragments,
     fit_warps,
     foreign_registers,
@@ -118,6 +119,7 @@ WITH_LANES = Strategy(
             views.undo_reshapes,
             gathers.separate_loads,
             join_loads.join_loads,
+            cut_loops.cut_loops,
             promote_operands.promote_operands,
             split_k.split_k,
             # It adds barriers, which the next two passes make all threads reach.

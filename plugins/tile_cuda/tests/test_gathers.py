@@ -48,10 +48,10 @@ def misaligned(tile, X, Index, step, i, j):
     tile[i, j] = X[Index[step * BM + i], j + Index[0]]
 
 
-def gather(element):
+def gather(element, pitch=WIDTH):
     @T.prim_func
     def main(
-        X: T.Tensor((ROWS, WIDTH), "float16"),
+        X: T.StridedTensor((ROWS, WIDTH), (pitch, 1), "float16"),
         Index: T.Tensor((STEPS * BM,), "int32"),
         Y: T.Tensor((STEPS, WIDTH, BM), "float16"),
     ):
@@ -82,6 +82,13 @@ def instructions_if_right(program, *inputs):
 def test_a_gather_of_whole_vectors_is_asynchronous(element, is_asynchronous):
     index = (torch.arange(STEPS * BM, dtype=torch.int32) * 7 + 5) % (ROWS + 8) - 4
     taken = instructions_if_right(gather(element), torch.randn(ROWS, WIDTH).half(), index)
+    assert ("cp.async" in taken) == is_asynchronous
+
+
+@pytest.mark.parametrize(("pitch", "is_asynchronous"), [(2 * WIDTH, True), (WIDTH + 1, False)])
+def test_a_gather_from_a_view_is_asynchronous_if_its_rows_are_aligned(pitch, is_asynchronous):
+    index = torch.arange(STEPS * BM, dtype=torch.int32) * 7 % (ROWS + 8) - 4
+    taken = instructions_if_right(gather(by_index, pitch), torch.randn(ROWS, pitch).half()[:, :WIDTH], index)
     assert ("cp.async" in taken) == is_asynchronous
 
 

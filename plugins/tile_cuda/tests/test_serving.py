@@ -7,7 +7,7 @@ import pytest
 
 import tilelang
 from examples import plain_kernels
-from tile_conformance.cases import serving
+from tile_conformance.cases import paging, serving
 
 
 class Compiled(Exception):
@@ -101,6 +101,20 @@ def test_parts_are_loaded_ahead_only_if_they_fill_their_tile():
     assert "schedule.not_loaded_ahead" in codes(
         report_of(serving.test_a_tile_is_filled_from_two_tensors, "gap", "aligned")
     )
+
+
+@pytest.mark.parametrize(("condition", "is_cut"), [("rows_reversed", True), ("alternating", False)])
+def test_a_loop_is_cut_where_it_turns_to_another_tensor(condition, is_cut):
+    report = report_of(paging.test_some_keys_are_cached_and_the_others_new, condition)
+    assert (moves(report)["Cache"] == moves(report)["New"] == "tma.load") == is_cut
+    assert ("schedule.not_loaded_ahead" in codes(report)) != is_cut
+
+
+def test_wide_page_numbers_keep_tma():
+    assert set(moves(report_of(paging.test_a_wide_page_number_is_never_cut_short, "int64")).values()) == {
+        "tma.load",
+        "tma.store",
+    }
 
 
 def test_a_tile_is_added_in_bulk():

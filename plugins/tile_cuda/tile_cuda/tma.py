@@ -28,6 +28,8 @@ _LONGEST_SIDE = 256
 _UNIT_BYTES = 16
 """A tensor's address and strides, and the start and length of a box's rows, are multiples of this."""
 _ADDED = (ir.FLOAT32, ir.FLOAT16, ir.BFLOAT16)
+_OUTSIDE = 2**31 - 2 * _LONGEST_SIDE
+"""A coordinate past the end of any usual tensor, at which a box can start."""
 _FEW_ROWS = 16
 BOX_ALIGNMENT = 128
 """Of a box in shared memory. A swizzled one must also start where its pattern does."""
@@ -173,15 +175,29 @@ def is_known_at_launch(tensor: ir.Buffer) -> bool:
     return tensor.storage.pointer is None and not ir.loads_in(own) and ir.vars_in(own) <= ir.vars_in(given)
 
 
+def _is_short(ctx: Context, value: ir.Expr) -> bool:
+    """An int32 wraps as in any other copy. A wider value would be cut, and might land inside the tensor."""
+    if value.dtype.largest <= ir.INT32.largest:
+        return True
+    low, high = ctx.prover.bounds(value)
+    return low >= ir.INT32.lowest and high <= ir.INT32.largest
+
+
 def _has_short_coordinates(ctx: Context, region: ir.Region) -> bool:
-    """An int32 origin wraps as in any other copy. A wider one would be cut, and might land inside the tensor."""
-    ends = [start + extent for start, extent in zip(region.origin, region.extents, strict=True)]
-    for value in (*region.buffer.shape, *region.origin, *ends):
-        if value.dtype.largest > ir.INT32.largest:
-            low, high = ctx.prover.bounds(value)
-            if low < ir.INT32.lowest or high > ir.INT32.largest:
-                return False
-    return True
+    """Whether each fits, or can be replaced by one that is outside the tensor too."""
+    sides = zip(region.origin, region.extents, region.buffer.shape, strict=True)
+    return all(
+        all(_is_short(ctx, value) for value in (start, start + extent, size)) or ctx.prover.bounds(size)[1] <= _OUTSIDE
+        for start, extent, size in sides
+    )
+
+
+def _coordinate(ctx: Context, index: ir.Expr) -> ir.Expr:
+    index = ctx.prover.simplify(index)
+    if ctx.launch.by_hand or _is_short(ctx, index):
+        return ir.cast(index, ir.INT32)
+    lowest = max(index.dtype.lowest, ir.INT32.lowest)
+    return ir.select(ir.all_of([index >= lowest, index <= ir.INT32.largest]), ir.cast(index, ir.INT32), _OUTSIDE)
 
 
 def refusal(ctx: Context, copy: ir.Copy) -> str | None:
@@ -263,7 +279,7 @@ def _boxes(ctx: Context, copy: ir.Copy, mode: ir.Mode) -> Iterator[tuple[ir.Addr
     starts = [range(0, extent, side) for extent, side in zip(ir.as_ints(tile.shape), box, strict=True)]
     for offsets in map(ir.as_exprs, itertools.product(*starts)):
         start = ir.Address(tile.buffer, tile.at(offsets), mode, math.prod(box))
-        corner = [ir.cast(ctx.prover.simplify(index), ir.INT32) for index in reversed(region.at(offsets))]
+        corner = [_coordinate(ctx, index) for index in reversed(region.at(offsets))]
         yield start, descriptor, corner
 
 

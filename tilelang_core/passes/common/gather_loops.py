@@ -109,12 +109,14 @@ def away_from_edges(ctx: Context, gather: ir.Copy) -> tuple[ir.Expr, ir.Copy]:
 
 
 def _source(ctx: Context, store: ir.Store) -> ir.Load | None:
-    """The stored value as one load from a dense tensor, if it can be said so."""
+    """The stored value as one load from a tensor with contiguous rows, if it can be said so."""
     condition, load = unless_zero(_one_load(ctx, store.value))
     if not isinstance(load, ir.Load):
         return None
     tensor = load.buffer
-    if tensor.memory != ir.GLOBAL or tensor.strides or tensor.storage.pointer is not None:
+    if tensor.memory != ir.GLOBAL or tensor.storage.pointer is not None:
+        return None
+    if tensor.strides and (tensor.strides[-1] is not ir.ONE or ir.ONE in tensor.strides[:-1]):
         return None
     if not load.indices or load.indices[0].dtype.kind != "int":
         return None

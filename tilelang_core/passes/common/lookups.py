@@ -46,7 +46,7 @@ def make_ahead(loop: ir.Stmt, held: set[ir.Buffer]) -> ir.Block | None:
         (store,) = filling.body
         assert isinstance(store, ir.Store)
         is_known = not dataflow.depends_on(store.value, changing.difference(stmt.vars))
-        is_safe = _is_safe_anywhere(store.value)
+        is_safe = is_safe_anywhere(store.value)
         if is_known and is_safe and not (loop.var in ir.vars_in(store) and dataflow.leaves_early(loop.body)):
             moved[stmt] = filling
     if not moved:
@@ -62,7 +62,7 @@ def is_always_safe(load: ir.Load) -> bool:
     return load.buffer.memory == ir.GLOBAL and load.buffer.storage.pointer is None
 
 
-def _is_safe_anywhere(value: ir.Expr) -> bool:
+def is_safe_anywhere(value: ir.Expr) -> bool:
     return all(load.buffer.memory == ir.LOCAL or is_always_safe(load) for load in ir.loads_in(value))
 
 
@@ -84,7 +84,7 @@ class RowLookups:
         registers: dict[ir.Expr, ir.Expr] = {}
         for load in ir.loads_in(*ir.walk(loop.body)):
             # Only a global load is safe where the loop would have skipped it.
-            is_safe = _is_safe_anywhere(load)
+            is_safe = is_safe_anywhere(load)
             if is_safe and load.buffer.memory == ir.GLOBAL and not dataflow.depends_on(load, unknown):
                 registers[load] = self._register_for(ir.substitute(load, {row: _ROW}), layout, loop)[row]
         return dataclasses.replace(loop, body=ir.substitute(loop.body, registers))

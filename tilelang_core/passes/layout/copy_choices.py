@@ -168,6 +168,8 @@ class Chooser:
         around = dataflow.enclosing(self.paths[copy])
         if not (copy.dst.is_whole or copy.part) or tile.base is not None:
             return "it fills only part of a buffer; copy the rest beside it, or give the part a tile of its own"
+        if copy.src.buffer.storage in self.written:
+            return None  # `refusal` says so.
         if dataflow.depends_on((copy.src, *self.control_of(copy)), self.unknown_to_producer):
             self.lacks_values = True
             return "where or whether it reads is computed in its loop, or by each thread; read that from a tensor"

@@ -47,7 +47,7 @@ def join_loads(ctx: Context, body: ir.Block) -> ir.Block:
         for stmt in block:
             joined = None
             is_candidate = isinstance(stmt, ir.For) or (isinstance(stmt, ir.If) and stmt in pipelined)
-            if is_candidate and _only_loads(ctx, body, stmt):
+            if is_candidate and only_loads(ctx, body, stmt):
                 joined = _rows_joined(ctx, stmt) if isinstance(stmt, ir.For) else _arms_joined(ctx, stmt)
             result += joined or [stmt if isinstance(stmt, ir.Parallel) else ir.map_blocks(stmt, visit)]
         return tuple(result)
@@ -55,7 +55,7 @@ def join_loads(ctx: Context, body: ir.Block) -> ir.Block:
     return visit(body)
 
 
-def _only_loads(ctx: Context, body: ir.Block, control: ir.Stmt) -> bool:
+def only_loads(ctx: Context, body: ir.Block, control: ir.Stmt) -> bool:
     """Whether its statements fill shared tiles from tensors, alike for all threads, and so may come in any order."""
     statements = list(ir.walk([control]))
     if len(statements) > _MOST_STATEMENTS or not dataflow.contains(statements, ir.Copy | ir.Parallel):

@@ -66,6 +66,9 @@ def _remark_on_persistence(ctx: Context, body: ir.Block, uneven: list[ir.For | i
     leaves = [stmt for stmt in ir.walk(body) if not ir.blocks_of(stmt)]
     foreign = [stmt for stmt in leaves if dataflow.calls_foreign_code((stmt,))]
     waiting = [stmt for stmt in ir.walk(body) if dataflow.may_wait((ir.map_blocks(stmt, lambda _: ()),))]
+    if dataflow.contains(waiting, ir.Gemm):
+        return  # The block has its own loop over tiles.
+    waiting = waiting if dataflow.may_wait(body) else []
     obstacles: list[tuple[Sequence[ir.Stmt], str]] = [
         (foreign, "foreign code may read the hardware's block index; write it as a T.macro"),
         (waiting, "a block may wait for others here; use a `for` loop and relaxed atomics, if none does"),

@@ -187,10 +187,14 @@ def _report_waiting_loads(ctx: Context, body: ir.Block) -> None:
             continue
         if not any(source.memory == ir.GLOBAL for source in ir.reads([load])):
             continue
+        if any(source.ring for source in ir.reads([load])):
+            continue  # It works on a tile that was loaded ahead.
         if dataflow.leaves_early(loops[-1].body):
             reason = "the loop may be left early; shorten its range, or put its body under an `if`"
         elif isinstance(load, ir.Parallel):
             reason = "threads load it through their registers; copy it unchanged in aligned rows, and compute later"
+        elif isinstance(dataflow.enclosing(path)[-1], ir.If):
+            reason = "it is used outside the branch that loads it; choose the tensor by comparing the step with a bound"
         else:
             reason = "each step must renew all of it before using it, and nothing may view it or read it after the loop"
         for tile in sorted(ir.writes([load]), key=lambda tile: tile.name):
