@@ -16,7 +16,7 @@ import dataclasses
 import math
 
 from tilelang_core import ir
-from tilelang_core.analysis import copy_vectors, dataflow, engines
+from tilelang_core.analysis import copy_vectors, engines
 from tilelang_core.analysis.thread_groups import Threads, team_inside
 from tilelang_core.ir import explicit
 from tilelang_core.layout import Layout
@@ -54,7 +54,7 @@ def _in_block(ctx: Context, block: ir.Block, team: Threads, held: set[ir.Buffer]
             early, copies = [], [either]
         else:
             early, copies = _in_vectors(ctx, stmt, team, by_rows)
-            held |= ir.writes(early)
+            held.update(ir.writes(early))
         position = len(result) - 1 if result and _only_waits(result[-1]) else len(result)
         result[position:position] = ir.located(early, stmt)
         result += ir.located(copies, stmt)
