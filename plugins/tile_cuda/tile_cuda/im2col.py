@@ -43,11 +43,11 @@ _LOAD = ptx.operation(
 
 
 class _Walk(NamedTuple):
-    """Along the height or the width, the gather visits `count` places that are `stride` apart, from `start` on."""
+    """Along the height or the width, the gather visits so many `places`, `stride` apart, from `start` on."""
 
     start: ir.Expr
     stride: int
-    count: int
+    places: int
 
 
 class _Patches(NamedTuple):
@@ -80,7 +80,7 @@ def _patches(ctx: Context, copy: ir.Copy) -> _Patches | None:
 
     _, top, left, first_channel = ir.substitute(indices, {pixel: ir.ZERO, lane: ir.ZERO})
     down, across = walks = _Walk(top, *steps[0]), _Walk(left, *steps[1])
-    n, i, j = ir.unflatten(pixel, (0, down.count, across.count))
+    n, i, j = ir.unflatten(pixel, (0, down.places, across.places))
     expected = (n, top + i * down.stride, left + j * across.stride, first_channel + lane)
     if not all(ctx.prover.proves(ir.equal(*pair)) for pair in zip((item, y, x, channel), expected, strict=True)):
         return None
@@ -139,7 +139,7 @@ def _likely_steps(image: ir.Buffer, indices: tuple[ir.Expr, ...], pixel: ir.Var)
 def _window(ctx: Context, walk: _Walk, size: ir.Expr) -> tuple[int, int]:
     """How far the first and the last place that the hardware visits lie past the image's first and last."""
     lower = int(ctx.prover.bounds(walk.start)[0])
-    return lower, lower + (walk.count - 1) * walk.stride - (ir.as_ints([size])[0] - 1)
+    return lower, lower + (walk.places - 1) * walk.stride - (ir.as_ints([size])[0] - 1)
 
 
 def _refusal(ctx: Context, copy: ir.Copy) -> str | None:
@@ -171,7 +171,7 @@ def _expand(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Iterator[i
 
     rows, columns = ir.as_ints(tile.shape)
     for row, column in itertools.product(range(0, rows, box[0]), range(0, columns, box[1])):
-        n, i, j = ir.unflatten(patches.first + row, (0, down.count, across.count))
+        n, i, j = ir.unflatten(patches.first + row, (0, down.places, across.places))
         corner = (patches.channel, left + j * across.stride, top + i * down.stride, n)
         numbers = ir.substitute(
             (*corner, across.start - left, down.start - top), {patches.panel: ir.as_expr(column // box[1])}
