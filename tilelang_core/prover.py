@@ -191,7 +191,7 @@ class Prover:
         """Whether `condition` always holds where all of `given` do."""
         if isinstance(condition, ir.Const) or condition in given:
             return condition is not ir.FALSE
-        if self.ranges.of(condition).low:
+        if self.ranges.of(condition).low or self._within_whole_tiles(condition):
             return True
         key = (condition, *given)
         if key not in self._proofs:
@@ -207,6 +207,21 @@ class Prover:
                     scopes.enter_context(self._analyzer.constraint_scope(fact.node))
                 self._proofs[key] = bool(self._analyzer.can_prove(claim))
         return self._proofs[key]
+
+    def _within_whole_tiles(self, condition: ir.Expr) -> bool:
+        """Whether it is `index * tile + rest < size`, where the index counts the tiles, and they divide the size."""
+        if not isinstance(condition, ir.Op) or condition.op != "lt" or not isinstance(condition.args[1], ir.Var):
+            return False
+        position, size = condition.args
+        if size.dtype not in _INDEX_TYPES or (multiple := self.divisor(size)) <= 1:
+            return False
+        for index in ir.vars_in(position):
+            match self.extents.get(index):
+                case ir.Op("floordiv", (_, ir.Const(int(tile)))) as count if tile > 0 and multiple % tile == 0:
+                    if self.proves(count <= size // tile) and not self.ranges.wraps_within(position):
+                        rest = self.simplify(position - ir.cast(index, position.dtype) * tile)
+                        return self.bounds(rest)[1] < tile
+        return False
 
     def _claim(self, condition: ir.Expr) -> Any:
         """Something that implies `condition`."""

@@ -25,7 +25,10 @@ def _state(operation: ir.Operation, condition: Scalar, *details: str) -> None:
 
 
 def assume(cond: Scalar) -> None:
-    """Promises that `cond` holds, so that the compiler may drop checks."""
+    """Promises that `cond` holds, so that the compiler may drop bounds tests in the rest of the block.
+
+    A promise about an index is trusted. `size % n == 0` is tested at each call, and a call that breaks it is slower.
+    """
     _state(operations.ASSUME, cond)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from tilelang_core import ir
+from tilelang_core.analysis import dataflow
 from tilelang_core.analysis.indices import last_offset
 from tilelang_core.passes.result import Guards
 from tilelang_core.plugin.chip import Chip
@@ -21,6 +23,8 @@ def assume(program: ir.Program, chip: Chip, general: bool) -> tuple[Prover, Guar
     width = chip.lanes.vector_bytes if chip.lanes and not general else 0
     views = [buffer for buffer in buffers if buffer.base in tensors and buffer.strides]
     multiples = _row_multiples([*tensors, *views], set(program.sizes), width) if width else {}
+    for size, multiple in () if general else _promised_multiples(program):
+        multiples[size] = math.lcm(multiples.get(size, 1), multiple)
     shapes = ir.vars_in([tensor.shape for tensor in (*tensors, *views)])
     positive = [] if general else [size for size in program.sizes if size in shapes]
     conditions = [size > 0 for size in positive] + [ir.equal(size % n, 0) for size, n in multiples.items()]
@@ -46,6 +50,17 @@ def assume(program: ir.Program, chip: Chip, general: bool) -> tuple[Prover, Guar
         conditions += _sizes_do_not_wrap(program, prover)
     aligned = tuple((tensor, width) for tensor in tensors if width)
     return prover, Guards(aligned, tuple(dict.fromkeys(conditions))), frozenset(compact)
+
+
+def _promised_multiples(program: ir.Program) -> Iterator[tuple[ir.Var, int]]:
+    """Those of `T.assume(size % n == 0)`. A call that breaks the promise takes the general variant."""
+    for stmt in ir.walk(stmt for launch in program.launches for stmt in launch.body):
+        if isinstance(stmt, ir.Call) and stmt.operation == ir.operations.ASSUME and isinstance(stmt.args[0], ir.Expr):
+            for term in dataflow.conjuncts(stmt.args[0]):
+                match term:
+                    case ir.Op("eq", (ir.Op("floormod", (ir.Var() as size, ir.Const(multiple))), ir.Const(0))):
+                        if size in program.sizes and multiple > 1:
+                            yield size, int(multiple)
 
 
 def _implied_limits(tensor: ir.Buffer, positive: list[ir.Var]) -> dict[ir.Var, int]:

@@ -39,6 +39,7 @@ class _Flattener:
         self.views: dict[tuple[ir.Buffer, ir.DType], ir.Buffer] = {}
         """Those as other types."""
         self.done: dict[tuple[ir.Expr, Facts], ir.Expr] = {}
+        self.indices = {ctx.launch.thread, *ctx.launch.blocks, *dataflow.bound_in(ctx.launch.body)}
 
     def flat(self, buffer: ir.Buffer, dtype: ir.DType) -> ir.Buffer:
         """The flat form of a buffer's storage, with elements of `dtype`."""
@@ -145,7 +146,16 @@ class _Flattener:
         result: list[ir.Stmt] = []
         for stmt in block:
             result += ir.located(self.statement(stmt, facts), stmt)
+            if (promise := self.promise(stmt)) is not None:
+                facts = on_chip.assuming(facts, promise)
         return tuple(result)
+
+    def promise(self, stmt: ir.Stmt) -> ir.Expr | None:
+        """What the author says of an index. A promise about sizes alone is left to the guards, which test it."""
+        if not isinstance(stmt, ir.Call) or stmt.operation != ir.operations.ASSUME:
+            return None
+        (condition,) = stmt.args
+        return condition if isinstance(condition, ir.Expr) and ir.vars_in(condition) & self.indices else None
 
     def statement(self, stmt: ir.Stmt, facts: Facts) -> ir.Block:
         match stmt:
