@@ -61,7 +61,7 @@ def conversions(printer: ExpressionPrinter, dtype: ir.DType) -> str:
         widen, narrow = _power_of_two(printer)
     elif dtype in _FORMATS:
         widen = _widen_minifloat(printer, dtype)
-        narrow = _narrow_minifloat(printer, dtype)
+        narrow = _narrow_float4(printer) if dtype == ir.FLOAT4_E2M1 else _narrow_minifloat(printer, dtype)
     else:
         fix = "the target's printer must name it in `types`, or define its `conversions`"
         raise UnsupportedError(f"this target cannot convert {dtype}", fix=fix)
@@ -120,6 +120,16 @@ def _widen_minifloat(printer: ExpressionPrinter, dtype: ir.DType) -> list[str]:
         lines.append(f"if (magnitude == 0x7C) size = {_as_float(printer, '0x7F800000u')};")
     lines.append(f"return {is_nan} ? {_as_float(printer, '0x7FC00000u')} : value.bits & {sign:#x} ? -size : size;")
     return lines
+
+
+def _narrow_float4(printer: ExpressionPrinter) -> list[str]:
+    """The code is the least of 2x, x + 2, x / 2 + 4 and 7. Adding 2^23 rounds each, and leaves it in the low bits."""
+    minimum, absolute = (printer.functions[op, ir.FLOAT32] for op in ("min", "abs"))
+    return [
+        f"float size = {minimum}({absolute}(value), 6.0f);",
+        f"float sum = {minimum}({minimum}(size * 2 + 0x1p23f, size + 0x1.000004p23f), size * 0.5f + 0x1.000008p23f);",
+        f"unsigned code = ({_as_word(printer, 'sum')} & 7) | (word >> 28 & 8);",
+    ]
 
 
 def _narrow_minifloat(printer: ExpressionPrinter, dtype: ir.DType) -> list[str]:

@@ -13,7 +13,7 @@ import math
 
 import numpy as np
 
-from tile_cuda import architectures, pairs, ptx
+from tile_cuda import architectures, float4, pairs, ptx
 from tilelang_core import ir
 from tilelang_core.layout import tables
 from tilelang_core.lowering import Context
@@ -41,6 +41,8 @@ def compute_in_pairs(ctx: Context, body: ir.Block) -> ir.Block:
         if any(map(_is_float8_conversion, loop.body)):
             return None  # `pairs.py` has an instruction for it
         both = _Pairs(ctx, loop, widens=architectures.capability_of(ctx.chip.name) >= pairs.SINCE)
+        if (rounding := float4.as_rounding(loop.body)) and both.fills_bytes(rounding):
+            return ctx.repeat("pair", ir.as_ints([loop.extent])[0] // 2, lambda pair: both.two_codes(rounding, pair))
         if not (both.codes or any(map(both.is_packed, loop.body))) or not both.are_independent():
             return None
         return ctx.repeat("pair", ir.as_ints([loop.extent])[0] // 2, both.two_iterations)
@@ -77,11 +79,22 @@ class _Pairs:
         """Whether an even iteration and the next one take the two halves of a word of a thread's own array."""
         if element.buffer.storage.memory != ir.LOCAL or len(element.indices) != 1:
             return False
-        (index,) = element.indices
+        return (ir.as_int(element.buffer.size) or 1) % 2 == 0 and self.counts_pairs(element.indices[0])
+
+    def fills_bytes(self, rounding: float4.Rounding) -> bool:
+        """Whether an even iteration and the next one take the two nibbles of a byte."""
+        if rounding.target.buffer.memory != ir.LOCAL or len(rounding.target.indices) != 1:
+            return False
+        shift = rounding.shift
+        bit = shift.args[0] if isinstance(shift, ir.Op) and shift.op == "cast" else shift
+        return self.counts_pairs(rounding.target.indices[0] * 2 + ir.cast(bit, ir.INT32) // 4)
+
+    def counts_pairs(self, index: ir.Expr) -> bool:
+        """Whether it is even in each even iteration, and one more in the next."""
         others = list(ir.vars_in(index) - {self.loop.var})
         extents = [ir.as_int(self.ctx.prover.extents.get(var, ir.ZERO)) or 0 for var in others]
         shape = (*extents, *ir.as_ints([self.loop.extent]))
-        if not 0 < math.prod(shape) <= _MOST_POINTS or (ir.as_int(element.buffer.size) or 1) % 2:
+        if not 0 < math.prod(shape) <= _MOST_POINTS:
             return False
         found = tables.evaluate_all([index], dict(zip([*others, self.loop.var], np.indices(shape), strict=True)), shape)
         return found is not None and bool(((found[0][..., ::2] % 2 == 0) & (np.diff(found[0])[..., ::2] == 1)).all())
@@ -97,11 +110,25 @@ class _Pairs:
         return all(map(self.is_pair, places.values()))
 
     def is_packed(self, stmt: ir.Stmt) -> bool:
-        return isinstance(stmt, ir.Store) and _has_instruction(stmt.value) and self.is_pair(stmt.buffer[stmt.indices])
+        if not isinstance(stmt, ir.Store) or stmt.buffer.dtype not in _ROUNDINGS:
+            return False
+        # One half that is filled or copied singly makes the compiler take every word of its array apart.
+        value = stmt.value
+        is_plain = isinstance(value, ir.Const) or (isinstance(value, ir.Load) and self.is_pair(value))
+        return (is_plain or _has_instruction(value)) and self.is_pair(stmt.buffer[stmt.indices])
+
+    def lanes_of(self, pair: ir.Expr) -> list[dict[ir.Expr, ir.Expr]]:
+        var = self.loop.var
+        return [{var: ir.cast(pair * 2 + half, var.dtype)} for half in (0, 1)]
+
+    def two_codes(self, rounding: float4.Rounding, pair: ir.Expr) -> list[ir.Stmt]:
+        lanes = self.lanes_of(pair)
+        codes = self.call(float4.ROUNDINGS[rounding.half.dtype], self.packed(rounding.half, lanes))
+        at = ir.substitute(rounding.target.indices, lanes[0])
+        return [*self.result, ir.Store(rounding.target.buffer, at, ir.cast(codes, ir.UINT8))]
 
     def two_iterations(self, pair: ir.Expr) -> list[ir.Stmt]:
-        var = self.loop.var
-        lanes: list[dict[ir.Expr, ir.Expr]] = [{var: ir.cast(pair * 2 + half, var.dtype)} for half in (0, 1)]
+        lanes = self.lanes_of(pair)
         for cast, code in self.codes.items():
             assert isinstance(code, ir.Load)
             both = self.call(_WIDENINGS[code.dtype], self.word(code, lanes))
@@ -134,10 +161,8 @@ class _Pairs:
         """A word with the value in both iterations."""
         if isinstance(value, ir.Load) and self.is_pair(value):
             return self.word(value, lanes)
-        match value:
-            case ir.Op("cast", (ir.Op("max" | "min" as op, (ir.Op("cast", (a,)), ir.Op("cast", (b,)))),)):
-                if a.dtype == b.dtype == value.dtype:
-                    return ir.apply(f"{op}_{value.dtype}x2", self.packed(a, lanes), self.packed(b, lanes))
+        if (exact := _exact_in_halves(value)) is not None:
+            return self.exactly(exact, value.dtype, lanes)
         if isinstance(value, ir.Op) and _has_instruction(value):
             if value.op != "cast":
                 return ir.apply(f"{value.op}_{value.dtype}x2", *(self.packed(arg, lanes) for arg in value.args))
@@ -145,10 +170,35 @@ class _Pairs:
         low, high = (ir.apply("reinterpret", ir.substitute(value, lane), dtype=ir.UINT16) for lane in lanes)
         return ir.binary("bitor", ir.cast(low, ir.UINT32), ir.binary("shl", ir.cast(high, ir.UINT32), 16))
 
+    def exactly(self, wide: ir.Op, half: ir.DType, lanes: list[dict[ir.Expr, ir.Expr]]) -> ir.Expr:
+        """A word with a float32 value that only picks among halves, and so needs no rounding."""
+        if wide.op == "cast":
+            return self.packed(wide.args[0], lanes)
+        words = [self.exactly(arg, half, lanes) for arg in wide.args if isinstance(arg, ir.Op)]
+        return (
+            ir.binary("bitand", words[0], 0x7FFF7FFF) if wide.op == "abs" else ir.apply(f"{wide.op}_{half}x2", *words)
+        )
+
     def call(self, operation: ir.Operation, *arguments: ir.Expr) -> ir.Var:
         both = ir.Var("both", ir.UINT32)
         self.result.append(ir.Call(operation, arguments, both))
         return both
+
+
+def _exact_in_halves(value: ir.Expr) -> ir.Op | None:
+    """The maximum or minimum that `value` rounds, if it is of widened halves or their magnitudes."""
+
+    def picks(wide: ir.Expr) -> bool:
+        if not isinstance(wide, ir.Op) or wide.dtype != ir.FLOAT32:
+            return False
+        if wide.op == "cast":
+            return wide.args[0].dtype == value.dtype
+        return wide.op in ("min", "max", "abs") and all(map(picks, wide.args))
+
+    match value:
+        case ir.Op("cast", (ir.Op("min" | "max") as wide,)) if value.dtype in _ROUNDINGS and picks(wide):
+            return wide
+    return None
 
 
 def _has_instruction(value: ir.Expr) -> bool:

@@ -31,7 +31,15 @@ def _widen_float8_pair(instruction: Instruction, codes: Any) -> Any:
     return halves.astype(np.float32).astype(ir.as_dtype(instruction.fields[1]).numpy).view("<u4")
 
 
+def _to_float4_pair(instruction: Instruction, halves: Any) -> Any:
+    both = halves.astype("<u4").view(ir.as_dtype(instruction.fields[0]).numpy).astype(np.float32).reshape(-1, 2)
+    limited = np.copysign(np.fmin(np.abs(both), ir.FLOAT4_E2M1.largest), both)
+    codes = limited.astype(ir.FLOAT4_E2M1.numpy).view(np.uint8).astype(np.uint32)
+    return codes[:, 0] | codes[:, 1] << 4
+
+
 MEANINGS = {
+    "tl_(b?float16)x2_to_e2m1": _to_float4_pair,
     "tl_to_(e4m3|e5m2)x2": _to_float8_pair,
     "tl_(e4m3|e5m2)x2_to_(b?float16)": _widen_float8_pair,
     "tl_to_(b?float16)x2": _to_halves,
