@@ -136,3 +136,40 @@ def test_a_lone_busy_block_gets_more_threads(blocks, threads):
             T.copy(state, Y[block, 0, 0])
 
     assert [remark.count for remark in simulated(main).report if remark.code == "fit.more_threads"] == threads
+
+
+def test_promises_remove_bounds_tests_and_a_false_one_about_sizes_is_harmless():
+    @T.prim_func
+    def main(X: T.Tensor((ROWS,), "float32"), Picks: T.Tensor((64,), "int32"), Y: T.Tensor((ROWS,), "float32")):
+        with T.Kernel(T.ceildiv(ROWS, 64), threads=64) as block:
+            T.assume(ROWS % 64 == 0)
+            thread = T.get_thread_binding()
+            pick = Picks[thread]
+            T.assume(pick >= 0 and pick < ROWS)
+            Y[block * 64 + thread] = X[pick]
+
+    picks, x = torch.randperm(64).int(), torch.randn(128)
+    assert torch.equal(simulated(main)(x, picks), x[picks].repeat(2))
+    assert "< rows" not in tilelang.compile(main, target="sm_90a").get_kernel_source()
+    y = torch.zeros(128)
+    tilelang.compile(main, target="cpu")(x[:70], picks, y[:70])
+    assert torch.equal(y, torch.cat([x[picks], x[picks[:6]], torch.zeros(58)]))
+
+
+def test_a_pipeline_loads_ahead_where_barriers_are_off_but_no_thread_is_named():
+    @T.prim_func
+    def main(X: T.Tensor((16, 256), "float32"), Y: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((4, 256), "float32")
+            total = T.alloc_fragment((256,), "float32")
+            T.clear(total)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(X[k * 4, 0], tile)
+                for i in T.serial(4):
+                    for j in T.Parallel(256):
+                        total[j] += tile[i, 255 - j]
+            T.copy(total, Y)
+
+    kernel, x = simulated(main, **{"tl.disable_thread_storage_sync": True}), torch.randint(0, 9, (16, 256)).float()
+    assert torch.equal(kernel(x), x.sum(0).flip(0))
+    assert texts(kernel, "schedule.loaded_ahead")

@@ -131,3 +131,20 @@ def test_a_fragment_that_is_filled_in_quarters_is_exchanged_once():
     a = x.view(2, 32, 2, 32).permute(2, 1, 0, 3).reshape(64, 64)
     assert torch.equal(kernel(x), a.float() @ x.float())
     assert kernel.get_kernel_source().count("ldmatrix_x4(&a") == 1
+
+
+def test_an_odd_row_moves_as_vectors_in_a_loop_over_one_row():
+    @T.prim_func
+    def main(X: T.Tensor((3, 1201), "float16"), Y: T.Tensor((3, 1201), "float16")):
+        with T.Kernel(3, threads=64) as row:
+            x = T.alloc_fragment((1, 1201), "float32")
+            largest = T.alloc_fragment((1,), "float32")
+            for i, j in T.Parallel(1, 1201):
+                x[i, j] = X[row + i, j]
+            T.reduce_max(x, largest, dim=1)
+            for i, j in T.Parallel(1, 1201):
+                Y[row + i, j] = x[i, j] - largest[i]
+
+    x = torch.randint(0, 99, (3, 1201)).half()
+    assert torch.equal(tilelang.compile(main, out_idx=1, target="sim:sm_90a")(x), x - x.amax(1, keepdim=True))
+    assert "tl_move<16>(&Y[" in tilelang.compile(main, target="sm_90a").get_kernel_source()

@@ -40,9 +40,11 @@ def loop_layout(
     extents = ir.as_ints(loops[0].extents)
     uses: list[_Use] = []
     for loop in loops:
+        # Where a row's alignment depends on its number, the prover must see that `row + i` is `row`.
+        fixed = {var: ir.Const(0, var.dtype) for var, extent in zip(loop.vars, extents, strict=True) if extent == 1}
         for region, writes in ir.accesses(loop.body):
             if region.buffer.memory in (ir.GLOBAL, ir.SHARED) and region.origin:
-                uses.append(_Use(loop, region.buffer, region.origin, writes))
+                uses.append(_Use(loop, region.buffer, ir.substitute(region.origin, fixed), writes))
     fastest = _fastest_dim(uses, extents, unshared)
     layout = spread_layout(ctx, extents, team, unshared, _run_length(ctx, uses, fastest, extents[fastest]), fastest)
     across = None if unshared else _crossing_dim(uses, fastest, transposed)

@@ -14,6 +14,7 @@ from tilelang_core.passes.context import Context
 from tilelang_core.passes.layout import steering
 from tilelang_core.passes.layout.copy_hazards import StoreHazards
 from tilelang_core.plugin.chip import CopyInstruction
+from tilelang_core.transforms.widen_block import sees_threads
 
 
 class Choice(NamedTuple):
@@ -126,6 +127,11 @@ class Chooser:
         loops = (stmt for stmt in ir.walk(self.body) if isinstance(stmt, ir.For) and stmt.stages > 1)
         return copy.src.buffer.memory == ir.GLOBAL and copy.dst.buffer.storage in ir.writes(loops)
 
+    def is_ours_to_order(self, copy: ir.Copy, instruction: CopyInstruction) -> bool:
+        """An author who has turned barriers off, but never names a thread, leaves a pipeline's waits to us."""
+        is_by_threads = instruction.vector is not None and not self.needs_producer(instruction)
+        return is_by_threads and self.is_pipelined(copy) and not sees_threads(self.ctx.written)
+
     def refusal(self, copy: ir.Copy, instruction: CopyInstruction, team: Threads) -> str | None:
         """Why the instruction cannot do this copy, whoever issues it."""
         ctx = self.ctx
@@ -134,7 +140,8 @@ class Chooser:
         by_hand = ctx.launch.by_hand
         # Such a kernel finishes its stores before it can tell anyone of them, and tests its slices when it runs.
         is_store_by_hand = by_hand and dst.memory == ir.GLOBAL and instruction.expand is not None
-        if not (ctx.options.async_copy or self.is_pipelined(copy)) or not (ctx.options.barriers or is_store_by_hand):
+        may_order = ctx.options.barriers or is_store_by_hand or self.is_ours_to_order(copy, instruction)
+        if not (ctx.options.async_copy or self.is_pipelined(copy)) or not may_order:
             return "the options forbid asynchronous copies"
         if src.dtype != dst.dtype:
             return "it cannot convert; give the tile the tensor's type"
