@@ -242,3 +242,21 @@ def test_names_that_the_launcher_uses_are_free_for_parameters():
             device[0] = arguments + 长度 * 宽度
 
     assert tilelang.compile(clash, 0, target="reference")(1, 2, 3).item() == 7
+
+
+def test_a_call_that_breaks_an_assumption_on_its_sizes_is_refused():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((n,), "float32")):
+        with T.Kernel(T.ceildiv(n, 32), threads=32) as block:
+            T.assume(n > 0 and n % 4 == 0)
+            T.fill(X[block * 32 : block * 32 + 32], 1)
+
+    kernel = tilelang.compile(main, target="cpu")
+    kernel(torch.zeros(0))
+    kernel(x := torch.zeros(8))
+    assert x.sum() == 8
+    with pytest.raises(ArgumentError, match=r"T.assume .* \[\(6,\)\]"):
+        kernel(x := torch.zeros(6))
+    assert not x.any()

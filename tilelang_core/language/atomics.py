@@ -12,6 +12,7 @@ from tilelang_core.language.overlaps import safe_pieces
 from tilelang_core.language.pairing import paired
 from tilelang_core.language.trace import current, emit
 from tilelang_core.language.values import Scalar, Value, converted
+from tilelang_core.language.vector_access import LoadedRun
 
 _Op = ir.Combiner | Literal["load", "store", "exchange", "cas"]
 _ORDERS: dict[str, Any] = {name: name for name in ("relaxed", "acquire", "release", "acq_rel", "seq_cst")}
@@ -59,6 +60,8 @@ def _update_region(op: _Op, source: ir.Region, target: ir.Region, order: str | N
     per_thread = source.buffer.memory == ir.LOCAL or (not target.axes and "parallel" in current().loops)
     for src, dst in safe_pieces(source, target, per_thread):
         for offsets in each_point(dst.shape, per_thread):
+            if per_thread and "parallel" not in current().loops:
+                current().kernel().tile_updates.update(ir.vars_in(offsets))
             _element(op, ir.Load(dst.buffer, dst.at(offsets)), Value(ir.Load(src.buffer, src.at(offsets))), order)
 
 
@@ -80,7 +83,8 @@ def atomic_add(
     """Adds to one element, or elementwise to a tile, without losing what other threads add.
 
     An update outside a tensor is skipped. Outside `T.Parallel`, every thread does an update of one element, while a
-    tile is updated once. Floats are added in no fixed order, so the last bits may differ from run to run.
+    tile is updated once, unless it comes from a local array and threads may differ in that or in `dst`. Floats are
+    added in no fixed order, so the last bits may differ from run to run.
 
     Args:
         dst: An element, a slice or all of a tensor or shared tile.
@@ -160,6 +164,7 @@ def atomic_cas(dst: Value, expected: Scalar, value: Scalar, memory_order: str | 
 
 def _add_run(dst: Tile, value: Tile, count: int, returns: bool) -> Slice | None:
     length = ir.as_expr(count)
+    dst, value = (each.first if isinstance(each, LoadedRun) else each for each in (dst, value))
     source, target = (
         ir.Region(each.buffer, each.origin, (*[ir.ONE] * (len(each.origin) - 1), length))
         for each in (region_of(value), region_of(dst))

@@ -27,7 +27,8 @@ def _state(operation: ir.Operation, condition: Scalar, *details: str) -> None:
 def assume(cond: Scalar) -> None:
     """Promises that `cond` holds, so that the compiler may drop bounds tests in the rest of the block.
 
-    A promise about an index is trusted. `size % n == 0` is tested at each call, and a call that breaks it is slower.
+    A promise about an index is trusted. One about shapes, outside any branch, is tested, and a call that breaks it
+    is refused. A call that breaks any other `size % n == 0` is slower.
     """
     _state(operations.ASSUME, cond)
 

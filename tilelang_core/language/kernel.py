@@ -120,6 +120,10 @@ class Launcher:
             from tilelang_core.language import role_chains, role_fragments
 
             finished = role_fragments.separated(role_chains.joined(finished, trace.facts))
+        if launch.tile_updates:
+            from tilelang_core.language import common_updates
+
+            finished = common_updates.done_once(finished, launch.tile_updates)
         trace.launches.append(cluster_grid.along_x(finished, launch.cluster_shape))
 
 

@@ -52,6 +52,8 @@ class OpenLaunch:
     safe_values: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)
     reducers: dict[ir.Buffer, Any] = field(default_factory=dict)
     thread_reducers: list[Any] = field(default_factory=list)
+    tile_updates: set[ir.Var] = field(default_factory=set)
+    """The counters of the loops that stand for tile atomics from local arrays."""
 
 
 class Trace:

@@ -19,6 +19,16 @@ _WIDE = (ir.GLOBAL, ir.SHARED)
 """The memories whose accesses gain by being wide."""
 
 
+class LoadedRun(Vector):
+    """Neighbours that a ramp has loaded. A wide atomic takes them for their place."""
+
+    __slots__ = ("first",)
+
+    def __init__(self, vector: Vector, first: Value) -> None:
+        super().__init__(vector.dtype, vector.parts)
+        self.first = first
+
+
 def keys_of(key: Any) -> list[Any]:
     return list(key) if isinstance(key, tuple | list) else [key]
 
@@ -73,7 +83,7 @@ def _words(buffer: Buffer, places: Sequence[tuple[Any, ...]]) -> list[ir.Load] |
 def load(buffer: Buffer, key: Any) -> Vector:
     places = _places(buffer, key)
     if buffer.node.memory in _WIDE and _is_run(places):
-        return load_run(buffer, places[0], len(places))
+        return LoadedRun(load_run(buffer, places[0], len(places)), buffer[places[0]])
     if words := _words(buffer, places):
         return Vector(vector_of(buffer.node.dtype, len(places)), map(Value, words))
     return Vector.of(buffer[place] for place in places)

@@ -225,12 +225,15 @@ class CompiledKernel:
             from tilelang_core.runtime.launcher import make_launcher
 
             with forks.delayed(), self._building:
-                self._general = self._general or make_launcher(self, self._general_variant(), _unguarded, False)
+                self._general = self._general or make_launcher(self, self._general_variant(), _broken_promise, False)
         return self._general(arguments, True)
 
 
-def _unguarded(arguments: Sequence[Any]) -> Any:
-    raise CompilerBug("the general variant has guards, and this call fails them")
+def _broken_promise(arguments: Sequence[Any]) -> Any:
+    """The general variant has no other guards."""
+    shapes = [tuple(each.shape) for each in arguments if hasattr(each, "shape")]
+    cause = f"a T.assume on the kernel's sizes does not hold for tensors of the shapes {shapes}"
+    raise ArgumentError(cause, fix="pass sizes that it allows, or take it out of the kernel")
 
 
 def load(path: str | os.PathLike[str]) -> CompiledKernel:

@@ -209,3 +209,30 @@ def test_blocks_take_turns_under_a_lock(trial):
 
     got = trial.run(main, Lock=[0], Total=[0])
     same([*got["Lock"], *got["Total"]], [0, 15])
+
+
+def test_a_local_array_is_added_once_unless_threads_differ(trial, rng):
+    @T.prim_func
+    def main(X: T.Tensor((2, 3), "int32"), Y: T.Tensor((3, 2, 3), "int32")):
+        with T.Kernel(1, threads=64):
+            thread = T.get_thread_binding()
+            common, own = T.alloc_local((2, 3), "int32"), T.alloc_local((2, 3), "int32")
+            T.copy(X, common)
+            for i, j in T.grid(2, 3):
+                own[i, j] = X[i, j] + thread
+            T.atomic_add(Y[0, :, :], common)
+            T.atomic_add(Y[1 + thread // 64, :, :], own)
+            if thread < 5:
+                T.atomic_add(Y[2, :, :], common)
+
+    x = small(rng, (2, 3), "int32", 9)
+    same(trial.run(main, X=x, Y=np.zeros((3, 2, 3)))["Y"], [x, 64 * x + 2016, 5 * x])
+
+
+def test_a_wide_addition_takes_ramps(trial):
+    @T.prim_func
+    def main(X: T.Tensor((4,), "float32"), Y: T.Tensor((4,), "float32")):
+        with T.Kernel(1, threads=32):
+            T.atomic_addx2(Y[T.Ramp(2, 1, 2)], X[T.Ramp(0, 1, 2)])
+
+    same(trial.run(main, X=[1, 2, 3, 4], Y=np.ones(4))["Y"], [1, 1, 33, 65])

@@ -199,3 +199,94 @@ def test_a_short_serial_sweep_of_a_tile_starts_from_one_pointer():
     kernel, x = tilelang.compile(main, out_idx=1, target="host:sm_90a"), torch.randn(4, 256).bfloat16()
     torch.testing.assert_close(kernel(x), x.float().view(4, 32, 8).sum((0, 2)))
     assert re.search(r"\(tile \+ \(.*\)\)\[k\]", kernel.get_kernel_source())
+
+
+def simulated(program):
+    return tilelang.compile(program, target="sim:sm_90a")
+
+
+def test_a_loop_no_longer_than_its_stages_loads_everything_first():
+    @T.prim_func
+    def main(X: T.Tensor((3, 512), "float32"), Y: T.Tensor((512,), "float32")):
+        with T.Kernel(1, threads=128):
+            row, total = T.alloc_shared((512,), "float32"), T.alloc_fragment((512,), "float32")
+            for k in T.Pipelined(3, num_stages=4):
+                T.copy(X[k, :], row)
+                for i in T.Parallel(512):
+                    total[i] += row[511 - i] * (k + 1)
+            T.copy(total, Y)
+
+    kernel = simulated(main)
+    kernel(x := torch.randint(0, 9, (3, 512)).float(), y := torch.empty(512))
+    assert torch.equal(y, (torch.arange(1.0, 4) @ x).flip(0))
+    before, _, after = kernel.get_kernel_source().partition("__global__")[2].partition("wait_group")
+    assert before.count("cp_async_16(") == 3 and "cp_async_16" not in after
+
+
+def test_several_guarded_stores_stay_vectors():
+    @T.prim_func
+    def main(X: T.Tensor((16, 16), "float16"), Span: T.Tensor((2,), "int32"), Y: T.Tensor((40, 32), "float16")):
+        with T.Kernel(1, threads=32):
+            first, end = Span[0], Span[1]
+            for i, j in T.Parallel(16, 16):
+                if first + i < end:
+                    Y[first + i, j] = X[i, j]
+                    Y[first + i, 16 + j] = 0
+                if first + 16 + i < end:
+                    Y[first + 16 + i, j] = -X[i, j]
+
+    kernel = simulated(main)
+    x, y, expected = torch.randn(16, 16).half(), torch.ones(40, 32).half(), torch.ones(40, 32).half()
+    kernel(x, torch.tensor([3, 25], dtype=torch.int32), y)
+    expected[3:19, :16], expected[3:19, 16:], expected[19:25, :16] = x, 0, -x[:6]
+    assert torch.equal(y, expected)
+    assert kernel.get_kernel_source().count("tl_move<16>(&Y[") == 3
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_extremes_of_halves_go_in_pairs_and_ignore_nan(dtype):
+    @T.prim_func
+    def main(X: T.Tensor((3, 256), dtype), Y: T.Tensor((256,), dtype)):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(256):
+                Y[i] = T.min(T.max(X[0, i], X[1, i]), X[2, i])
+
+    x = torch.randn(3, 256).to(getattr(torch, dtype))
+    x[torch.rand(3, 256) < 0.3] = float("nan")
+    kernel = tilelang.compile(main, target="host:sm_90a")
+    kernel(x, y := torch.empty_like(x[0]))
+    torch.testing.assert_close(y, x[0].fmax(x[1]).fmin(x[2]), rtol=0, atol=0, equal_nan=True)
+    assert f"min_{dtype}x2" in kernel.get_kernel_source()
+
+
+def test_a_mask_compares_each_slot_with_a_constant():
+    @T.prim_func
+    def main(X: T.Tensor((128, 64), "float32")):
+        with T.Kernel(2, threads=128) as block:
+            scores = T.alloc_fragment((64, 64), "float32")
+            T.copy(X[block * 64, 0], scores)
+            for i, j in T.Parallel(64, 64):
+                scores[i, j] = T.if_then_else(j + 9 <= block * 64 + i, scores[i, j], 0)
+            T.copy(scores, X[block * 64, 0])
+
+    kernel = simulated(main)
+    kernel(x := torch.ones(128, 64))
+    assert torch.equal(x, torch.ones(128, 64).tril(-9))
+    (test,) = re.findall(r"\] = (.*) <= (.*) \? ", kernel.get_kernel_source())
+    assert "thread" not in test[0] and "slot" not in test[1]
+
+
+@pytest.mark.parametrize("for_elements", [True, False])
+def test_only_foreign_functions_of_elements_allow_a_producer(for_elements):
+    @T.prim_func
+    def main(A: T.Tensor((64, 256), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[0, k * 64], a)
+                T.gemm(a, a, c, transpose_B=True)
+            scale = 1 if for_elements else T.call_extern("float32", "erff", c[0, 0])
+            for i, j in T.Parallel(64, 64):
+                C[i, j] = T.call_extern("float32", "erff", c[i, j]) * scale
+
+    assert any(remark.code == "schedule.producer" for remark in simulated(main).report) == for_elements

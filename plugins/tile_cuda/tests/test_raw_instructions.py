@@ -5,9 +5,10 @@ import torch
 
 import tilelang
 import tilelang.language as T
+from tilelang.layout import SwizzleMode
 from tilelang_core.errors import KernelError, SimulationError, UnsupportedError
 
-FLOAT16, SWIZZLE_128 = 6, 3
+FLOAT16, SWIZZLE = 6, SwizzleMode.SWIZZLE_128B
 TARGETS = ["sim:sm_90a", "host:sm_90a"]
 if torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0):
     TARGETS.append("sm_90a")
@@ -45,7 +46,7 @@ def test_one_product_of_a_warp(target):
 
 
 def described(tensor, rows):
-    return T.create_tma_descriptor(FLOAT16, 2, tensor.data, 64, rows, 2, 128, 64, 64, 1, 1, 0, SWIZZLE_128, 2, 0)
+    return T.create_tma_descriptor(FLOAT16, 2, tensor.data, 64, rows, 2, 128, 64, 64, 1, 1, 0, SWIZZLE.value, 2, 0)
 
 
 def two_products(waits=True):
@@ -69,8 +70,8 @@ def two_products(waits=True):
             T.barrier_wait(ready, 0)
 
             a, b = T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
-            T.initialize_wgmma_descriptor(a, T.access_ptr(tiles[0], "r"), 1, 1, 64)
-            T.initialize_wgmma_descriptor(b, T.access_ptr(tiles[0], "r"), 1, 1, 64)
+            T.initialize_wgmma_descriptor(a, T.access_ptr(tiles[0], "r"), SWIZZLE.wgmma_layout_type(), 1, 64)
+            T.initialize_wgmma_descriptor(b, T.access_ptr(tiles[0], "r"), SWIZZLE.wgmma_layout_type(), 1, 64)
             T.increase_descriptor_offset(b, 8192)
             types = "fp16", "fp16", "fp32"
             T.warpgroup_arrive()

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from tilelang_core import ir
 from tilelang_core.analysis import dataflow
 from tilelang_core.analysis.indices import last_offset
+from tilelang_core.ir.ranges import DIVISIONS
 from tilelang_core.passes.result import Guards
 from tilelang_core.plugin.chip import Chip
 from tilelang_core.prover import Prover
 
 _OFFSET_LIMIT = 2**31 - 2**20  # leaves room for a tile that hangs over the end
+_TESTED = frozenset({"add", "sub", "mul", "min", "max", "lt", "le", "eq", "ne", "and", "or", "not"})
 
 
 def assume(program: ir.Program, chip: Chip, general: bool) -> tuple[Prover, Guards, frozenset[ir.Buffer]]:
@@ -48,6 +51,7 @@ def assume(program: ir.Program, chip: Chip, general: bool) -> tuple[Prover, Guar
             prover.learn_range(size, low, limits.get(size, _OFFSET_LIMIT), multiple)
     if not general:
         conditions += _sizes_do_not_wrap(program, prover)
+    conditions += _promises(program, shapes & set(program.sizes))
     aligned = tuple((tensor, width) for tensor in tensors if width)
     return prover, Guards(aligned, tuple(dict.fromkeys(conditions))), frozenset(compact)
 
@@ -61,6 +65,26 @@ def _promised_multiples(program: ir.Program) -> Iterator[tuple[ir.Var, int]]:
                     case ir.Op("eq", (ir.Op("floormod", (ir.Var() as size, ir.Const(multiple))), ir.Const(0))):
                         if size in program.sizes and multiple > 1:
                             yield size, int(multiple)
+
+
+def _promises(program: ir.Program, sizes: Set[ir.Expr]) -> Iterator[ir.Expr]:
+    """What the author assumes of sizes before any branch. Even the general variant tests it, if a block would run."""
+    for launch in program.launches:
+        is_empty = ir.negate(ir.all_of(extent > 0 for extent in launch.grid))
+        for stmt in itertools.takewhile(lambda stmt: not dataflow.contains([stmt], ir.Jump), launch.body):
+            match stmt:
+                case ir.Call(ir.operations.ASSUME, (ir.Expr() as promise,)):
+                    test = ir.apply("or", promise, is_empty)
+                    if all(_is_arithmetic_on(part, sizes) for part in ir.parts(test)):
+                        yield test
+
+
+def _is_arithmetic_on(part: object, sizes: Set[ir.Expr]) -> bool:
+    if isinstance(part, ir.Op) and part.op in DIVISIONS:
+        return bool(ir.as_int(part.args[1]))  # Unlike a kernel, the host cannot divide by zero.
+    if isinstance(part, ir.Op):
+        return part.op in _TESTED or (part.op == "cast" and part.dtype in (ir.INT32, ir.INT64))
+    return part in sizes or (isinstance(part, ir.Const) and not part.dtype.is_float)
 
 
 def _implied_limits(tensor: ir.Buffer, positive: list[ir.Var]) -> dict[ir.Var, int]:
