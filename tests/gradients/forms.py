@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import tilelang.language as T
+from tilelang.layout import make_swizzled_layout
 
 D = "float64"
 Vector, Matrix, Rows = T.Tensor((10,), D), T.Tensor((7, 10), D), T.Tensor((7,), D)
@@ -500,3 +501,38 @@ def a_strided_input(X: T.StridedTensor((7, n), (1, 7), D), Y: T.Tensor((7, n), D
     with T.Kernel(n) as b:
         for i in T.Parallel(7):
             Y[i, b] = X[i, b] * X[i, b]
+
+
+@means(lambda x: x.sin().flip(0))
+def hints_change_nothing(X: T.Tensor((8, 16), D), Y: T.Tensor((8, 16), D)):
+    with T.Kernel(1):
+        x = T.alloc_shared((8, 16), D)
+        T.annotate_layout({x: make_swizzled_layout(x)})
+        T.pdl_sync()
+        T.copy(X, x)
+        T.pdl_trigger()
+        for i, j in T.Parallel(8, 16):
+            Y[i, j] = T.sin(x[7 - i, j])
+
+
+@means(lambda x, starts: (x.tanh() * x,), Starts=picks(0, 3, 3, 7))
+def rows_between_run_time_bounds_in_place(X: Matrix, Starts: T.Tensor((4,), "int32")):
+    with T.Kernel(3) as b:
+        x = T.alloc_fragment((10,), D)
+        for row in T.serial(Starts[b], Starts[b + 1]):
+            T.copy(X[row, :], x)
+            for j in T.Parallel(10):
+                X[row, j] = T.tanh(x[j]) * x[j]
+
+
+@means(lambda x, loss: (loss + x[1:].sum(1).relu().square().sum(),))
+def one_thread_adds_to_a_loss(X: Matrix, Loss: T.Tensor((1,), D)):
+    with T.Kernel(7) as b:
+        if T.get_thread_binding() == 0 and b > 0:
+            total = T.alloc_var(D, 0)
+            for j in T.serial(10):
+                total += X[b, j]
+            if total > 0:
+                T.atomic_add(Loss[0], total * total)
+            if T.get_thread_binding() == 1:
+                T.atomic_add(Loss[0], total)

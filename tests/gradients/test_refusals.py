@@ -79,10 +79,18 @@ def reading_back(X: Vector, Y: Vector):
             Y[k] = Y[k - 1] * X[k]  # refused: read back
 
 
+def one_threads_variable(X: Vector, Y: Vector):
+    with T.Kernel(1, threads=32):
+        own = T.alloc_var("float32")
+        if T.get_thread_binding() == 0:  # refused: thread's index
+            own = X[0]
+        T.atomic_add(Y[0], own)
+
+
 PROGRAMS = [by_thread, shuffle, bits, bits_between_launches, view_of_bits, unbounded, atomic_maximum, ticket]
 
 
-@pytest.mark.parametrize("function", [*PROGRAMS, shares_of_a_sum, reading_back])
+@pytest.mark.parametrize("function", [*PROGRAMS, shares_of_a_sum, reading_back, one_threads_variable])
 def test_backward_names_the_line(function):
     x, y = torch.ones(32, requires_grad=True), torch.zeros(32)
     tilelang.compile(T.prim_func(function), target="reference")(x, y)

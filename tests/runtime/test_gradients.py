@@ -231,6 +231,21 @@ def test_sums_have_one_order_when_torch_asks():
     assert request.deterministic and not any(isinstance(stmt, ir.Atomic) for stmt in statements)
 
 
+def test_calls_of_the_same_types_keep_their_own_values(returning):
+    x = torch.arange(4.0, requires_grad=True)
+    results = [returning(x, factor) for factor in (1.0, 2.0, 3.0)]
+    assert [torch.autograd.grad(each.sum(), x)[0][1].item() for each in results] == [2, 4, 6]
+
+    factor = torch.tensor(2.0, requires_grad=True)
+    returning(x.detach(), factor)
+    with torch.inference_mode():
+        unversioned = torch.arange(4.0)
+    result = returning(unversioned, factor)
+    with torch.inference_mode():
+        unversioned.zero_()
+    assert torch.autograd.grad(result.sum(), factor)[0].item() == 14
+
+
 def test_the_derived_kernel_is_a_kernel(returning, tmp_path):
     derived, x = returning.gradient(wrt=["X", "factor"]), torch.arange(4.0)
     assert [each.tolist() for each in derived(x, 3.0, torch.ones(4))] == [[0, 6, 12, 18], [14]]

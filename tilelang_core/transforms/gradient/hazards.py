@@ -96,7 +96,9 @@ def _may_see(space: Space, read: Touch, write: Touch) -> bool:
 
     # Blocks that meet in one element have a race, so only one block's accesses matter.
     fixed = [*common, *space.blocks]
-    in_step = space.determined_by_all([read.element.indices, write.element.indices], fixed) >= set(common)
+    in_step = space.determined_by_all([read.element.indices, write.element.indices], common, space.blocks) >= set(
+        common
+    )
     if read.element is write.element and read.moment == write.moment:
         in_step = in_step or space.determined(read.element.indices, space.extents, fixed) >= set(common)
     for one, other in zip(read.element.indices, write.element.indices, strict=True):

@@ -301,10 +301,11 @@ class _Lifter:
 
     def branch(self, stmt: ir.If) -> None:
         condition = self.value(stmt.condition)
-        if self.points is None and subset.chooses_one_thread(stmt, condition, self.launch):
-            threads, self.threads = self.threads, 1
-            self.block(stmt.then)
-            self.threads = threads
+        if self.points is None and (thread := subset.chosen_thread(stmt, condition, self.launch)) is not None:
+            threads, names, chosen = self.threads, self.names, {self.launch.thread: thread}
+            self.threads, self.names = 1, chosen | {var: ir.substitute(value, chosen) for var, value in names.items()}
+            self.branch(stmt)
+            self.threads, self.names = threads, names
             return
         if isinstance(condition, ir.Const):
             self.block(stmt.then if condition.value else stmt.otherwise)
@@ -437,10 +438,11 @@ def _widened(expr: ir.Expr) -> ir.Expr | None:
 
 def _narrow_length(space: Space, extent: ir.Expr) -> ir.Expr:
     """A loop between two run-time bounds is traced in int64, which would hide how its index steps through tensors."""
-    if isinstance(extent, ir.Op) and extent.op == "sub" and not ir.loads_in(extent):
+    if isinstance(extent, ir.Op) and extent.op == "sub":
         stop, start = map(_widened, extent.args)
-        if stop is not None and start is not None and space.facts.interval(start)[0] >= 0:
-            return stop - start
+        if stop is not None and start is not None:
+            is_plain = not ir.loads_in(extent) and space.facts.interval(start)[0] >= 0
+            return (stop if is_plain else ir.binary("max", stop, start)) - start
     return extent
 
 

@@ -168,12 +168,14 @@ class Space:
         own = {term: factor for term, factor in terms.items() if not term or ir.vars_in(term) - {*common} - self.host}
         return Reach({term: factor for term, factor in terms.items() if term not in own}, self.facts.span(own))
 
-    def determined_by_all(self, accesses: Sequence[Sequence[ir.Expr]], common: Collection[ir.Var]) -> set[ir.Var]:
-        """Those of `common` in which any two of these accesses agree, if they are to one element."""
+    def determined_by_all(
+        self, accesses: Sequence[Sequence[ir.Expr]], common: Collection[ir.Var], given: Collection[ir.Var] = ()
+    ) -> set[ir.Var]:
+        """Those of `common` in which any two accesses agree, if they are to one element and agree in `given`."""
         sums = []
         offsets = []
         for indices in zip(*accesses, strict=True):
-            first, *others = reaches = [self.reach(index, common) for index in indices]
+            first, *others = reaches = [self.reach(index, {*common, *given}) for index in indices]
             width = max(each.own[1] for each in reaches) - min(each.own[0] for each in reaches) + 1
             if math.isfinite(width) and all(each.shared == first.shared for each in others):
                 offsets.append(self.count(ir.Var("offset", ir.INT64), ir.as_expr(int(width))))

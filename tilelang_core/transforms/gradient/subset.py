@@ -9,7 +9,7 @@ from tilelang_core import ir
 from tilelang_core.analysis import dataflow
 from tilelang_core.analysis.collisions import as_atomic
 from tilelang_core.errors import Span
-from tilelang_core.ir import operations
+from tilelang_core.ir import explicit, operations
 from tilelang_core.transforms.gradient.flow import Underivable, is_tensor
 from tilelang_core.transforms.gradient.space import Space
 
@@ -26,12 +26,14 @@ _FIELDS: dict[type, str] = {
     ir.Gemm: "a b c transpose_a transpose_b clear policy may_truncate",
     ir.Reduce: "src dst axis op clear absolute propagate_nan",
     ir.Scan: "src dst axis op reverse",
-    ir.Launch: "name grid blocks thread_shape thread body order thread_maps safe_values prelude min_blocks_per_core",
-    ir.Buffer: "name shape dtype memory strides base cloned_from _registers",
+    ir.Launch: "name grid blocks thread_shape thread body order thread_maps safe_values prelude min_blocks_per_core"
+    " dependent",
+    ir.Buffer: "name shape dtype memory strides base wants_swizzle cloned_from _registers",
 }
 """A field that is not listed must be at its default, so a new one is refused until it is taught here."""
 _ONLY_ORDERS = (ir.Barrier, ir.Finalize, ir.Defer, ir.Commit, ir.Wait, ir.Fence)
-_SILENT_CALLS = (operations.ASSUME, operations.ASSERT, operations.PRINT, operations.SYNC_WARP)
+_SILENT_CALLS: tuple[ir.Operation, ...] = (operations.ASSUME, operations.ASSERT, operations.PRINT, operations.SYNC_WARP)
+_SILENT_CALLS += (explicit.AWAIT_LAUNCH, explicit.RELEASE_LAUNCH)
 
 
 def _is_known(node: ir.Stmt | ir.Launch | ir.Buffer) -> bool:
@@ -75,13 +77,19 @@ def check_buffer(buffer: ir.Buffer, space: Space, span: Span | None) -> None:
         raise Underivable(f"the shape of {buffer.name} is computed in the kernel", span)
 
 
-def chooses_one_thread(branch: ir.If, condition: ir.Expr, launch: ir.Launch) -> bool:
-    """Whether it is such as `if thread == 0: Y[b] = total[0]`, which only keeps the block from repeating itself."""
-    match condition:
-        case ir.Op("eq", (launch.thread, ir.Const(number))) if 0 <= number < launch.threads and not branch.otherwise:
-            shared_by_all = all(buffer.memory in (ir.GLOBAL, ir.SHARED) for buffer in ir.writes(branch.then))
-            return shared_by_all and not dataflow.contains(branch.then, ir.Collective | ir.If)
-    return False
+def chosen_thread(branch: ir.If, condition: ir.Expr, launch: ir.Launch) -> ir.Expr | None:
+    """Its number, in such as `if thread == 0: Y[b] = total[0]`, which only keeps the block from repeating itself."""
+    if branch.otherwise or dataflow.contains(branch.then, ir.Collective):
+        return None
+    for test in dataflow.conjuncts(condition):
+        match test:
+            case ir.Op("eq", (launch.thread, ir.Const(number) as thread)) if 0 <= number < launch.threads:
+                # What else it writes, only this thread has. So nothing outside may use it.
+                own = {buffer for buffer in ir.writes(branch.then) if buffer.memory not in (ir.GLOBAL, ir.SHARED)}
+                inside, everywhere = dataflow.use_counts(branch.then), dataflow.use_counts(launch.body)
+                is_private = all(each.memory == ir.LOCAL and inside[each] == everywhere[each] for each in own)
+                return thread if is_private else None
+    return None
 
 
 def rearranges_integers(stmt: ir.Stmt) -> bool:
