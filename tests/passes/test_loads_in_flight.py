@@ -138,7 +138,7 @@ def test_a_lone_busy_block_gets_more_threads(blocks, threads):
     assert [remark.count for remark in simulated(main).report if remark.code == "fit.more_threads"] == threads
 
 
-def test_promises_remove_bounds_tests_and_a_false_one_about_sizes_is_harmless():
+def test_promises_remove_bounds_tests_and_a_false_one_about_sizes_is_refused():
     @T.prim_func
     def main(X: T.Tensor((ROWS,), "float32"), Picks: T.Tensor((64,), "int32"), Y: T.Tensor((ROWS,), "float32")):
         with T.Kernel(T.ceildiv(ROWS, 64), threads=64) as block:
@@ -151,9 +151,8 @@ def test_promises_remove_bounds_tests_and_a_false_one_about_sizes_is_harmless():
     picks, x = torch.randperm(64).int(), torch.randn(128)
     assert torch.equal(simulated(main)(x, picks), x[picks].repeat(2))
     assert "< rows" not in tilelang.compile(main, target="sm_90a").get_kernel_source()
-    y = torch.zeros(128)
-    tilelang.compile(main, target="cpu")(x[:70], picks, y[:70])
-    assert torch.equal(y, torch.cat([x[picks], x[picks[:6]], torch.zeros(58)]))
+    with pytest.raises(ValueError, match=r"T\.assume"):
+        tilelang.compile(main, target="cpu")(x[:70], picks, torch.zeros(70))
 
 
 def test_a_pipeline_loads_ahead_where_barriers_are_off_but_no_thread_is_named():

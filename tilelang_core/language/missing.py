@@ -15,6 +15,7 @@ _PORTABLE_WAYS = {
     "*wgmma* warpgroup_* tcgen05_* *_tmem *IntrinEmitter": (
         "Use T.gemm or T.wgmma_gemm: the compiler picks the instruction."
     ),
+    "mbarrier_init create_list_of_mbarrier get_mbarrier": "Use T.alloc_barrier, and index what it gives.",
     "clc_*": "Claim tiles with T.atomic_add, or use T.Persistent.",
     "ptx_* prefetch_* CUDASourceCodeKernel": "Use T.copy, T.gemm, T.vectorized or T.call_extern.",
     "float6_*": "Keep the bits in uint8, and decode them with shifts and T.reinterpret.",

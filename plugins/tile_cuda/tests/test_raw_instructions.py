@@ -145,6 +145,16 @@ def test_registers_past_an_array_are_refused():
                 T.ptx_mma("float32", "m16n8k16", "row", "col", "fp16", "fp16", "fp32", x.data, 0, x.data, 0, c.data, 0)
 
 
+@pytest.mark.parametrize(("pitch", "cause"), [(129, "cannot step by"), (256, "passes the end of X")])
+def test_a_descriptor_that_does_not_fit_its_tensor_is_refused(pitch, cause):
+    with pytest.raises(KernelError, match=cause):
+
+        @T.prim_func
+        def main(X: T.Tensor((64, 64), "float16")):
+            with T.Kernel(1):
+                T.create_tma_descriptor(FLOAT16, 2, X.data, 64, 64, 2, pitch, 64, 64, 1, 1, 0, 0, 0, 0)
+
+
 def test_a_header_of_the_reference_is_named_before_anything_is_lowered(tmp_path):
     (header := tmp_path / "helper.h").write_text("#pragma once\n#include <tl_templates/cuda/common.h>\n")
     with pytest.raises(UnsupportedError, match=r"common\.h is one of the reference(?s:.*)helper\.h includes it"):

@@ -10,6 +10,7 @@ the calls that `tma.py` makes:
 from __future__ import annotations
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -46,6 +47,14 @@ def _start(view: ir.Buffer, mode: ir.Mode) -> ir.Address:
     return ir.Address(view, (ir.ZERO,) * len(view.shape), mode)
 
 
+def _reach(tensor: ir.Buffer) -> int | None:
+    """The bits from its first element to the end of its last, if that is constant."""
+    if not ir.is_constant((*tensor.shape, *tensor.steps)):
+        return None
+    axes = zip(tensor.dims, ir.as_ints(tensor.steps), strict=True)
+    return (1 + sum((extent - 1) * step for extent, step in axes)) * tensor.dtype.bits
+
+
 def create_tma_descriptor(data_type: int, rank: int, address: Value, *fields: Scalar) -> Value:
     """A descriptor of a parameter for `T.tma_load`, from the arguments of `cuTensorMapEncodeTiled`.
 
@@ -69,11 +78,15 @@ def create_tma_descriptor(data_type: int, rank: int, address: Value, *fields: Sc
         raise invalid(cause, "Keep its sides within 256, and its rows whole 16 bytes and as wide as their swizzle.")
 
     tensor = pointer(address, ir.GLOBAL, "A descriptor")
+    if any((ir.as_int(dialect.index(pitch)) or 0) % 16 for pitch in pitches[:-1]):
+        raise invalid(f"TMA cannot step by {list(pitches[:-1])} bytes.", "Pad the rows to whole 16 bytes.")
     strides: list[Scalar] = [*(Value(dialect.index(pitch) // dtype.bytes) for pitch in pitches[:-1]), 1]
     view = dialect.view(Buffer(tensor.buffer), shape, dtype, strides).node
     if tensor.indices != _start(tensor.buffer, "r").indices or not tma.is_known_at_launch(view):
         cause = "A descriptor is made before the kernel starts, so only from a parameter and its sizes."
         raise invalid(cause, "Pass X.data, and put what varies into the coordinates of T.tma_load.")
+    if (_reach(view) or 0) > (_reach(view.storage) or math.inf):
+        raise invalid(f"The descriptor passes the end of {view.name}.", "Check its extents, and its strides in bytes.")
     descriptor = ir.Var(f"{view.name}_map", ir.HANDLE)
     emit(ir.Call(_DESCRIBE, (_start(view, "r"), *ir.as_exprs([span, *box])), descriptor))
     _tensors[descriptor] = view
