@@ -50,6 +50,8 @@ def tilelang_language() -> Mapping[str, Any]:
     """Extra names for `T`. It is asked only when a program uses a name that the core lacks.
 
     A key such as `"Kernel.is_mine"` claims a keyword of a core operation: calls that pass it go to the value.
+    `"call_intrin.name"` is an intrinsic for `T.call_intrin`. `"listing.kind.x"` gives the kernels of the backend `kind`
+    the methods `show_x` and `export_x`: it makes text of their source, binary, target and options.
     """
     raise NotImplementedError
 

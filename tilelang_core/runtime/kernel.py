@@ -10,11 +10,13 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tilelang_core import forks, ir
 from tilelang_core.errors import ArgumentError, TargetError, TileLangError, TileLangWarning, describe
 from tilelang_core.language import builder
+from tilelang_core.language.extensions import plugin_name
 from tilelang_core.language.settings import torch_truncates_float32
 from tilelang_core.plugin.backend import Target
 from tilelang_core.plugin.options import Options
@@ -68,6 +70,24 @@ class JITKernel(CompiledKernel):
         self._signature = signature_of(program)
         self._warned = warned
         super().__init__(target, ready or self._build(general=False), functools.partial(self._build, general=True))
+
+    def _listing_method(self, name: str) -> Any:
+        """`show_x()` and `export_x(path)`, for each listing `x` that the target's plugin offers."""
+        verb, _, kind = name.partition("_")
+        if verb not in ("show", "export") or not (listing := plugin_name(f"listing.{self.target.kind}.{kind}")):
+            return object.__getattribute__(self, name)  # It raises the usual error.
+
+        def text() -> str:
+            return str(listing(self.get_kernel_source(), self.binary, self.target, self._options))
+
+        def export(path: str | os.PathLike[str]) -> None:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).write_text(text(), encoding="utf-8")
+
+        return export if verb == "export" else lambda: print(text())
+
+    if not TYPE_CHECKING:  # which would then accept any name
+        __getattr__ = _listing_method
 
     def _adapted(self, launch: Callable[..., Any]) -> Callable[..., Any]:
         if not self.prim_func.pointers:

@@ -290,3 +290,17 @@ def test_only_foreign_functions_of_elements_allow_a_producer(for_elements):
                 C[i, j] = T.call_extern("float32", "erff", c[i, j]) * scale
 
     assert any(remark.code == "schedule.producer" for remark in simulated(main).report) == for_elements
+
+
+def test_a_kernel_lists_its_ptx_and_machine_code(capsys, tmp_path):
+    @T.prim_func
+    def main(X: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            T.fill(X, 1)
+
+    kernel = tilelang.compile(main, target="sm_80")
+    kernel.show_ptx()
+    assert "st.global" in capsys.readouterr().out
+    kernel.export_sass(path := tmp_path / "new" / "kernel.sass")
+    assert "STG.E" in path.read_text()
+    assert not hasattr(tilelang.compile(main, target="reference"), "show_ptx")

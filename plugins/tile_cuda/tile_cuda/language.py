@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from tile_cuda import raw_copies, raw_products, tensor_memory_language
+from tile_cuda import listings, raw_copies, raw_products, tensor_memory_language
 from tilelang_core import dialect, ir
 from tilelang_core.dialect import Buffer, Scalar, Tile, Value, constant, converted, emit, invalid
 from tilelang_core.ir import explicit
@@ -158,6 +158,7 @@ def set_max_nreg(reg_count: int, is_inc: int = 0) -> None:
 
 
 NAMES: dict[str, Any] = {
+    **listings.NAMES,
     **raw_copies.NAMES,
     **raw_products.NAMES,
     **tensor_memory_language.NAMES,
