@@ -105,3 +105,34 @@ def test_a_short_shift_keeps_a_sign_that_is_known(trial):
                     Y[n, j] = negative >> (n + 1) >= negative
 
     same(trial.run(main, X=x)["Y"], np.ones((3, 4)))
+
+
+def test_an_extreme_of_three_keeps_a_negation(trial):
+    x = np.array([[1, -7, 3, 0], [-5, 2, 9, -1], [2, -8, -4, 0]], np.int32)
+
+    @T.prim_func
+    def main(X: T.Tensor((3, 4), "int32"), Y: T.Tensor((3, 4), "int32")):
+        with T.Kernel(1, threads=32):
+            for j in T.Parallel(4):
+                a, b, c = X[0, j], -X[1, j], X[2, j]
+                Y[0, j] = T.max(T.max(a, b), c)
+                Y[1, j] = T.min(T.min(a, b), c)
+                first = T.if_then_else(c > -a, c, -a)
+                Y[2, j] = T.if_then_else(first > b, first, b)
+
+    same(trial.run(main, X=x)["Y"], [[5, -2, 3, 1], [1, -8, -9, 0], [5, 7, -3, 1]])
+
+
+def test_a_choice_between_zeros_keeps_the_sign_of_its_arm(trial):
+    x = np.array([-0.0, 0.0], np.float32)
+
+    @T.prim_func
+    def main(X: T.Tensor((2,), "float32"), Y: T.Tensor((4, 2), "float32")):
+        with T.Kernel(1, threads=32):
+            for j in T.Parallel(2):
+                Y[0, j] = T.if_then_else(X[j] < 0.0, X[j], 0.0)
+                Y[1, j] = T.if_then_else(X[j] < 0.0, 0.0, X[j])
+                Y[2, j] = T.if_then_else(X[j] >= 0.0, X[j], 0.0)
+                Y[3, j] = T.if_then_else(X[j] > 0.0, X[j], -0.0)
+
+    same(np.signbit(trial.run(main, X=x)["Y"]), [[0, 0], [1, 0], [1, 0], [1, 1]])

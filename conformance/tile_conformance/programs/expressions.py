@@ -1,7 +1,8 @@
 """Random scalar expressions, many to a kernel. They look for faults in printers and in vendors' optimisers.
 
 An optimiser's patterns join an operation with its operands' other uses. So each expression is a few named steps that
-reuse one another's operands and constants, and it ends in a branch on them.
+reuse one another's operands and constants, and it ends in a branch on them. Other patterns put two operations and their
+operands' signs into one instruction, so some steps are such a nest.
 """
 
 from __future__ import annotations
@@ -55,6 +56,8 @@ _ROUNDED_ONCE = (
     "T.extract_lane(T.max(T.Shuffle([{0}, {input}], [0, 1]), T.Broadcast({input}, 2)) - T.Broadcast({0}, 2), 0)",
     "T.extract_lane(T.fma(T.Shuffle([{0}, {input}], [1, 0]), T.Broadcast({input}, 2), T.Broadcast({0}, 2)), 1)",
 )
+_NESTED = ("T.min({}, {})", "T.max({}, {})", "({} + {})", "({} - {})")
+_NESTED_FOR_INTEGERS = ("({} * {})", "({} & {})", "({} | {})", "({} ^ {})", "({} << ({} & 7))", "({} >> ({} & 7))")
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,8 @@ class _Writer:
         if self.dtype.kind != "uint":
             forms += ("-{0}",)
         for number in range(dice.choice([1, 2, 2, 3, 4])):
-            lines.append(f"eROW_{number} = T.cast({self.fill(dice.choice(forms))}, '{self.dtype}')")
+            step = self.nest() if dice.random() < 0.2 else self.fill(dice.choice(forms))
+            lines.append(f"eROW_{number} = T.cast({step}, '{self.dtype}')")
             self.steps.append(f"eROW_{number}")
         kind = "Float" if self.dtype.is_float else "Integer"
         lines.append(f"{kind}Values[ROW, i] = {self.steps[-1]}")
@@ -149,6 +153,18 @@ class _Writer:
             integer=f"{dice.choice(INTEGER_INPUTS)} % 100",
             float=f"T.min(T.abs({dice.choice(FLOAT_INPUTS)}), 100.0)",
         )
+
+    def nest(self) -> str:
+        """Two operations on three different operands, any of which may be negated, inverted or made positive."""
+        dice, dtype = self.dice, self.dtype
+        operations = _NESTED * 2 + _NESTED_FOR_INTEGERS * dtype.is_integer
+        signs = ["{}"] * 4 + ["(-{})", "(-{})", "T.abs({})"] * (dtype.kind != "uint") + ["(~{})"] * dtype.is_integer
+        self.used += (variables := dice.sample(self.variables + self.steps, 3))
+        operands = [dice.choice(signs).format(each) for each in variables]
+        if dice.random() < 0.3:
+            operands[dice.randrange(3)] = self.constant()
+        inner = dice.choice(signs).format(dice.choice(operations).format(*operands[:2]))
+        return dice.choice(operations).format(*dice.sample([inner, operands[2]], 2))
 
     def variable(self) -> str:
         """Most often the latest step, so that steps form a chain."""

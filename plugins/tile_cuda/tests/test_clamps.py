@@ -9,7 +9,7 @@ pytestmark = pytest.mark.skipif(not clamps.may_be_fused(90, toolchain.version())
 
 
 def is_faulty(code):
-    return clamps.is_faulty(code, 90, toolchain.version())
+    return clamps.is_faulty(code, 90, toolchain.version(), lambda: "")
 
 
 def kernel(clamp):
@@ -62,3 +62,25 @@ def test_no_clamp_of_16_bits_is_left_for_another_maximum_to_share():
     assert is_faulty(toolchain._compile(source, ["--gpu-architecture=sm_90a"])[0])
     binary = toolchain.build(source, "sm_90a", Options())
     assert not is_faulty(binary.code) and not binary.warnings
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100"])
+@pytest.mark.parametrize(
+    ("greatest", "is_optimised"), [("tl_greatest(tl_greatest(a, b), c)", True), ("max(max(a, b), c)", False)]
+)
+def test_a_maximum_of_three_keeps_its_negation(arch, greatest, is_optimised):
+    """Where ptxas loses the negation, both signs give the same code."""
+
+    def source(sign):
+        return f"""#define TL_FUNCTION __device__ __forceinline__
+        {clamps.EXTREMES}
+        extern "C" __global__ void k(int* X) {{ int a = X[0], b = {sign}X[1], c = X[2]; X[3] = {greatest}; }}"""
+
+    def instructions(code):
+        return list(clamps.code_sections(code))
+
+    unchecked = [toolchain._compile(source(sign), [f"--gpu-architecture={arch}"])[0] for sign in "+-"]
+    assert instructions(unchecked[0]) == instructions(unchecked[1])
+    plain, negated = (toolchain.build(source(sign), arch, Options()) for sign in "+-")
+    assert instructions(negated.code) not in (instructions(plain.code), instructions(unchecked[0]))
+    assert not plain.warnings and bool(negated.warnings) != is_optimised

@@ -16,7 +16,7 @@ def machine_code(device: Device, ptx: bytes) -> bytes:
     code = _assembled(ptx, {})
     major, minor = device.capability
     version = divmod(call(driver.cuDriverGetVersion) // 10, 100)
-    if clamps.is_faulty(code, major * 10 + minor, version):
+    if clamps.is_faulty(code, major * 10 + minor, version, ptx.decode):
         return _assembled(ptx, {driver.CUjit_option.CU_JIT_OPTIMIZATION_LEVEL: 0})
     return code
 

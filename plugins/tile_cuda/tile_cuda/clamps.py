@@ -3,13 +3,15 @@
 From Hopper on, ptxas fuses `max(min(a, b), 0)` and `max(max(a, b), 0)` into one `VIMNMX.RELU`. Before CUDA 13.4 it may
 then fuse a comparison of the result as well, or a second such instruction, and the outcome is wrong. So is that of a
 comparison fused with a 16-bit minimum or maximum. Even 13.5 pairs a 16-bit clamp with an unrelated maximum, and clamps
-both. The C++ compiler makes clamps out of conditions and loop bounds too, so only the machine code shows them all.
+both. Before 13.4, `max(max(a, -b), c)` becomes one `VIMNMX3` that has lost the negation. The C++ compiler makes clamps
+out of conditions and loop bounds too, so only the machine code shows them all.
 """
 
 from __future__ import annotations
 
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tilelang_core import ir
 
@@ -42,14 +44,14 @@ TL_FUNCTION double tl_fmin(double a, double b) {
 }"""
 
 HIDDEN_ONE = """
-// A 1 that ptxas cannot see. It forgets NaN where it knows the constant that a float is compared with.
+// A 1 that the compilers cannot see. Where they know what a float is compared with, they forget NaN or the sign of 0.
 __constant__ float tl_one = 1.0f;"""
 
 _FIXED_IN = (13, 4)
 _FIRST_WITH_FUSION = 90
 
 # Fields of a 128-bit instruction, as nvdisasm decodes them.
-_OPCODE_MASK, _VIMNMX = 0x1FF, 0x048
+_OPCODE_MASK, _VIMNMX, _VIMNMX3 = 0x1FF, 0x048, 0x00F
 _PAIRS_BIT, _RELU_BIT = 73, 76
 _PREDICATES_SHIFT, _NO_PREDICATES = 81, 0b111111
 
@@ -57,21 +59,25 @@ _EXECUTABLE_SECTION = 4
 
 
 def is_risky_bound(comparison: ir.Op, position: int) -> bool:
-    """Whether that operand is a constant from which ptxas would make a saturation, or decide that `-1 < abs(x)`."""
+    """Whether that operand is a constant from which a saturation could be made, or `-1 < abs(x)` decided.
+
+    So is zero: `x < 0 ? x : 0` would become a minimum, which keeps the sign of -0.
+    """
     bound = comparison.args[position]
     if comparison.op not in ("lt", "le") or not isinstance(bound, ir.Const) or not bound.dtype.is_float:
         return False
-    is_below_magnitudes = bound.value < 0 or (bound.value == 0 and comparison.op == "le")
-    return bool(bound.value == 1 or (position == 0 and is_below_magnitudes))
+    return bool(bound.value in (0, 1) or (position == 0 and bound.value < 0))
 
 
 def may_be_fused(capability: int, nvrtc_version: tuple[int, int]) -> bool:
     return capability >= _FIRST_WITH_FUSION and nvrtc_version < _FIXED_IN
 
 
-def is_faulty(cubin: bytes, capability: int, version: tuple[int, int]) -> bool:
-    """Whether it has an instruction that this ptxas may have made wrongly."""
-    for each in _extremes(cubin) if capability >= _FIRST_WITH_FUSION else ():
+def is_faulty(cubin: bytes, capability: int, version: tuple[int, int], ptx: Callable[[], str]) -> bool:
+    """Whether it has an instruction that this ptxas may have made wrongly from that PTX."""
+    if may_be_fused(capability, version) and any(_instructions(cubin, _VIMNMX3)) and _compares_negation(ptx()):
+        return True
+    for each in _instructions(cubin, _VIMNMX) if capability >= _FIRST_WITH_FUSION else ():
         clamps, has_halves = each >> _RELU_BIT & 1, each >> _PAIRS_BIT & 1
         compares = each >> _PREDICATES_SHIFT & _NO_PREDICATES != _NO_PREDICATES
         if (clamps and has_halves) or ((clamps or has_halves) and compares and may_be_fused(capability, version)):
@@ -80,17 +86,28 @@ def is_faulty(cubin: bytes, capability: int, version: tuple[int, int]) -> bool:
 
 
 def is_suspect(cubin: bytes, capability: int, version: tuple[int, int]) -> bool:
-    """Whether it is faulty, or a clamp could depend on another."""
-    may_chain = may_be_fused(capability, version) and sum(each >> _RELU_BIT & 1 for each in _extremes(cubin)) > 1
-    return may_chain or is_faulty(cubin, capability, version)
+    """Whether it is faulty, or a clamp could depend on another, or ptxas could have found a negation to lose."""
+    clamps = sum(each >> _RELU_BIT & 1 for each in _instructions(cubin, _VIMNMX))
+    if may_be_fused(capability, version) and (clamps > 1 or any(_instructions(cubin, _VIMNMX3))):
+        return True
+    return is_faulty(cubin, capability, version, lambda: "")
 
 
-def _extremes(cubin: bytes) -> Iterator[int]:
-    """The integer minimum and maximum instructions."""
+def _compares_negation(ptx: str) -> bool:
+    """Whether an integer minimum or maximum takes a negated register, or a copy of one."""
+    negated = set(re.findall(r"\bneg\.s32\s+(%\w+)", ptx))
+    copies = re.findall(r"\bmov\.[bsu]32\s+(%\w+),\s*(%\w+)", ptx)
+    while more := {copy for copy, source in copies if source in negated} - negated:
+        negated |= more
+    operands = re.findall(r"\b(?:min|max)\.s32\s+%\w+,\s*([^,]+),\s*([^;]+);", ptx)
+    return any(negated.intersection(pair) for pair in operands)
+
+
+def _instructions(cubin: bytes, opcode: int) -> Iterator[int]:
     for code in code_sections(cubin):
         for low, high in struct.iter_unpack("<QQ", code):
             instruction = high << 64 | low
-            if instruction & _OPCODE_MASK == _VIMNMX:
+            if instruction & _OPCODE_MASK == opcode:
                 yield instruction
 
 

@@ -38,8 +38,8 @@ _SWITCHES = {
 }
 _HINT = re.compile(r"-O[0-3s]?|-[gwv]|-W.*|--?expt-.*|--?extended-lambda|--verbose|-[lL].+|--?res(ource)?-usage")
 _UNOPTIMISED = (
-    "the kernel is built without ptxas's optimisations, which would miscompile an integer clamp in it; "
-    "for full speed, write the clamp with T.min and T.max"
+    "the kernel is built without ptxas's optimisations, which would miscompile an integer clamp or extreme in it; "
+    "for full speed, write that with T.min and T.max"
 )
 
 
@@ -57,7 +57,7 @@ def build(source: str, arch: str, options: Options) -> Binary:
     if not is_ptx(arch) and clamps.is_suspect(code, major * 10 + minor, version()):
         arguments.append(f"--define-macro={clamps.FENCE_MACRO}")
         code, log = _compile(source, arguments)
-        if clamps.is_faulty(code, major * 10 + minor, version()):
+        if clamps.is_faulty(code, major * 10 + minor, version(), lambda: _ptx(source, arguments)):
             code, log = _compile(source, [*arguments, "--ptxas-options=-O0"])
             warnings.append(_UNOPTIMISED)
     if may_start_early and not is_ptx(arch) and dependence.may_load_early(code):
@@ -74,9 +74,12 @@ def build(source: str, arch: str, options: Options) -> Binary:
 
 def ptx_of(source: str, arch: str, options: Options) -> str:
     """The PTX from which `build` first makes machine code."""
-    arguments = _arguments(source, arch, translate(options.flags)[0], options)
-    arguments[0] = arguments[0].replace("sm_", "compute_")  # NVRTC then stops before ptxas.
-    return _compile(source, arguments, "PTX")[0].rstrip(b"\0").decode(errors="replace")
+    return _ptx(source, _arguments(source, arch, translate(options.flags)[0], options))
+
+
+def _ptx(source: str, arguments: Sequence[str]) -> str:
+    virtual = arguments[0].replace("sm_", "compute_")  # NVRTC then stops before ptxas.
+    return _compile(source, [virtual, *arguments[1:]], "PTX")[0].rstrip(b"\0").decode(errors="replace")
 
 
 def _names_files(flags: Sequence[str]) -> bool:
