@@ -301,3 +301,5 @@ class Kernel:
     """It may start before the launch ahead of it has ended, and opens with a wait for that."""
     stored_by_engines: tuple[Buffer, ...] = ()
     """The tensors that it writes through descriptors, which no statement of its body shows."""
+    derived: tuple[tuple[Var, Expr], ...] = ()
+    """See `Launch.derived`."""

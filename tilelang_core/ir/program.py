@@ -82,6 +82,8 @@ class Launch:
     # The passes decide the rest.
     runs: Expr = TRUE
     """A condition on the call's sizes. Unless it holds, nothing is launched."""
+    derived: tuple[tuple[Var, Expr], ...] = ()
+    """Integers that the launcher works out in this order from the call's sizes, and that serve as sizes too."""
     one_round: bool = False
     """Its tiles were chosen for all blocks to run at once, so nothing is gained by making them persistent."""
     roles: tuple[Role, ...] = ()

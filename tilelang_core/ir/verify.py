@@ -29,7 +29,7 @@ from tilelang_core.ir.stmt import (
 def verify(program: Program) -> None:
     scalars = [*program.sizes, *(param for param in program.params if isinstance(param, Var))]
     for launch in program.launches:
-        verify_block(launch.body, [*scalars, *launch.blocks, launch.thread])
+        verify_block(launch.body, [*scalars, *dict(launch.derived), *launch.blocks, launch.thread])
 
 
 def verify_block(block: Block, visible: Iterable[Var]) -> None:

@@ -25,3 +25,8 @@ class Lowered:
     """The program's own, then any that the passes added."""
     guards: Guards
     remarks: tuple[Remark, ...]
+
+    @property
+    def derived(self) -> dict[ir.Var, ir.Expr]:
+        """The sizes that the passes added, each after those that it follows from."""
+        return dict(pair for kernel in self.kernels for pair in kernel.derived)

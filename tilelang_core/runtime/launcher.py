@@ -126,6 +126,7 @@ class _Writer:
         self.values = (*signature.params, *signature.sizes, *self.plan.workspaces)
         self.tensors = {value.name: value for value in self.values if isinstance(value, Tensor)}
         self.names = {value.name: value.name for value in self.values if isinstance(value, Scalar)}
+        self.names |= {name: name for name, _ in self.plan.derived}
         self.inputs = [param for param in signature.inputs if isinstance(param, Tensor)]
         self.required = [tensor for tensor in self.inputs if not tensor.optional]
         self.scalars = [param for param in signature.inputs if isinstance(param, Scalar)]
@@ -163,6 +164,7 @@ class _Writer:
         marking = [f"mark_written({_tuple(written)})"] if written else []
         if self.looks_for_overlap:
             yield from self.overlap(marking)
+        yield from (f"{name} = {self.formula(formula)}" for name, formula in self.plan.derived)
         allocated = [*self.outputs, *(workspace.name for workspace in self.plan.workspaces)]
         yield from self.allocations(allocated)
         yield from self.addresses([self.tensors[name] for name in allocated])
@@ -170,7 +172,7 @@ class _Writer:
         for number, launch in enumerate(self.plan.launches):
             yield from self.launch(number, launch)
         if self.interpreted:
-            yield f"interpret({', '.join(f'{value.name}={value.name}' for value in self.values)})"
+            yield f"interpret({', '.join(f'{name}={name}' for name in (*self.tensors, *self.names))})"
         yield f"return {self.outputs[0]}" if len(self.outputs) == 1 else f"return [{', '.join(self.outputs)}]"
 
     def routing(self) -> Iterator[str]:

@@ -35,6 +35,8 @@ class Launch(Model):
 
 class Plan(Model):
     signature: Signature
+    derived: tuple[tuple[Name, Formula], ...] = ()
+    """Further sizes, which are worked out in this order."""
     workspaces: tuple[Tensor, ...] = ()
     aligned: dict[Name, PositiveInt] = {}  # noqa: RUF012 (pydantic copies defaults)
     """With `conditions`, the guards: a call that fails one goes to the general variant."""
@@ -48,10 +50,11 @@ def interpreted_plan(program: ir.Program, signature: Signature) -> Plan:
 
 
 def plan_of(program: ir.Program, signature: Signature, lowered: Lowered, chip: Chip, general: bool) -> Plan:
-    names = name_all([*program.params, *program.sizes, *lowered.workspaces])
+    names = name_all([*program.params, *program.sizes, *lowered.workspaces, *lowered.derived])
     conditions = dict.fromkeys([*lowered.guards.conditions, *(() if general else _described_tensors_exist(lowered))])
     return Plan(
         signature=signature,
+        derived=tuple((names[size], formula_of(value, names, program.span)) for size, value in lowered.derived.items()),
         workspaces=tuple(_workspace_of(buffer, program, names) for buffer in lowered.workspaces),
         aligned={
             names[buffer.storage]: alignment

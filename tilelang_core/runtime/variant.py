@@ -225,11 +225,12 @@ def simulated(
             run = host.HostedKernels(lowered.kernels, chip, source(), means).run
 
     plan = plan_of(program, signature, lowered, chip, general)
-    return Variant(plan, lowered.remarks, source, interpret=_interpreter(program, lowered.workspaces, run))
+    added = (*lowered.workspaces, *lowered.derived)
+    return Variant(plan, lowered.remarks, source, interpret=_interpreter(program, added, run))
 
 
 def _interpreter(
-    program: ir.Program, workspaces: Iterable[ir.Buffer], run: Callable[[dict[Any, Any]], object]
+    program: ir.Program, added: Iterable[ir.Buffer | ir.Var], run: Callable[[dict[Any, Any]], object]
 ) -> Callable[..., None]:
     """Adapts `run` to the launcher, which passes every parameter, size and workspace by its name in the plan."""
 
@@ -242,7 +243,7 @@ def _interpreter(
                 arguments[declared] = as_numpy(value, declared.dtype)
         run(arguments)
 
-    names = name_all([*program.params, *program.sizes, *workspaces])
+    names = name_all([*program.params, *program.sizes, *added])
     return interpret
 
 

@@ -26,7 +26,7 @@ def kernel_of(ctx: Context, program: ir.Program, number: int) -> ir.Kernel:
     if dependent and not _author_awaits_launch(ctx, program):
         body = (ir.Call(explicit.AWAIT_LAUNCH, span=launch.span), *body)
     used = _used(launch, body)
-    values = _values(program, used)
+    values = _values(program, launch, used)
     descriptors = ir.descriptors_in(body)
     described = dict.fromkeys(descriptor.tensor.storage for descriptor in descriptors)
     written = ir.writes(ctx.written.body)
@@ -53,13 +53,15 @@ def kernel_of(ctx: Context, program: ir.Program, number: int) -> ir.Kernel:
         cluster=launch.cluster,
         dependent=dependent,
         stored_by_engines=tuple(tensor for tensor in described if tensor in written),
+        derived=launch.derived,
     )
 
 
-def _values(program: ir.Program, used: Collection[ir.Expr | ir.Buffer]) -> list[ir.Buffer | ir.Var]:
+def _values(program: ir.Program, launch: ir.Launch, used: Collection[ir.Expr | ir.Buffer]) -> list[ir.Buffer | ir.Var]:
     """The tensors and scalars that the launcher must pass, with the workspaces that passes have added."""
     added = [each for each in used if isinstance(each, ir.Buffer) and each.workspace and each.base is None]
-    return [each for each in (*program.params, *program.workspaces, *added, *program.sizes) if each in used]
+    sizes = (*program.sizes, *dict(launch.derived))
+    return [each for each in (*program.params, *program.workspaces, *added, *sizes) if each in used]
 
 
 def _with_thread_bound(ctx: Context, body: ir.Block) -> ir.Block:

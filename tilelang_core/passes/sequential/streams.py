@@ -18,6 +18,7 @@ from tilelang_core.passes.context import Context
 from tilelang_core.passes.sequential import gemms, overhang
 from tilelang_core.passes.shape import recut, split, sums
 from tilelang_core.passes.shape.sums import Sum
+from tilelang_core.passes.shape.tail import WHOLE_GRID
 
 _LEAST_BYTES = 2 << 20
 """A smaller tensor may stay in a core's own cache."""
@@ -68,7 +69,7 @@ def _widened(ctx: Context, found: Sum) -> list[ir.Launch]:
     text = f"tiles are {width} wide, so that B is read in long runs, and {parts} blocks share each one's sum"
     ctx.remark("schedule.split_sum", f"{text}; {_KEEPING}", found.loop.span, count=parts)
     wide = recut.again(ctx.prover, recut.along_grid(found.launch, axis, width))
-    summing, finishing = split.in_two_launches(ctx.prover, wide, ir.as_expr(parts))
+    summing, finishing = split.in_two_launches(ctx.prover, wide, ir.as_expr(parts), WHOLE_GRID)
     body = tuple(
         stmt for stmt in summing.body if not (isinstance(stmt, ir.Call) and stmt.operation == explicit.RELEASE_LAUNCH)
     )

@@ -14,6 +14,7 @@ from tilelang_core.passes.context import Context
 from tilelang_core.passes.shape.axes import Axis
 from tilelang_core.passes.shape.cuts import Cut
 from tilelang_core.passes.shape.sums import Sum
+from tilelang_core.passes.shape.tail import Tail
 from tilelang_core.plugin.chip import Chip, MatrixInstruction
 
 MOST_PARTS = 16
@@ -43,6 +44,11 @@ def meeting_clocks(chip: Chip, tile_bytes: float, in_cluster: bool) -> float:
     stored_and_loaded = tile_bytes / rates.store_bytes + 2 * tile_bytes / rates.core_bytes
     # A second launch also costs the host, so it must be clearly better.
     return rates.latency + 1.3 * rates.meeting * (not in_cluster) + stored_and_loaded
+
+
+def relaunch_clocks(chip: Chip) -> float:
+    """From the end of one launch until the next one's blocks start."""
+    return 2 * chip.rates.meeting
 
 
 class Candidates:
@@ -91,15 +97,33 @@ class Candidates:
             return
         for cut in self._tiles() if self.instruction else [self.written]:
             yield self.deepened(cut)
-            blocks = self._blocks(cut)
             for dim, axis in enumerate(self.axes[:2]):
                 if axis and self._may_pair(cut, dim, axis):
                     yield self.deepened(dataclasses.replace(cut, paired=dim))
-            for parts in _PARTS:
-                if blocks * parts <= 2 * self.chip.rates.cores and _FEWEST_STEPS * parts <= self._steps(cut):
-                    yield self.deepened(dataclasses.replace(cut, parts=parts))
-                    if parts <= len(self.chip.rates.cluster_shares):
-                        yield self.deepened(dataclasses.replace(cut, parts=parts, in_cluster=True))
+            cores = self.chip.rates.cores
+            if self._blocks(cut) <= cores:
+                yield from self._splits(cut, 2 * cores)
+            else:
+                yield from self._splits(dataclasses.replace(cut, tail=Tail.of(self._grid(cut), cores)), cores)
+
+    def _splits(self, cut: Cut, most_blocks: int) -> Iterator[Cut]:
+        for parts in _PARTS:
+            if 0 < self._shared_tiles(cut) * parts <= most_blocks and _FEWEST_STEPS * parts <= self._steps(cut):
+                yield self.deepened(dataclasses.replace(cut, parts=parts))
+                if parts <= len(self.chip.rates.cluster_shares):
+                    yield self.deepened(dataclasses.replace(cut, parts=parts, in_cluster=True))
+
+    def _grid(self, cut: Cut) -> tuple[ir.Expr, ...]:
+        grid = dict(zip(self.found.launch.blocks, self.found.launch.grid, strict=True))
+        for dim, (size, old) in enumerate(((cut.rows, self.written.rows), (cut.columns, self.written.columns))):
+            if size != old and (axis := self.axes[dim]):
+                grid[axis.counter] = ir.as_expr(self._count(dim, size))
+        return tuple(grid.values())
+
+    def _shared_tiles(self, cut: Cut) -> int:
+        if cut.tail.first is ir.ZERO:
+            return self._blocks(cut)
+        return math.prod(ir.as_ints(cut.tail.grid(self._grid(cut))))
 
     def _may_pair(self, cut: Cut, dim: int, axis: Axis) -> bool:
         count = self._count(dim, (cut.rows, cut.columns)[dim])
@@ -167,13 +191,13 @@ class Candidates:
         return cut.rows * cut.columns / (self.written.rows * self.written.columns)
 
     def _stages_that_fit(self, cut: Cut) -> int:
-        is_staged_apart = cut.parts == 1 and not self._is_one_round(cut)
+        is_staged_apart = cut.tail.first is not ir.ZERO or (cut.parts == 1 and not self._is_one_round(cut))
         staging = min(self.work.rest.stored * self._share(cut), _STAGING_BYTES) * is_staged_apart
         others = self.other_bytes * max(self._share(cut), 1)
         return int((self.capacity - staging - others) // self._stage_bytes(cut))
 
     def _is_one_round(self, cut: Cut) -> bool:
-        return len(self.found.path) == 1 and self._blocks(cut) * cut.parts <= self.chip.rates.cores
+        return len(self.found.path) == 1 and self._shared_tiles(cut) * cut.parts <= self.chip.rates.cores
 
     def deepened(self, cut: Cut) -> Cut:
         """With as many stages as can be of use."""
@@ -183,7 +207,7 @@ class Candidates:
             self._stages_that_fit(cut),
             _MOST_STAGES,
             _DEEPEST_RING_BYTES // (cut.depth * self.dtype.bytes),
-            math.ceil(self._steps(cut) / cut.parts) + 1,
+            math.ceil(self._steps(cut) / (cut.parts if cut.tail.first is ir.ZERO else 1)) + 1,
         )
         return dataclasses.replace(cut, stages=max(stages, 2), one_round=self._is_one_round(cut))
 
@@ -191,6 +215,16 @@ class Candidates:
         work = self._recut_work(cut) if self.instruction else self.work
         if cut.parts == 1:
             return cost.clocks(work, self.chip) * (1 if cut.paired is None else _IN_STEP)
+        if cut.tail.first is ir.ZERO:
+            return self._split_clocks(work, cut)
+        tiles = self._shared_tiles(cut)
+        share = tiles / work.blocks
+        head = dataclasses.replace(work, blocks=work.blocks - tiles)
+        tail = dataclasses.replace(work, blocks=tiles, tensor_bytes=int(work.tensor_bytes * share))
+        between = relaunch_clocks(self.chip) - self.chip.rates.launch
+        return cost.clocks(head, self.chip) + between + self._split_clocks(tail, cut)
+
+    def _split_clocks(self, work: Work, cut: Cut) -> float:
         *others, loop = work.loops
         part = dataclasses.replace(
             work,

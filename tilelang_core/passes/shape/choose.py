@@ -17,12 +17,14 @@ from tilelang_core.passes.context import Context
 from tilelang_core.passes.shape import candidates, cuts, first_values, recut, split, sums
 from tilelang_core.passes.shape.cuts import Cut
 from tilelang_core.passes.shape.sums import Sum
+from tilelang_core.passes.shape.tail import MOST_ROUNDS, Tail
 from tilelang_core.transforms import widen_block
 
 _WORTH_CHANGING = 1.03
 _LEAST_GAIN = 800
 """Clocks. About half a microsecond, which is within the model's error."""
 _PLAIN_OPERATORS = ("add", "sub", "mul", "neg", "min", "max", "cast", "select", "lt", "le", "eq", "ne")
+_SIZES = ("rows", "columns", "depth", "threads", "stages")
 _KEEPING = "TL_KEEP_TILES keeps them as written"
 
 
@@ -68,7 +70,7 @@ def _is_plain_arithmetic(value: ir.Expr) -> bool:
 
 
 def _by_sizes(ctx: Context, found: Sum) -> list[ir.Launch]:
-    """The launch as it is, and a split one, of which each call runs one."""
+    """The launch as it is, and a split one for its last round. A call may need either, or both."""
     launch, rates = found.launch, ctx.chip.rates
     steps = found.loop.extent
     if ir.vars_in(steps) & {*launch.blocks, *dataflow.bound_in(launch.body)}:
@@ -83,24 +85,44 @@ def _by_sizes(ctx: Context, found: Sum) -> list[ir.Launch]:
     # A part must take a few times as long as the meeting of the parts.
     step = cost.step_clocks(work.loops[-1].each, work.threads, 1, rates)
     fewest_steps = math.ceil(candidates.meeting_clocks(ctx.chip, candidates.total_bytes(found), False) / step)
+    derived: dict[ir.Var, ir.Expr] = {}
+
+    def named(name: str, value: ir.Expr, least: int, most: int) -> ir.Expr:
+        """Kernels get it from the launcher."""
+        if isinstance(value, ir.Const):
+            return value
+        derived[size := ir.Var(name)] = value
+        ctx.prover.learn_value(size, least, most)
+        return size
+
+    tail = Tail.of(launch.grid, rates.cores)
+    tail = Tail(tail.dim, named("first_shared", tail.first, 0, MOST_ROUNDS * rates.cores))
     # Dividing by one extent after another keeps their product from overflowing.
     parts: ir.Expr = ir.as_expr(rates.cores)
-    for extent in launch.grid:
+    for extent in tail.grid(launch.grid):
         parts //= ir.binary("max", extent, 1)
     parts = ir.minimum(ir.minimum(parts, steps // fewest_steps), candidates.MOST_PARTS)
     if ctx.prover.bounds(parts)[1] < 2:
         return []
-    text = f"calls with too few tiles for {rates.cores} cores share each tile's sum among several blocks"
+    text = f"where a call's last round has too few tiles for {rates.cores} cores, several blocks share each one's sum"
     ctx.remark("schedule.split_sum", f"{text}; {_KEEPING}", found.loop.span)
-    is_split = parts > 1
-    shared = split.in_two_launches(ctx.prover, cuts.prepared(ctx.prover, found), ir.binary("max", parts, 1), is_split)
-    whole = dataclasses.replace(ctx.written, runs=ir.negate(is_split))
-    return [whole, *(recut.renewed(ctx.prover, dataclasses.replace(each, runs=is_split)) for each in shared)]
+    parts = named("parts", ir.binary("max", parts, 1), 1, candidates.MOST_PARTS)
+    # After a head, the steps that are saved must also pay for starting again.
+    repays = steps - steps // parts > 2 * fewest_steps + math.ceil(candidates.relaunch_clocks(ctx.chip) / step)
+    pays = ir.select(tail.first < launch.grid[tail.dim], ir.select(tail.first > 0, repays, parts > 1), ir.FALSE)
+    endless = int(ir.INT32.largest)
+    head = Tail(tail.dim, named("unshared", ir.select(pays, tail.first, endless), 0, endless))
+    is_split = head.first < endless
+    summing, finishing = split.in_two_launches(ctx.prover, cuts.prepared(ctx.prover, found), parts, tail, is_split)
+    shared = (dataclasses.replace(summing, one_round=True), finishing)
+    launches = [recut.renewed(ctx.prover, dataclasses.replace(each, runs=is_split)) for each in shared]
+    whole = dataclasses.replace(head.head_of(ctx.written), runs=head.first > 0)
+    return [dataclasses.replace(each, derived=tuple(derived.items())) for each in (whole, *launches)]
 
 
 def _report(ctx: Context, found: Sum, written: Cut, cut: Cut) -> None:
     span = found.loop.span
-    if dataclasses.astuple(cut)[:5] != dataclasses.astuple(written)[:5]:
+    if dataclasses.replace(written, **{name: getattr(cut, name) for name in _SIZES}) != written:
         tile = f"{cut.rows}×{cut.columns}×{cut.depth}"
         text = f"tiles are {tile}, with {cut.threads} threads and {cut.stages} stages, which suits the cores better"
         ctx.remark("schedule.recut", f"{text}; {_KEEPING}", span)
@@ -108,5 +130,6 @@ def _report(ctx: Context, found: Sum, written: Cut, cut: Cut) -> None:
         ctx.remark("schedule.swapped", "the operands are exchanged, so that tiles can have few or odd rows", span)
     if cut.parts > 1:
         where = "in a cluster" if cut.in_cluster else "by a second launch"
-        text = f"{cut.parts} blocks share each tile's sum, and their parts are added {where}"
+        which = "each tile's sum" if cut.tail.first is ir.ZERO else "each sum of the last round"
+        text = f"{cut.parts} blocks share {which}, and their parts are added {where}"
         ctx.remark("schedule.split_sum", f"{text}; {_KEEPING}", span, count=cut.parts)

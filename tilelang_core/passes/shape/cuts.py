@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tilelang_core import ir
 from tilelang_core.passes.shape import recut, split
 from tilelang_core.passes.shape.sums import Sum
+from tilelang_core.passes.shape.tail import WHOLE_GRID, Tail
 from tilelang_core.prover import Prover
 
 
@@ -28,6 +29,8 @@ class Cut:
     """They meet in a cluster, and not in a second launch."""
     one_round: bool = False
     """All blocks run at once, so the result may be staged where the operands were."""
+    tail: Tail = WHOLE_GRID
+    """Only these blocks' sums are shared."""
 
     @staticmethod
     def as_written(found: Sum) -> Cut:
@@ -66,8 +69,11 @@ def launches(prover: Prover, found: Sum, cut: Cut) -> list[ir.Launch]:
         meeting = ir.located([ir.Barrier()], found.loop) if cut.one_round else ()
         first = dataclasses.replace(found.launch, body=found.with_tail(found.loop, *meeting, *found.after))
     elif cut.in_cluster:
-        first = split.in_cluster(prover, found, cut.parts)
+        first = split.in_cluster(prover, found, cut.parts, cut.tail)
     else:
-        first, *rest = split.in_two_launches(prover, found, ir.as_expr(cut.parts))
-    first = dataclasses.replace(recut.swapped(first) if cut.swapped else first, one_round=cut.one_round)
-    return [recut.renewed(prover, launch) for launch in (first, *rest)]
+        first, *rest = split.in_two_launches(prover, found, ir.as_expr(cut.parts), cut.tail)
+    summing = [dataclasses.replace(first, one_round=cut.one_round)]
+    if cut.tail.first is not ir.ZERO:
+        summing.insert(0, cut.tail.head_of(found.launch))
+    summing = [recut.swapped(launch) if cut.swapped else launch for launch in summing]
+    return [recut.renewed(prover, launch) for launch in (*summing, *rest)]

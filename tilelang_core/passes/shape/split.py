@@ -22,6 +22,7 @@ from tilelang_core import ir
 from tilelang_core.ir import explicit
 from tilelang_core.passes.shape import axes, recut, sums
 from tilelang_core.passes.shape.sums import Sum
+from tilelang_core.passes.shape.tail import Tail
 from tilelang_core.prover import Prover
 
 _FINISHED_AT_ONCE = 1024
@@ -31,7 +32,7 @@ _FINISHING_THREADS = 256
 
 @dataclasses.dataclass(frozen=True)
 class _Partials:
-    """The workspaces, in which each tile lies where it does in the whole result."""
+    """The workspaces, in which each tile lies where it does in the tail's part of the result."""
 
     found: Sum
     workspaces: dict[ir.Buffer, ir.Buffer]
@@ -39,21 +40,25 @@ class _Partials:
     corner: tuple[ir.Expr, ...]
 
     @staticmethod
-    def of(prover: Prover, found: Sum, parts: ir.Expr) -> _Partials:
+    def of(prover: Prover, found: Sum, parts: ir.Expr, tail: Tail) -> _Partials:
         launch, tile = found.launch, found.totals[0].shape
-        counts = {block: count for block, count in zip(launch.blocks, launch.grid, strict=True) if count is not ir.ONE}
+        grid = zip(launch.blocks, tail.grid(launch.grid), strict=True)
+        counts = {block: count for block, count in grid if count is not ir.ONE}
+        skipped = {block: tail.first if dim == tail.dim else ir.ZERO for dim, block in enumerate(launch.blocks)}
         corner: list[ir.Expr] = [ir.ZERO, ir.ZERO]
         lengths = list(tile)
         for dim in range(2):
             if axis := found.grid_axis(prover, dim):
                 counts.pop(axis.counter, None)
-                corner[dim], lengths[dim] = axis.counter * axis.size, axis.length
+                start = skipped[axis.counter] * axis.size
+                corner[dim] = axis.counter * axis.size - start
+                lengths[dim] = axis.length - ir.minimum(start, axis.length) if start is not ir.ZERO else axis.length
         shape = (parts, *counts.values(), lengths[0], ir.ceildiv(lengths[1], 4) * 4)  # Rows start on a vector.
         workspaces = {
             total: ir.Buffer(f"{total.name}_parts", shape, total.dtype, ir.GLOBAL, workspace=True)
             for total in found.totals
         }
-        return _Partials(found, workspaces, tuple(counts), tuple(corner))
+        return _Partials(found, workspaces, tuple(block - skipped[block] for block in counts), tuple(corner))
 
     def each_element(self, body: Callable[[ir.Load, Callable[[ir.Expr], ir.Load]], ir.Block]) -> ir.Block:
         """`body` gets an element of a total, and a function that gives that of a part."""
@@ -93,9 +98,9 @@ def _in_part(workspace: ir.Buffer, at: tuple[ir.Expr, ...], part: ir.Expr) -> ir
     return workspace[(part, *at)]
 
 
-def in_cluster(prover: Prover, found: Sum, parts: int) -> ir.Launch:
+def in_cluster(prover: Prover, found: Sum, parts: int, tail: Tail) -> ir.Launch:
     launch, count = found.launch, ir.as_expr(parts)
-    partials = _Partials.of(prover, found, count)
+    partials = _Partials.of(prover, found, count, tail)
     block = ir.Var(launch.blocks[0].name)
     part = block % parts
     finishing = partials.finishing(count)
@@ -110,11 +115,12 @@ def in_cluster(prover: Prover, found: Sum, parts: int) -> ir.Launch:
             sharing = shares
     rest = rest if sharing == parts else (ir.If(part < sharing, rest),)
     body = (*partials.summing(part, count), *ir.located((ir.ClusterBarrier(), *rest), found.loop))
+    launch = tail.only(dataclasses.replace(launch, body=recut.without_dead_writes(body)))
     return dataclasses.replace(
         launch,
         grid=(launch.grid[0] * parts, *launch.grid[1:]),
         blocks=(block, *launch.blocks[1:]),
-        body=ir.substitute(recut.without_dead_writes(body), {launch.blocks[0]: block // parts}),
+        body=ir.substitute(launch.body, {launch.blocks[0]: block // parts}),
         cluster=parts,
         order=None,
     )
@@ -125,26 +131,31 @@ def _shares(size: int, parts: int) -> int:
     return max(shares for shares in range(1, parts + 1) if size % shares == 0 and size > shares)
 
 
-def in_two_launches(prover: Prover, found: Sum, parts: ir.Expr, runs: ir.Expr = ir.TRUE) -> tuple[ir.Launch, ir.Launch]:
+def in_two_launches(
+    prover: Prover, found: Sum, parts: ir.Expr, tail: Tail, runs: ir.Expr = ir.TRUE
+) -> tuple[ir.Launch, ir.Launch]:
     """The workspaces are empty unless `runs` holds."""
-    launch = found.launch
-    partials = _Partials.of(prover, found, ir.select(runs, parts, 0))
+    partials = _Partials.of(prover, found, ir.select(runs, parts, 0), tail)
     # Parts vary slowest, so that the blocks which run together load the same steps.
-    last = ir.Var(launch.blocks[2].name)
-    part, own_index = ir.unflatten(last, (parts, launch.grid[2]))
-    body = ir.substitute(partials.summing(part, parts), {launch.blocks[2]: own_index})
+    last = ir.Var(found.launch.blocks[2].name)
+    part, own_index = ir.unflatten(last, (parts, tail.grid(found.launch.grid)[2]))
+    launch = tail.only(dataclasses.replace(found.launch, body=recut.without_dead_writes(partials.summing(part, parts))))
+    body = ir.substitute(launch.body, {launch.blocks[2]: own_index})
     summing = dataclasses.replace(
         launch,
         grid=(*launch.grid[:2], launch.grid[2] * parts),
         blocks=(*launch.blocks[:2], last),
-        body=(ir.Call(explicit.RELEASE_LAUNCH, span=launch.span), *recut.without_dead_writes(body)),
+        body=(ir.Call(explicit.RELEASE_LAUNCH, span=launch.span), *body),
     )
-    return summing, _in_small_tiles(prover, partials.finishing(parts), found.totals[0])
+    return summing, _in_small_tiles(prover, partials.finishing(parts), found.totals[0], tail)
 
 
-def _in_small_tiles(prover: Prover, launch: ir.Launch, total: ir.Buffer) -> ir.Launch:
+def _in_small_tiles(prover: Prover, launch: ir.Launch, total: ir.Buffer, tail: Tail) -> ir.Launch:
     rows, columns = total.dims
     if axis := sums.grid_axis(prover, launch, (total, 0)):
-        fitting = (size for size in range(2, rows + 1) if axis.allows(size) and size * columns <= _FINISHED_AT_ONCE)
-        launch = recut.along_grid(launch, axis, max(fitting, default=rows))
-    return dataclasses.replace(launch, thread_shape=(_FINISHING_THREADS, 1, 1), dependent=True)
+        fitting = (size for size in range(2, rows + 1) if rows % size == 0 and size * columns <= _FINISHED_AT_ONCE)
+        size = max(fitting, default=rows)
+        if axis.counter is launch.blocks[tail.dim]:
+            tail = Tail(tail.dim, tail.first * (rows // size))
+        launch = recut.along_grid(launch, axis, size)
+    return dataclasses.replace(tail.only(launch), thread_shape=(_FINISHING_THREADS, 1, 1), dependent=True)

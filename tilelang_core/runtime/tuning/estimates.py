@@ -49,15 +49,23 @@ def forecast(config: Config, request: Request, inputs: Sequence[Any] | None) -> 
         each for each in (*program.sizes, *program.params) if isinstance(each, ir.Var) and each.dtype.is_integer
     ]
     sizes = {var: ir.Const(given.get(var, _USUAL_SIZE), var.dtype) for var in integers}
-    running = tuple(launch for launch in final.launches if ir.substitute(launch.runs, sizes) is not ir.FALSE)
-    by_name = {var.name: int(size) for var, size in sizes.items()}
-    seconds = cost.seconds(dataclasses.replace(final, launches=running), chip, by_name)
+    seconds = sum(_seconds(final, launch, chip, sizes) for launch in final.launches)
 
     unknown = [var for var in integers if var not in given]
     doubt = next(filter(None, (_doubt(launch, unknown) for launch in program.launches)), "")
     if target.simulated or not chip.rates.are_measured:
         doubt = f"the rates of {target} have not been measured"
     return Forecast(Estimate(config, seconds * 1000, doubt), (ir.show(final), options.model_dump_json()))
+
+
+def _seconds(program: ir.Program, launch: ir.Launch, chip: Chip, given: dict[ir.Var, ir.Const]) -> float:
+    sizes: dict[ir.Var, ir.Expr] = dict(given)
+    for var, value in launch.derived:
+        sizes[var] = ir.substitute(value, sizes)
+    if ir.substitute(launch.runs, sizes) is ir.FALSE:
+        return 0
+    by_name = {var.name: int(size) for var, size in sizes.items()}
+    return cost.seconds(dataclasses.replace(program, launches=(launch,)), chip, by_name)
 
 
 def invalid(config: Config, error: Exception) -> Estimate:
