@@ -28,6 +28,11 @@ def test_only_tiles_that_leave_cores_idle_change(sizes, expected):
     assert changes(gemm.get_tir(*sizes, stages=4)) == expected
 
 
+def test_a_split_loop_of_unknown_length_is_not_serialised(recwarn):
+    tilelang.compile(gemm.get_tir(T.dynamic("m"), 512, 4096, stages=4), target="sm_90a")
+    assert not recwarn
+
+
 def test_tiles_stay_where_asked_and_where_rates_are_only_nominal():
     program = gemm.get_tir(8, 256, 4096, bm=64, bn=64, threads=128)
     assert not changes(program, pass_configs={tilelang.PassConfigKey.TL_KEEP_TILES: True})

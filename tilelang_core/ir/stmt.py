@@ -139,6 +139,8 @@ class For(Stmt):
     """If set, the vendor's compiler is asked to unroll a serial loop so many times."""
     over_blocks: bool = field(default=False, kw_only=True)
     """Each iteration is another of the program's blocks, so none depends on another."""
+    is_entered: bool = field(default=False, kw_only=True)
+    """In a kernel: its extent is positive, for reasons that the vendor's compiler may not see."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)

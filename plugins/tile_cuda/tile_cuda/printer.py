@@ -233,6 +233,12 @@ class _CudaPrinter(Printer):
     def uses_tensor_memory(self) -> bool:
         return self.kernel.memory_use.get(tensor_memory.NAME, ir.ZERO) is not ir.ZERO
 
+    def loop(self, loop: ir.For) -> list[str]:
+        # A way round a loop of products would define their accumulator too, and ptxas would then serialise them.
+        if loop.is_entered and any(isinstance(stmt, ir.Wait) for stmt in loop.body):
+            return [f"__builtin_assume({self.operand(loop.extent, Precedence.COMPARISON)} > 0);", *super().loop(loop)]
+        return super().loop(loop)
+
     def move(self, stmt: ir.Move) -> str:
         if not stmt.adds:
             return super().move(stmt)

@@ -19,7 +19,7 @@ def kernel_of(ctx: Context, program: ir.Program, number: int) -> ir.Kernel:
     """`number` is the launch's position in the program."""
     launch = ctx.launch
     # Simplifying would undo this, so it comes after even the plugin's passes.
-    body = _with_thread_bound(ctx, overflow.define_overflow(ctx, launch.body))
+    body = _with_thread_bound(ctx, overflow.define_overflow(ctx, _with_entered_loops(ctx, launch.body)))
     cooperative = any(_is_grid_barrier(stmt) for stmt in ir.walk(body))
     wanted = launch.dependent or (ctx.chip.starts_early and not any(map(may_load_unseen, ir.walk(body))))
     dependent = wanted and explicit.AWAIT_LAUNCH.name in ctx.chip.operations and not cooperative
@@ -62,6 +62,15 @@ def _values(program: ir.Program, launch: ir.Launch, used: Collection[ir.Expr | i
     added = [each for each in used if isinstance(each, ir.Buffer) and each.workspace and each.base is None]
     sizes = (*program.sizes, *dict(launch.derived))
     return [each for each in (*program.params, *program.workspaces, *added, *sizes) if each in used]
+
+
+def _with_entered_loops(ctx: Context, body: ir.Block) -> ir.Block:
+    def mark(stmt: ir.Stmt) -> ir.Stmt | None:
+        if not isinstance(stmt, ir.For) or isinstance(stmt.extent, ir.Const) or ir.loads_in(stmt.extent):
+            return None
+        return dataclasses.replace(stmt, is_entered=ctx.prover.bounds(stmt.extent)[0] > 0)
+
+    return ir.rewrite(body, stmt=mark)
 
 
 def _with_thread_bound(ctx: Context, body: ir.Block) -> ir.Block:
