@@ -225,7 +225,7 @@ def simulated(
             run = host.HostedKernels(lowered.kernels, chip, source(), means).run
 
     plan = plan_of(program, signature, lowered, chip, general)
-    added = (*lowered.workspaces, *lowered.derived)
+    added: list[ir.Buffer | ir.Var] = [*lowered.workspaces, *lowered.derived]
     return Variant(plan, lowered.remarks, source, interpret=_interpreter(program, added, run))
 
 
