@@ -153,7 +153,7 @@ class Probes:
             return False
         if isinstance(stmt, ir.Team) or stmt.span in self._authors_control:
             return True
-        if isinstance(stmt, ir.If) and len({inner.span for inner in stmt.then if inner.engine}) > 1:
+        if isinstance(stmt, ir.If) and len({inner.span for inner in ir.walk(stmt.then) if inner.engine}) > 1:
             return True  # One thread starts the copies of several lines.
         return any(isinstance(inner, ir.Team) or self._ordering(inner, kernel) for inner in ir.walk((stmt,)))
 

@@ -61,7 +61,7 @@ def forecast(config: Config, request: Request, inputs: Sequence[Any] | None) -> 
 def _seconds(program: ir.Program, launch: ir.Launch, chip: Chip, given: dict[ir.Var, ir.Const]) -> float:
     sizes = dict(given)
     for var, value in launch.derived:
-        sizes[var] = ir.Const(*ir.as_ints(ir.substitute((value,), sizes)))
+        sizes[var] = ir.Const(ir.as_ints([ir.substitute(value, sizes)])[0])
     if ir.substitute(launch.runs, sizes) is ir.FALSE:
         return 0
     by_name = {var.name: int(size) for var, size in sizes.items()}

@@ -96,7 +96,7 @@ def _arguments(kernel: ir.Kernel, sizes: dict[ir.Var, int]) -> dict[Any, Any]:
     """Untouched zeros cost no memory, however large the tensor."""
     known = {var: ir.Const(value, var.dtype) for var, value in sizes.items() if var.dtype.is_integer}
     for var, value in kernel.derived:
-        known[var] = ir.Const(*ir.as_ints(ir.substitute((value,), known)))
+        known[var] = ir.Const(ir.as_ints([ir.substitute(value, known)])[0])
     arguments: dict[Any, Any] = {**sizes, **{var: size.value for var, size in known.items()}}
     for tensor in _tensors(kernel):
         shape = ir.as_ints(ir.substitute(tensor.shape, known))
