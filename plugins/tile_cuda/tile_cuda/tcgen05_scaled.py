@@ -18,9 +18,9 @@ from tilelang_core.lowering import Context, MatrixTile, Tiling
 from tilelang_core.plugin import MatrixInstruction, MatrixOperand
 
 _FORMATS = {
-    "nvfp4": (ir.Scaling(ir.FLOAT8_E4M3, 8, packed=True), "mxf4nvf4.block_scale.block16"),
-    "mxfp4": (ir.Scaling(ir.FLOAT8_E8M0, 16, packed=True), "mxf4.block_scale.block32"),
-    "mxfp8": (ir.Scaling(ir.FLOAT8_E8M0, 32), "mxf8f6f4.block_scale.block32"),
+    "nvfp4": (ir.Scaling(ir.FLOAT8_E4M3, 8, packed=True), "mxf4nvf4"),
+    "mxfp4": (ir.Scaling(ir.FLOAT8_E8M0, 16, packed=True), "mxf4"),
+    "mxfp8": (ir.Scaling(ir.FLOAT8_E8M0, 32), "mxf8f6f4"),
 }
 """The scales that each takes, and its kind of instruction."""
 _TYPES = {ir.FLOAT8_E4M3: 0, ir.FLOAT8_E5M2: 1, ir.UINT8: 1}
@@ -37,8 +37,8 @@ def instruction_descriptor(m: int, n: int, a: str, b: str, scale: str, a_is_k_ma
 
 
 @functools.cache
-def _operation(kind: str, blocks: int) -> ir.Operation:
-    text = f"tcgen05.mma.cta_group::{blocks}.kind::{kind} [%0], %1, %2, %3, [%5], [%6], p;"
+def _operation(kind: str, run: int, count: int, blocks: int) -> ir.Operation:
+    """It takes `count` scales of each line, each for a `run` of elements."""
     inputs = [
         '"r"(base + c)',
         '"l"(a)',
@@ -49,10 +49,20 @@ def _operation(kind: str, blocks: int) -> ir.Operation:
         '"r"(base + of_b)',
     ]
     parameters = "unsigned base, unsigned c, unsigned long long a, unsigned long long b, unsigned form, int accumulate"
+
+    def spelt(size: str) -> str:
+        text = f"tcgen05.mma.cta_group::{blocks}.kind::{kind}.block_scale.{size} [%0], %1, %2, %3, [%5], [%6], p;"
+        return ptx.asm(f"{{.reg .pred p; setp.ne.b32 p, %4, 0; {text}}}", (), inputs)
+
     return ptx.operation(
-        f"tcgen05_mma_{kind.replace('.block_scale.', '_')}{'_paired' * (blocks > 1)}",
+        f"tcgen05_mma_{kind}_block{run}{'_paired' * (blocks > 1)}",
         f"{parameters}, unsigned of_a, unsigned of_b",
-        ptx.asm(f"{{.reg .pred p; setp.ne.b32 p, %4, 0; {text}}}", (), inputs),
+        # They give the same machine code. CUDA 12.8 knows only the first, and later ones prefer the second.
+        "#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9",
+        spelt(f"scale_vec::{count}X"),
+        "#else",
+        spelt(f"block{run}"),
+        "#endif",
     )
 
 
@@ -69,7 +79,9 @@ def _expand(kind: str, ctx: Context, tile: MatrixTile) -> list[ir.Stmt]:
         cells.append(cell)
         form = form + number % _SCALES_IN_CELL * (1 << field)
     arguments = (tensor_memory.BASE, tile.c, a, b, ir.cast(form, ir.UINT32), tile.accumulate, *cells)
-    return [*statements, ir.Call(_operation(kind, blocks), arguments, engine=tcgen05.ENGINE)]
+    run = row.scaling.run * (2 if row.scaling.packed else 1)
+    operation = _operation(kind, run, row.shape[2] // row.scaling.run, blocks)
+    return [*statements, ir.Call(operation, arguments, engine=tcgen05.ENGINE)]
 
 
 def _scale(tile: MatrixTile, side: int) -> tuple[ir.Address, ir.Expr]:

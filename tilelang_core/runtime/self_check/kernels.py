@@ -134,6 +134,7 @@ CASES: dict[str, Callable[[int], Case]] = {
     "a bfloat16 gemm": functools.partial(_product, "bfloat16", 128, True),
     "a gemm of flat tiles": functools.partial(_product, "float16", 384, True, bm=64),
     "a float8 gemm": functools.partial(_product, "float8_e4m3fn", 128, True),
+    "a float8 gemm with B as K×N": functools.partial(_product, "float8_e4m3fn", 128, False),
     "an int8 gemm": functools.partial(_product, "int8", 128, True),
     "attention": _attention,
     "an mxfp8 gemm": functools.partial(_scaled_product, "float8_e4m3fn", 32),

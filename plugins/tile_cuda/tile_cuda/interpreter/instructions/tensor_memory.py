@@ -193,10 +193,18 @@ def lanes_of(rows: int) -> Array:
     return np.arange(_ROWS).reshape(4, -1)[:, : rows // 4].ravel()
 
 
+def _block_size(instruction: Instruction, depth: int) -> int:
+    """How many steps along K share a scale, if any do."""
+    if not instruction.take("block_scale"):
+        return 0
+    size, count = instruction.take_matching("block(16|32)|scale_vec::([124])X").groups()
+    return int(size) if size else depth // int(count)
+
+
 def _multiply(instruction: Instruction) -> Step:
     size = _group_size(instruction)
     types = _OPERAND_TYPES[instruction.take_matching("|".join(_OPERAND_TYPES))[0]]
-    block_size = int(instruction.take_matching("block(16|32)")[1]) if instruction.take("block_scale") else 0
+    block_size = _block_size(instruction, 64 if "e2m1" in types.values() else 32)
     if len(instruction.operands) != (7 if block_size else 5):
         raise instruction.unknown("so many operands")
     d, a, b, form, *scales, adds = instruction.operands
