@@ -86,6 +86,15 @@ def test_types(dtype, result, target):
 
 @pytest.mark.slow
 @TARGETS
+@pytest.mark.parametrize(
+    "way, bm, bn", [("plain", 128, 64), ("rescaled", 128, 64), ("in_branches", 64, 64), ("from_registers", 64, 384)]
+)
+def test_a_narrow_accumulator_is_summed_in_float32(way, bm, bn, target):
+    check(product(WAYS[way], bm=bm, bn=bn, result="float16"), target)
+
+
+@pytest.mark.slow
+@TARGETS
 @pytest.mark.parametrize("dtype, result, m, bn", [("float8_e5m2", "float32", 256, 64), ("int8", "int32", 80, 96)])
 def test_bytes_with_k_as_their_first_dimension(dtype, result, m, bn, target):
     @T.prim_func

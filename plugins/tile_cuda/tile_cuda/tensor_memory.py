@@ -57,7 +57,7 @@ def rows_at_once(rows: int) -> int:
 def is_folded(tile: ir.Buffer) -> bool:
     """Whether an accumulator of 64 rows is so wide that its right half goes to the lanes which those leave free."""
     rows, columns = tile.dims[-2:]
-    is_wide = tile.dtype.bits == 32 and columns in (384, 512)
+    is_wide = (tile.dtype.bits == 32 or tile.memory == ir.FRAGMENT) and columns in (384, 512)
     return is_wide and rows_at_once(rows) < LANES and not tile.held_by_engine
 
 

@@ -16,6 +16,7 @@ Such an engine has a role of its own, so that it runs beside the threads. `signa
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 
 from tilelang_core import ir
@@ -60,7 +61,7 @@ class HeldTiles:
             return "its accumulator must be a whole fragment of two dimensions"
 
         memory = instruction.c.memories[0]
-        fresh = ctx.temporary(f"{fragment.name}_held", fragment.shape, fragment.dtype, memory)
+        fresh = ctx.temporary(f"{fragment.name}_held", fragment.shape, ir.as_dtype(instruction.c.dtype), memory)
         tile, user = self.tiles.get(fragment) or (arrangement.arrange(ctx, fresh), instruction.name)
         if user != instruction.name:
             return f"{user} updates {fragment.name} too, and the engine would not keep the two in order"
@@ -173,4 +174,8 @@ class _Residence:
 
     def bring(self, place: ir.Buffer, user: ir.Stmt) -> ir.Block:
         source = self.tile if place is self.fragment else self.fragment
-        return ir.located([memories.copy(self.ctx.chip, ir.Region.whole(source), ir.Region.whole(place))], user)
+        stops = [source, place]
+        if self.tile.dtype != self.fragment.dtype:  # The chip's copies convert nothing.
+            stops.insert(1, self.ctx.temporary(f"{self.fragment.name}_wide", place.shape, self.tile.dtype, ir.FRAGMENT))
+        steps = itertools.pairwise(map(ir.Region.whole, stops))
+        return ir.located([memories.copy(self.ctx.chip, *step) for step in steps], user)

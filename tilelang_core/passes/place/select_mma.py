@@ -100,7 +100,9 @@ def _candidates(ctx: Context, gemm: ir.Gemm) -> list[MatrixInstruction]:
 
     def widening(instruction: MatrixInstruction) -> tuple[bool, bool]:
         widens_inputs = any(_dtype(instruction, side) != asked[side] for side in INPUTS)
-        return widens_inputs, _dtype(instruction, "c") != asked["c"]
+        # A result that stays with the engine is converted only where threads use it.
+        is_held = ctx.chip.lanes and accumulators.is_held(instruction) and not gemm.c.buffer.held_by_engine
+        return widens_inputs, _dtype(instruction, "c") != asked["c"] and not is_held
 
     if gemm.c.buffer.held_by_engine:
         table = ctx.chip.scaled_instructions if gemm.scalings else ctx.chip.matrix_instructions
@@ -166,14 +168,13 @@ def _refusal(ctx: Context, gemm: ir.Gemm, instruction: MatrixInstruction, team: 
             return f"it needs whole, aligned groups of {instruction.threads} threads"
         # What the instruction itself reads from memory can be neither padded nor converted on the way.
         in_place = [side for side in SIDES if matrix_tiling.is_in_place(instruction, gemm, side)]
-        if (in_place or gemm.positions) and not _covers(
-            matrix_tiling.tile(ctx, gemm, instruction, team.size), in_place
-        ):
-            sizes = "×".join(map(str, gemm.sizes))
-            shape = "×".join(map(str, instruction.shape))
-            return f"{sizes} does not divide evenly into its {shape} among {team.size} threads"
+        if in_place or gemm.positions:
+            tiling = matrix_tiling.tile(ctx, gemm, instruction, team.size)
+            if not _covers(tiling, in_place):
+                sizes, shape = ("×".join(map(str, each)) for each in (gemm.sizes, tiling.row.shape))
+                return f"{sizes} does not divide evenly into its {shape} among {team.size} threads"
         for side in in_place:
-            if matrix_tiling.region(gemm, side).buffer.dtype != _dtype(instruction, side):
+            if side in INPUTS and matrix_tiling.region(gemm, side).buffer.dtype != _dtype(instruction, side):
                 return f"it would read {side.upper()} from memory as {_dtype(instruction, side)}"
     if instruction.refuses is None:
         return None
