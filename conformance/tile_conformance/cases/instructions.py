@@ -32,11 +32,13 @@ def types(instruction):
 
 def rivals(instruction):
     """The better instructions that can do the same work."""
-    return [
-        other
-        for other in MATRIX_INSTRUCTIONS[: MATRIX_INSTRUCTIONS.index(instruction)]
-        if types(other) == types(instruction)
-    ]
+    a, b, c, truncates = types(instruction)
+
+    def can_do_it(other):
+        """One that keeps its result in a memory of its own may keep it wider."""
+        return types(other) == (a, b, other.c.dtype if movers(other) else c, truncates)
+
+    return list(filter(can_do_it, MATRIX_INSTRUCTIONS[: MATRIX_INSTRUCTIONS.index(instruction)]))
 
 
 def configs_for(instruction):

@@ -152,9 +152,10 @@ def test_blackwell_block_scales(build, dtype, run, instruction, arch):
 
 
 @pytest.mark.slow
-def test_blackwell_attention(build):
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"])
+def test_blackwell_attention(build, arch):
     program = plain_kernels.attention.get_tir(4, 16, 4000, 128, True)
-    _, counts = build(program, "sm_100a", pass_configs=plain_kernels.FAST_MATH)
+    _, counts = build(program, arch, pass_configs=plain_kernels.FAST_MATH)
     assert counts["UTCHMMA"] and counts["LDTM"] and counts["STTM"] and counts["VOTE"]
     assert not (counts["HMMA"] or counts["LDSM"] or counts["LDG"])
 
