@@ -178,3 +178,87 @@ def test_two_passes_with_variables(target):
     kernel = tilelang.compile(main, -1, target=target)
     assert_matches(kernel, lambda x: x.softmax(1), [torch.randn(3, 22).double()])
     assert saved_elements(kernel) == 0
+
+
+def test_a_maximum_that_gets_its_floor_in_a_later_loop():
+    @T.prim_func
+    def main(X: T.Tensor((3, 12), D), Y: T.Tensor((3,), D)):
+        with T.Kernel(1):
+            x, (peak, before, total) = T.alloc_fragment((3, 4), D), (T.alloc_fragment((3,), D) for _ in range(3))
+            T.fill(peak, NOTHING)
+            for step in T.serial(3):
+                for i, j in T.Parallel(3, 4):
+                    x[i, j] = T.if_then_else(step >= i, X[i, step * 4 + j], NOTHING)
+                T.copy(peak, before)
+                T.reduce_max(x, peak, dim=1)
+                for i in T.Parallel(3):
+                    peak[i] = T.max(peak[i], before[i])
+                for i in T.Parallel(3):
+                    peak[i] = T.max(peak[i], -1e38)
+                    total[i] *= T.exp(before[i] - peak[i])
+                for i, j in T.Parallel(3, 4):
+                    x[i, j] = T.exp(x[i, j] - peak[i])
+                T.reduce_sum(x, total, dim=1, clear=False)
+            for i in T.Parallel(3):
+                Y[i] = T.log(total[i]) + 2 * peak[i]
+
+    def reference(x):
+        x = x.masked_fill(torch.arange(12) // 4 < torch.arange(3)[:, None], NOTHING)
+        return x.logsumexp(1) + x.amax(1)
+
+    kernel = tilelang.compile(main, -1, target="reference")
+    assert_matches(kernel, reference, [torch.randn(3, 12).double()])
+    assert saved_elements(kernel) == 0
+
+
+@pytest.mark.parametrize("target", ["reference", *SLOW])
+@pytest.mark.parametrize(("rows", "has_else"), [(4, True), (3, True), (4, False)])
+def test_a_tile_that_is_gathered_row_by_row_is_saved_only_if_old_rows_can_remain(rows, has_else, target):
+    @T.prim_func
+    def main(X: T.Tensor((6, 4), D), Picks: T.Tensor((3, 4), "int32"), Y: T.Tensor((4, 4), D)):
+        with T.Kernel(1):
+            x, total = T.alloc_shared((4, 4), D), T.alloc_fragment((4, 4), D)
+            T.copy(X[0, 0], x)
+            for step in T.serial(3):
+                for row in T.serial(rows):
+                    if Picks[step, row] >= 0:
+                        T.copy(X[Picks[step, row], :], x[row, :])
+                    elif has_else:
+                        T.fill(x[row, :], 0)
+                T.gemm(x, x, total)
+            T.copy(total, Y)
+
+    def reference(x, picks):
+        held, total = list(x[:4]), 0
+        for step in picks.tolist():
+            for row, pick in enumerate(step[:rows]):
+                held[row] = x[pick] if pick >= 0 else held[row] * (not has_else)
+            total = total + torch.stack(held) @ torch.stack(held)
+        return total
+
+    kernel = tilelang.compile(main, -1, target=target)
+    picks = torch.tensor([[5, -1, 2, 2], [-1, 0, 4, 1], [3, 3, -1, -1]], dtype=torch.int32)
+    assert_matches(kernel, reference, [torch.randn(6, 4).double(), picks])
+    assert (saved_elements(kernel) == 0) == (rows == 4 and has_else)
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_the_exponent_may_have_a_loaded_scale_if_it_is_the_same_in_each_step(moves):
+    @T.prim_func
+    def main(X: T.Tensor((2, 5), D), Scale: T.Tensor((2, 5), D), Y: T.Tensor((2,), D)):
+        with T.Kernel(2) as b:
+            peak, total, out = T.alloc_var(D, -4), T.alloc_var(D), T.alloc_var(D)
+            own = Scale[b, 0] * Scale[b, 1]
+            for step in T.serial(5):
+                x, scale = X[b, step], Scale[b, step if moves else 2]
+                new = T.max(peak, x)
+                decay, weight = (T.exp((each - new) * own * scale) for each in (peak, x))
+                total = total * decay + weight
+                out = out * decay + weight * x
+                peak = new
+            Y[b] = out / total
+
+    kernel = tilelang.compile(main, -1, target="reference")
+    given = [each.double().requires_grad_() for each in (torch.randn(2, 5), torch.rand(2, 5) + 0.5)]
+    assert torch.autograd.gradcheck(kernel, given, fast_mode=True)
+    assert (saved_elements(kernel) > 0) == moves

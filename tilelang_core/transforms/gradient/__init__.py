@@ -3,7 +3,7 @@
 | Module | Job |
 |---|---|
 | `flow` | A launch as values that never change, in which nothing is lost by being overwritten |
-| `lift`, `subset`, `jumps`, `hazards` | From IR to a flow, or a refusal |
+| `lift`, `subset`, `jumps`, `refills`, `hazards` | From IR to a flow, or a refusal |
 | `softmax`, `weights`, `guards` | Take a maximum that only keeps numbers in range out of the gradient's way |
 | `activity`, `reverse`, `rules` | What needs a gradient, the reverse sweep, and the derivative of each operator |
 | `owners`, `launches` | Which store to a tensor counts, and how the gradients of its reads are summed |

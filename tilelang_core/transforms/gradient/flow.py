@@ -243,6 +243,14 @@ def walk(flow: Flow) -> Iterator[Node]:
             yield from walk(node.body)
 
 
+def defined_once(flow: Flow) -> Iterator[ir.Buffer]:
+    """The tiles that no iteration defines anew."""
+    for node in flow:
+        yield from node.defines
+        if isinstance(node, Loop) and node.is_branch:
+            yield from defined_once(node.body)
+
+
 def operands_of(node: Node) -> list[object]:
     """Without the nodes nested in it."""
     if isinstance(node, Loop):

@@ -44,6 +44,7 @@ class Backward:
         nodes = flow.map_effects(lift(space, self.launch), lambda write: [write] * (write.out.storage in seeds))
         self.forward = nodes = regular(space, simplified(nodes))
         activity.refuse_hidden_paths(nodes, activity.active_in(nodes, self.active), self.launch.thread)
+        space.settled.update(flow.defined_once(nodes))
         nodes = simplified(with_fixed_maxima(space, nodes))
         active = activity.active_in(nodes, self.active)
         self.owning = owning = owners.Owners(space, nodes, active)

@@ -21,6 +21,7 @@ from tilelang_core.transforms.gradient import flow, hazards, subset
 from tilelang_core.transforms.gradient.build import At, Builder, both, either, without_repeats
 from tilelang_core.transforms.gradient.flow import Carried, Flow, Loop, Points, Underivable, Update, is_tensor
 from tilelang_core.transforms.gradient.jumps import without_jumps
+from tilelang_core.transforms.gradient.refills import with_clears
 from tilelang_core.transforms.gradient.space import Space, State
 
 _MOST_UNROLLED = 4
@@ -42,6 +43,7 @@ class _Store:
 def lift(space: Space, launch: ir.Launch) -> Flow:
     subset.check_launch(launch)
     body = without_jumps(subset.updates_as_sums(make_atomic(block_scales.expand_all(launch.body))))
+    body = with_clears(body)
     lifter = _Lifter(space, launch, body, {})
     lifter.run(body)
     if boxes := hazards.boxes(space, lifter.reads, lifter.writes):

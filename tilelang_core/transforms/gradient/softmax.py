@@ -11,6 +11,7 @@ from each iteration. It is never run: the values come from the author's loop, an
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Iterable
 
@@ -93,6 +94,7 @@ class _Online:
         if loop.is_branch:
             return None
         loop, condition = flow.unwrapped(loop)
+        loop = _with_old_maxima_first(loop)
         steps = {node.out: node for node in loop.body if isinstance(node, Write)}
         for peak in loop.carried:
             step = steps.get(peak.next)
@@ -125,7 +127,7 @@ class _Online:
                 carried.append(each._replace(init=init, result=flow.like(each.result)))
             elif each is not peak:
                 carried.append(each)
-        self.add_loop(build, carried, _under(fixed, loop, peak, self.step))
+        self.add_loop(build, carried, _under(self.space, fixed, loop, peak, self.step))
 
         for each, summed in zip((each for each in loop.carried if each is not peak), carried, strict=True):
             if each in self.sums:
@@ -201,6 +203,31 @@ def _comes_from_maximum(node: Write, steps: dict[ir.Buffer, Write]) -> bool:
     return node.is_dense and any(source is not None and _comes_from_maximum(source, steps) for source in sources)
 
 
+def _with_old_maxima_first(loop: Loop) -> Loop:
+    """Says `max(max(term, old), floor)`, in one step or in several, as `max(old, max(term, floor))`."""
+    steps = {node.out: node for node in loop.body if isinstance(node, Write) and node.is_dense}
+
+    def terms(value: ir.Expr, old: ir.Load) -> list[ir.Expr]:
+        if isinstance(value, ir.Op) and value.op == "max":
+            return [term for arg in value.args for term in terms(arg, old)]
+        if isinstance(value, ir.Load) and value.buffer in steps and value.indices == old.indices:
+            maker = steps[value.buffer]
+            at = {own: index for own, index in zip(maker.indices, old.indices, strict=True) if own is not ir.ZERO}
+            inner = terms(ir.substitute(maker.value, at), old) if maker.out.shape == old.buffer.shape else []
+            return inner if old in inner else [value]
+        return [value]
+
+    changed: dict[Node, Node] = {}
+    for peak in loop.carried:
+        if step := steps.get(peak.next):
+            found = terms(step.value, old := peak.inner[step.indices])
+            if len(found) > 2 and old in found and (others := [term for term in found if term is not old]):
+                greatest = functools.reduce(functools.partial(ir.binary, "max"), others)
+                changed[step] = dataclasses.replace(step, value=ir.binary("max", old, greatest))
+    body = tuple(changed.get(node, node) for node in loop.body)
+    return dataclasses.replace(loop, body=flow.pruned(body, (each.next for each in loop.carried))) if changed else loop
+
+
 def _running_term(loop: Loop, peak: Carried, step: Write) -> ir.Expr | None:
     old = peak.inner[step.indices]
     if not (step.is_dense and _is_maximum(step) and isinstance(step.value, ir.Op) and old in step.value.args):
@@ -230,11 +257,11 @@ def _rescaled_sums(space: Space, loop: Loop, peak: Carried, step: Write) -> tupl
 
 def _keeps_every_term(space: Space, loop: Loop, peak: Carried, step: Write, sums: Collection[Carried]) -> bool:
     """If sums are reset or fade, the greatest maximum may be long forgotten, and later terms underflow beside it."""
-    body = simplified(_under(flow.like(peak.inner), loop, peak, step), (each.next for each in sums))
+    body = simplified(_under(space, flow.like(peak.inner), loop, peak, step), (each.next for each in sums))
     return all(Weights(space, each.inner, {}).follow(body).of(each.next) == of_gauge(each.inner) for each in sums)
 
 
-def _under(fixed: ir.Buffer, loop: Loop, peak: Carried, step: Write) -> Flow:
+def _under(space: Space, fixed: ir.Buffer, loop: Loop, peak: Carried, step: Write) -> Flow:
     """The loop's body, with `fixed` for the old and the new maximum, and for their copies in other memories."""
     names = {peak.inner: fixed, peak.next: fixed}
     for node in loop.body:
@@ -242,18 +269,21 @@ def _under(fixed: ir.Buffer, loop: Loop, peak: Carried, step: Write) -> Flow:
         if isinstance(node, Write) and is_alike and any(node.value is tile[node.indices] for tile in names):
             names[node.out] = fixed
     body = flow.renamed(tuple(node for node in loop.body if node is not step), names)
-    return tuple(node if isinstance(node, Loop) else flow.map_operands(node, _cancelled) for node in body)
+    cancel = functools.partial(_cancelled, space)
+    return tuple(node if isinstance(node, Loop) else flow.map_operands(node, cancel) for node in body)
 
 
-def _cancelled(operands: tuple[object, ...]) -> tuple[object, ...]:
+def _cancelled(space: Space, operands: tuple[object, ...]) -> tuple[object, ...]:
     """With one maximum for the old and the new, the factor between them is 1."""
 
     def fold(expr: ir.Expr) -> ir.Expr | None:
         match expr:
             case ir.Op("sub", (a, b)) if a is b and expr.dtype.is_float:
                 return ir.Const(0, expr.dtype)
-            case ir.Op("mul", (a, b)) if _is_zero(a) and not ir.loads_in(b):
+            case ir.Op("mul" | "div", (a, b)) if _is_zero(a) and space.is_settled(b):
                 return a
+            case ir.Op("mul", (a, b)) if _is_zero(b) and space.is_settled(a):
+                return b
             case ir.Op("exp" | "exp2" | "exp10", (a,)) if _is_zero(a):
                 return ir.Const(1, expr.dtype)
         return None

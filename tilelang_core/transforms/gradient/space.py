@@ -38,6 +38,8 @@ class Space:
         """For the greatest of some values, which a tile holds: the expression of those values."""
         self.states: dict[ir.Buffer, State] = {}
         """By the `inner` tile of what such a loop carries."""
+        self.settled: set[ir.Buffer] = set()
+        """The tiles that are defined outside all loops."""
         self.mirrored: dict[ir.Var, ir.Expr] = {}
         """For an axis whose blocks the flow numbers from the other end: either number, from the other."""
         self.host = {*program.sizes, *(param for param in program.params if isinstance(param, ir.Var))}
@@ -85,6 +87,12 @@ class Space:
 
     def is_host(self, expr: ir.Expr) -> bool:
         return not ir.loads_in(expr) and ir.vars_in(expr) <= self.host
+
+    def is_settled(self, expr: ir.Expr) -> bool:
+        """Whether it has one value for all points and iterations of a block."""
+        loaded = (load.buffer for load in ir.loads_in(expr))
+        is_indexed_alike = ir.vars_in(expr) <= {*self.host, *self.blocks}
+        return is_indexed_alike and all(is_tensor(each) or each in self.settled for each in loaded)
 
     def most(self, extent: ir.Expr) -> ir.Expr | None:
         """A positive bound on an extent, which the host can compute."""

@@ -28,7 +28,7 @@ _FIELDS: dict[type, str] = {
     ir.Scan: "src dst axis op reverse",
     ir.Launch: "name grid blocks thread_shape thread body order thread_maps safe_values prelude min_blocks_per_core"
     " dependent",
-    ir.Buffer: "name shape dtype memory strides base wants_swizzle cloned_from _registers",
+    ir.Buffer: "name shape dtype memory strides base wants_swizzle alignment cloned_from _registers",
 }
 """A field that is not listed must be at its default, so a new one is refused until it is taught here."""
 _ONLY_ORDERS = (ir.Barrier, ir.Finalize, ir.Defer, ir.Commit, ir.Wait, ir.Fence)

@@ -37,7 +37,7 @@ class Moving:
     scales: bool
     rate: float
     factor: ir.Expr | None
-    """A scalar parameter, or an expression of them, by which `rate` is multiplied."""
+    """A value that is the same throughout a block, by which `rate` is multiplied."""
     at: tuple[Any, ...]
     """The element of the gauge: as indices for an expression, and as its own axes for a tile."""
 
@@ -213,8 +213,9 @@ class Weights:
     def _stretched(self, shift: Moving, by: ir.Expr, op: str) -> Weight:
         if isinstance(by, ir.Const) and by.value and math.isfinite(by.value):
             return shift.times(by.value if op == "mul" else 1 / by.value)
-        if self.space.is_host(by) and shift.factor is None:
-            return dataclasses.replace(shift, factor=by if op == "mul" else ir.binary("div", 1, by))
+        if self.space.is_settled(by) and is_steady(self._value(by, {})):
+            factor = by if op == "mul" else ir.binary("div", 1, by)
+            return dataclasses.replace(shift, factor=factor if shift.factor is None else shift.factor * factor)
         return Plain.UNKNOWN
 
     def _added(self, a: Weight, b: Weight, sign: int) -> Weight:
