@@ -205,4 +205,6 @@ def _returns(stmt: ir.Stmt) -> bool:
 def _is_brief(stmt: ir.Stmt) -> bool:
     if isinstance(stmt, ir.Store):
         return not stmt.buffer.shape and stmt.buffer.memory == ir.LOCAL
+    if isinstance(stmt, ir.Call) and stmt.result is not None and not stmt.args:
+        return True  # It only asks the hardware something, such as which lane is elected.
     return isinstance(stmt, _BRIEF) or _calls(stmt, {ir.operations.SYNC_WARP.name, ir.operations.ASSUME.name})
