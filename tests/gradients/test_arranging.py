@@ -68,6 +68,11 @@ def test_a_block_of_a_norm_sums_many_rows_and_equal_gradients_are_stored_once():
     assert [each.name for each in derived.prim_func.outputs] == ["dX_and_dResidual", "dGain", "dBias"]
 
 
+def test_a_block_that_sums_many_rows_has_no_more_threads_than_it_needs():
+    kernels = (plain_kernels.add_layer_norm(32768, width, threads=512).gradient() for width in (4096, 8192))
+    assert [max(launch.threads for launch in each.prim_func.launches) for each in kernels] == [256, 512]
+
+
 def test_repeatable_sums_of_a_norm_still_have_many_blocks():
     derived = plain_kernels.add_layer_norm(32768, 4096).gradient(deterministic=True)
     assert not statements(derived, ir.Atomic)

@@ -22,6 +22,8 @@ BLOCKS_TO_MULTIPLY = 128
 MOST_TURNS = 64
 FEWEST_TURNS = 8
 STAGES = 3
+_THREADS, _SHARE = 256, 16
+"""So many threads do best, where each then holds at most so many elements of a tile."""
 _MOST_SUM_REGISTERS = 64
 _MOST_STAGE_BYTES = 32 << 10
 _ANY_POINT = (ir.Var("i"), ir.Var("j"))
@@ -37,11 +39,19 @@ def walked(space: Space, piece: Piece, deterministic: bool) -> list[Piece]:
         size = sum(ir.as_int(ir.product(write.extents)) or 0 for write in steady)
         is_short = (ir.as_int(extent) or FEWEST_TURNS) < FEWEST_TURNS
         if steady and turns is not ir.ONE and not is_short and size <= _MOST_SUM_REGISTERS * piece.threads:
+            piece = _with_fewer_threads(piece, size)
             body, span = _loaded_first(space, piece.nodes, var), steady[0].span
             part, count, loop = _in_parts(space, Loop(var, extent, (), body, STAGES, span=span), turns)
             piece = piece.with_axis(var, part, count, simplified(sums.summed_once(space, loop), final=True))
             return _added_in_order(space, piece, part) if deterministic else [piece]
     return [piece]
+
+
+def _with_fewer_threads(piece: Piece, sums: int) -> Piece:
+    """A block goes through its rows one after another, and every thread waits at each row's reductions."""
+    largest = max((elements([tile]) for node in flow.walk(piece.nodes) for tile in node.defines), default=0)
+    fits = largest <= _SHARE * _THREADS and sums <= _MOST_SUM_REGISTERS * _THREADS
+    return dataclasses.replace(piece, threads=min(piece.threads, _THREADS)) if fits else piece
 
 
 def _added_in_order(space: Space, piece: Piece, part: ir.Var) -> list[Piece]:
