@@ -35,6 +35,7 @@ from tilelang_core.passes.laneless import vectorise as tile_instructions
 from tilelang_core.passes.layout import (
     convert,
     defer_sums,
+    early_lookups,
     epilogue,
     infer,
     masks,
@@ -160,6 +161,7 @@ WITH_LANES = Strategy(
             defer_sums.defer_sums,
             reduce.all_reduce,
             masks.skip_masks,
+            early_lookups.look_up_early,
         ],
         "schedule": [
             stage_count.deepen_loops,

@@ -127,3 +127,26 @@ def test_only_integers_that_bfloat16_holds_skip_its_rounding(mask):
     assert (
         "tl_to_bfloat16(" in tilelang.compile(main, target="sm_90a").get_kernel_source().split("__global__")[1]
     ) == (mask > 255)
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_an_epilogue_reads_its_rows_values_before_the_products_unless_they_change(is_written):
+    @T.prim_func
+    def main(A: T.Tensor((60, 128), "float16"), Scale: T.Tensor((60,), "float32"), C: T.Tensor((60, 64), "float32")):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for step in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, step * 64], a)
+                T.gemm(a, a, c, transpose_B=True)
+            if is_written:
+                T.fill(Scale, 3)
+            for i, j in T.Parallel(64, 64):
+                C[i, j] = c[i, j] * Scale[i]
+
+    a, scale = torch.randint(-2, 3, (60, 128)).half(), torch.arange(60.0)
+    kernel = tilelang.compile(main, -1, target="sim:sm_90a")
+    expected = (a.float() @ a.float().T) * (3 if is_written else scale[:, None])
+    assert torch.equal(kernel(a, scale)[:, :60], expected)
+    body = kernel.get_kernel_source().split("__global__")[-1]
+    assert (body.index("Scale[") < body.index("wgmma_m64")) != is_written
