@@ -20,7 +20,7 @@ def changes(program, target="sim:sm_90a", **options):
     [
         ((4096, 4096, 4096), set()),
         ((777, 4096, 4096), {"recut", "swapped"}),
-        ((256, 256, 16384), {"recut", "split_sum"}),
+        ((256, 256, 16384), {"recut", "swapped", "split_sum"}),
         (tuple(map(T.dynamic, "mnk")), {"split_sum"}),
     ],
 )

@@ -13,12 +13,16 @@ from tilelang_core.analysis import work as counting
 from tilelang_core.analysis.work import Demand, Sizes, Work
 from tilelang_core.plugin.chip import Chip, Rates
 
-_AMONG_UNITS, _WITH_LATENCY, _WITH_MEMORY = 20, 4, 3
+_AMONG_UNITS, _WITH_LATENCY, _WITH_MEMORY = 20, 4, 3.7
 """Times that are nearly equal do not quite overlap. The lower the number is for a kind, the more that costs."""
-_HELD_STAGES = 2.2
+_HELD_STAGES = 2.25
 """One stage is being read and one freed, so only the others hide a load's latency."""
-_SPLIT_LINE = 0.4
+_SPLIT_LINE = 0.3
 """What a byte costs more, if its row takes more requests."""
+_SPLIT_WAIT = 0.5
+"""What share longer such a row takes to arrive."""
+_EDGE_SHARE = 0.13
+"""The busiest core gets a tile at the tensor's edge, and this share of its other tiles lies there too."""
 _SPILL_PENALTY = 4
 """How much slower a kernel is for each share of its fragments that its registers cannot hold."""
 _BUSY_THREADS = 256
@@ -52,7 +56,8 @@ def clocks(work: Work, chip: Chip) -> float:
         total = _serial(work.rest, threads, rates) + rates.latency / together
         for trips, demand, stages in work.loops:
             step = step_clocks(demand, threads, busy, rates, at_edge)
-            waiting = rates.latency / (max(stages - _HELD_STAGES, 1) * together)
+            latency = rates.latency * (1 + _SPLIT_WAIT * demand.split / max(demand.loaded, 1))
+            waiting = latency / (max(stages - _HELD_STAGES, 1) * together)
             total += trips * (
                 _longest(step, waiting, sharpness=_WITH_LATENCY) if stages * together > 1 else step + waiting
             )
@@ -60,7 +65,8 @@ def clocks(work: Work, chip: Chip) -> float:
 
     moved = work.rest.loaded + work.rest.stored + sum(n * (d.loaded + d.stored) for n, d, _ in work.loops)
     memory = min(work.tensor_bytes, moved * work.blocks) / rates.memory_bytes
-    busiest = (each - 1) * block_clocks(at_edge=False) + block_clocks(at_edge=True)
+    at_edges = 1 + (each - 1) * _EDGE_SHARE
+    busiest = (each - at_edges) * block_clocks(at_edge=False) + at_edges * block_clocks(at_edge=True)
     return rates.launch + rates.meeting * (work.cluster > 1) + _longest(busiest, memory, sharpness=_WITH_MEMORY)
 
 

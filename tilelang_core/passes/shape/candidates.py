@@ -30,6 +30,14 @@ _ROW_BYTES = 128
 _DEPTH_BYTES = (128, 256)
 _IN_STEP = 1.015
 """What it costs two blocks to wait for each other at every step."""
+_FILLING = 0.45
+"""What a byte that a copy engine writes costs shared memory, beside one that a product reads."""
+_ASKED_AGAIN, _MOST_ASKERS = 0.24, 6
+"""What a byte from global memory costs more, for each doubling of the blocks that ask for it at once, up to so many."""
+_SECOND_LAUNCH, _RELAUNCH = 1.85, 5.2
+"""In meetings: until a launch that has started early can go on, and until one that had no room starts."""
+_MORE_LAUNCHES = 1.02
+"""A head and a tail take longer to compile and to launch, so they must be clearly better."""
 _STAGING_BYTES = 32768
 """What a result needs on its way out, if it goes in chunks."""
 
@@ -41,14 +49,14 @@ def total_bytes(found: Sum) -> int:
 def meeting_clocks(chip: Chip, tile_bytes: float, in_cluster: bool) -> float:
     """From the end of a part's loop until its share of the whole sum is in registers, beside a cluster's barriers."""
     rates = chip.rates
-    stored_and_loaded = tile_bytes / rates.store_bytes + 2 * tile_bytes / rates.core_bytes
+    stored_and_loaded = tile_bytes / rates.store_bytes + 1.5 * tile_bytes / rates.core_bytes
     # A second launch also costs the host, so it must be clearly better.
-    return rates.latency + 1.3 * rates.meeting * (not in_cluster) + stored_and_loaded
+    return rates.latency + _SECOND_LAUNCH * rates.meeting * (not in_cluster) + stored_and_loaded
 
 
 def relaunch_clocks(chip: Chip) -> float:
     """From the end of one launch until the next one's blocks start."""
-    return 2 * chip.rates.meeting
+    return _RELAUNCH * chip.rates.meeting
 
 
 class Candidates:
@@ -222,7 +230,7 @@ class Candidates:
         head = dataclasses.replace(work, blocks=work.blocks - tiles)
         tail = dataclasses.replace(work, blocks=tiles, tensor_bytes=int(work.tensor_bytes * share))
         between = relaunch_clocks(self.chip) - self.chip.rates.launch
-        return cost.clocks(head, self.chip) + between + self._split_clocks(tail, cut)
+        return (cost.clocks(head, self.chip) + between + self._split_clocks(tail, cut)) * _MORE_LAUNCHES
 
     def _split_clocks(self, work: Work, cut: Cut) -> float:
         *others, loop = work.loops
@@ -236,6 +244,19 @@ class Candidates:
         meeting = meeting_clocks(self.chip, total_bytes(self.found) * self._share(cut), cut.in_cluster)
         return cost.clocks(part, self.chip) + meeting * math.ceil(part.blocks / self.chip.rates.cores_for(part.cluster))
 
+    def _asked_again(self, cut: Cut) -> float:
+        """What it costs that several blocks wait for the same lines of an operand, in bytes from global memory."""
+        rows, columns, _ = self.axes
+        if rows is None or columns is None:
+            return 0
+        counts = self._count(0, cut.rows), self._count(1, cut.columns)
+        line = self._steps(cut) * cut.depth * self.dtype.bytes
+        total = 0.0
+        for dim, axis in enumerate((rows, columns)):
+            askers = math.ceil(counts[1 - dim] / (2 if cut.paired == 1 - dim else 1))
+            total += (ir.as_int(axis.length) or 0) * self.operands[dim] * line * math.log2(min(askers, _MOST_ASKERS))
+        return total * _ASKED_AGAIN
+
     def _recut_work(self, cut: Cut) -> Work:
         sizes = (cut.columns, cut.rows, cut.depth) if cut.swapped else (cut.rows, cut.columns, cut.depth)
         loaded = self._stage_bytes(cut)
@@ -247,7 +268,9 @@ class Candidates:
         for dim, size in enumerate((cut.rows, cut.columns)):
             row = size if self.along_rows[dim] else cut.depth
             split += size * self.operands[dim] * line * splits_lines(self.dtype, row, self.pitches[dim])
-        step += Demand(shared=loaded, loaded=loaded, multicast=common * line / 2, padding=padding, split=split)
+        step += Demand(
+            shared=loaded * _FILLING, loaded=loaded, multicast=common * line / 2, padding=padding, split=split
+        )
         return dataclasses.replace(
             self.work,
             blocks=self._blocks(cut),
@@ -255,6 +278,7 @@ class Candidates:
             loops=(Loop(self._steps(cut), step, cut.stages),),
             rest=self.work.rest * self._share(cut),
             shared_bytes=loaded * cut.stages,
+            tensor_bytes=self.work.tensor_bytes + int(self._asked_again(cut)),
             register_words=int(self.work.register_words * self._share(cut)),
             cluster=1 if cut.paired is None else 2,
         )
