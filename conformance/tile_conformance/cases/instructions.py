@@ -202,17 +202,19 @@ def test_matrix_instruction_on_slices_with_clear_accum(trial, rng, instruction, 
 @cases("width, ragged", product((64, 16, 32, 48, 128), (True, False)), quick=2)
 def test_copy_instruction(trial, rng, instruction, width, ragged):
     """The copies of a gemm, where a tile at the edge is cut short."""
-    m, n, k = (104, width + 8, 2 * width + 8) if ragged else (128, width, 3 * width)
+    # With deeper operands, a chip may have no room to stage the result that it is to store.
+    depth = width if instruction.source == "global" else min(width, 64)
+    m, n, k = (104, width + 8, 2 * depth + 8) if ragged else (128, width, 3 * depth)
 
     @T.prim_func
     def main(A: T.Tensor((m, k), "float16"), B: T.Tensor((k, n), "float16"), C: T.Tensor((m, n), "float16")):
         with T.Kernel(T.ceildiv(m, 64), T.ceildiv(n, width), threads=128) as (p, q):
-            a, b = T.alloc_shared((64, width), "float16"), T.alloc_shared((width, width), "float16")
+            a, b = T.alloc_shared((64, depth), "float16"), T.alloc_shared((depth, width), "float16")
             c, staged = T.alloc_fragment((64, width), "float32"), T.alloc_shared((64, width), "float16")
             T.clear(c)
             for step in T.Pipelined(3, num_stages=2):
-                T.copy(A[p * 64, step * width], a)
-                T.copy(B[step * width, q * width], b)
+                T.copy(A[p * 64, step * depth], a)
+                T.copy(B[step * depth, q * width], b)
                 T.gemm(a, b, c)
             T.copy(c, staged)
             T.copy(staged, C[p * 64, q * width])
