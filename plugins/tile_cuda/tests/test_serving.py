@@ -4,9 +4,10 @@ import inspect
 
 import numpy as np
 import pytest
+import torch
 
 import tilelang
-from examples import plain_kernels
+from examples import paged_decoding, plain_kernels
 from tile_conformance.cases import paging, serving
 
 
@@ -115,6 +116,15 @@ def test_wide_page_numbers_keep_tma():
         "tma.load",
         "tma.store",
     }
+
+
+def test_heads_with_short_rows_start_in_pairs():
+    q, *cache = paged_decoding.inputs("cpu", (3, 150), 4, 2, 128, 64, "float8_e4m3fn")
+    program = paged_decoding.paged_decoding.get_tir(4, 2, 128, 64, "float8_e4m3fn", splits=2)
+    kernel = tilelang.compile(program, -1, target="sim:sm_90a")
+    assert "schedule.neighbours" in codes(kernel.report)
+    expected = paged_decoding.reference(q.float(), *cache)
+    torch.testing.assert_close(kernel(q, *cache).float(), expected, rtol=2e-2, atol=1e-2)
 
 
 def test_a_tile_is_added_in_bulk():

@@ -83,6 +83,7 @@ _HOPPER_PASSES: tuple[Pass, ...] = (
     ("layout", l2_prefetch.fetch_ahead),
     ("lower", loop_prefetch.fetch_next_iteration),
     ("lower", wgmma.share_fences),
+    ("lower", cp_async.fetch_two_lines),
 )
 _TMA_PASSES: tuple[Pass, ...] = (
     ("place", raw_copies.align_tiles),

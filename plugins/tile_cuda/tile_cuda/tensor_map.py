@@ -52,7 +52,7 @@ def encode(
     extents, pitches, box = geometry(recipe, dtype, shape, strides)
     # Rows that straddle sectors make the L2 cache the limit, and fetching wider then costs a GEMM a sixth of its speed.
     promotion = "128B" if any(place % SECTOR_BYTES for place in (address, *pitches)) else "256B"
-    if tiles.has_lone_rows(extents[0] * dtype.bytes, box[1:]):
+    if tiles.has_lone_rows(extents[0] * dtype.bytes, box[1:]) and not recipe.get("with_neighbours"):
         promotion = "128B"
     element = _ADDED[dtype] if recipe.get("adds") else _ELEMENTS[dtype.bytes]
     encoder, steps = driver.cuTensorMapEncodeTiled, [1] * len(box)

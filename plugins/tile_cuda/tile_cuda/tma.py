@@ -30,7 +30,6 @@ _UNIT_BYTES = 16
 _ADDED = (ir.FLOAT32, ir.FLOAT16, ir.BFLOAT16)
 _OUTSIDE = 2**31 - 2 * _LONGEST_SIDE
 """A coordinate past the end of any usual tensor, at which a box can start."""
-_FEW_ROWS = 16
 BOX_ALIGNMENT = 128
 """Of a box in shared memory. A swizzled one must also start where its pattern does."""
 _POLICIES = {"first": 0x12F0 << 48, "last": 0x14F0 << 48}
@@ -271,10 +270,12 @@ def _boxes(ctx: Context, copy: ir.Copy, mode: ir.Mode) -> Iterator[tuple[ir.Addr
     box = box_of(ctx, tile)
     assert box is not None
     side_of_axis = dict(zip(region.axes, box, strict=True))
-    recipe = {
-        "box": [side_of_axis.get(axis, 1) for axis in range(len(region.extents))],
-        "swizzle": tiles.panel_bytes(ctx, tile.buffer),
-    }
+    sides = [side_of_axis.get(axis, 1) for axis in range(len(region.extents))]
+    recipe: dict[str, object] = {"box": sides, "swizzle": tiles.panel_bytes(ctx, tile.buffer)}
+    if ctx.launch.cluster > ctx.written.cluster and tiles.has_lone_rows(
+        box[-1] * tile.buffer.dtype.bytes, sides[-2::-1]
+    ):
+        recipe["with_neighbours"] = True
     descriptor = ir.describe(region.buffer, {**recipe, "adds": True} if copy.adds else recipe)
     starts = [range(0, extent, side) for extent, side in zip(ir.as_ints(tile.shape), box, strict=True)]
     for offsets in map(ir.as_exprs, itertools.product(*starts)):
@@ -289,18 +290,6 @@ def after_threads(ctx: Context, tensor: ir.Buffer) -> ir.Block:
         return ()
     by_threads = [stmt for stmt in ir.walk(ctx.launch.body) if not stmt.engine and not ir.blocks_of(stmt)]
     return (ir.Call(_FENCE_TENSORS),) if tensor.storage in ir.writes(by_threads) else ()
-
-
-def _eviction(ctx: Context, copy: ir.Copy) -> str:
-    """Products of few rows stream their tiles. Lone rows of those are better dropped from the cache at once."""
-    if copy.eviction or ctx.launch.by_hand:
-        return copy.eviction
-    tensor = copy.src.buffer
-    row_bytes = ir.as_int(tensor.shape[-1] * tensor.dtype.bytes)
-    if row_bytes is None or not tiles.has_lone_rows(row_bytes, ir.as_ints(copy.src.extents[-2::-1])):
-        return ""
-    gemms = (stmt for stmt in ir.walk(ctx.written.body) if isinstance(stmt, ir.Gemm))
-    return "first" if all(gemm.sizes[0] <= _FEW_ROWS for gemm in gemms) else ""
 
 
 def _space(ctx: Context) -> str:
@@ -323,7 +312,7 @@ def _expand_load(ctx: Context, copy: ir.Copy, signal: ir.Signal | None) -> Itera
         if copy.multicast and sharing:
             # The blocks alternate from box to box and from slot to slot, so that each sends about half.
             args = (*args, signal.slot + number)
-        alone = _load(len(corner), copy.multicast, sharing, space, _eviction(ctx, copy))
+        alone = _load(len(corner), copy.multicast, sharing, space, copy.eviction)
         yield ir.Call(alone if signal.rank is None else _load_for_pair(len(corner)), args, engine=copy.engine)
 
 

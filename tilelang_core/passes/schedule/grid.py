@@ -19,7 +19,7 @@ from tilelang_core import ir
 from tilelang_core.analysis import dataflow
 from tilelang_core.passes.common import zeroing
 from tilelang_core.passes.context import Context
-from tilelang_core.passes.schedule import block_order, clusters, paired_products
+from tilelang_core.passes.schedule import block_order, clusters, neighbours, paired_products
 from tilelang_core.passes.schedule.block_order import LongestFirst, Order
 
 _MOST_RESIDENT_BLOCKS = 1 << 20
@@ -53,6 +53,8 @@ def map_blocks(ctx: Context, body: ir.Block) -> ir.Block | ir.Launch:
     if may_reorder and ctx.chip.chiplets > 1 and dataflow.contains(body, ir.Gemm) and not uneven:
         return _by_chiplet(ctx, body, order)
 
+    if order is None and may_reorder and (axis := neighbours.interleaved_axis(ctx, body)) is not None:
+        return neighbours.in_pairs(ctx, body, _flat(ctx), axis)
     if order is None and _grid_fits(ctx):
         return body
     flat = _flat(ctx)
