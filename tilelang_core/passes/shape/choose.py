@@ -40,9 +40,20 @@ def may_recut(ctx: Context) -> bool:
 
 def recut_launch(ctx: Context) -> list[ir.Launch]:
     """The launches that take the place of a normalised one, or none if it stays."""
-    found = sums.find(ctx.prover, first_values.added_last(ctx, ctx.launch))
+    launch = first_values.added_last(ctx, ctx.launch)
+    found = sums.find(ctx.prover, launch)
     if found is None or any(1 in gemm.sizes for gemm in found.gemms):
         return []
+    if launch is ctx.launch:
+        return _recut_sum(ctx, found)
+    # This pays even if the tiles stay: a vendor's compiler may serialise products whose result was loaded.
+    ctx.remark(
+        "schedule.first_value", "the sum's first value is added last; TL_KEEP_TILES keeps it first", found.loop.span
+    )
+    return _recut_sum(dataclasses.replace(ctx, written=launch), found) or [recut.renewed(ctx.prover, launch)]
+
+
+def _recut_sum(ctx: Context, found: Sum) -> list[ir.Launch]:
     if not ir.is_constant(ctx.launch.grid) or _depends_on_sizes(found):
         return _by_sizes(ctx, found)
     choices = candidates.Candidates(ctx, found)
