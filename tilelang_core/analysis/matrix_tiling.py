@@ -126,6 +126,8 @@ class MatrixTile:
     """For a sparse instruction."""
     scales: tuple[ir.Address | ir.Region, ...] = ()
     """For a block-scaled instruction: those of A and of B."""
+    ahead: tuple[ir.Address, ...] = ()
+    """On a sequential chip: runs of `count` elements, which it should fetch into the cache while it works."""
 
 
 def operand(instruction: MatrixInstruction, side: Side) -> MatrixOperand:

@@ -24,7 +24,7 @@ def test_ragged_products_of_few_and_many_rows(rows, dtype, b_is_nk):
     a, b = whole_numbers(m, k, dtype=dtype), whole_numbers(k, n, dtype=dtype)
     np.testing.assert_array_equal(kernel(a, np.ascontiguousarray(b.T) if b_is_nk else b), a @ b)
     source = kernel.get_kernel_source()
-    assert "@fetch_ahead(" in source and ("@multiply." in source) == (rows > 4)
+    assert "@llvm.prefetch" in source and ("@multiply." in source) == (rows > 4)
     assert ("@transpose." in source) == (b_is_nk and rows > 4)
 
 

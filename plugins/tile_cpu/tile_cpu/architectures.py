@@ -23,7 +23,7 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
 ARCHITECTURES = {
     # With DQ, LLVM 22's `minimumnum` returns a NaN wherever it knows that the other operand is none.
-    "avx512": Architecture("x86_64", "x86-64-v4", _AVX512, 12, 128, ("-prefer-256-bit", "-avx512dq")),
+    "avx512": Architecture("x86_64", "x86-64-v4", _AVX512, 6, 256, ("-prefer-256-bit", "-avx512dq")),
     "avx2": Architecture("x86_64", "x86-64-v3", _AVX2, 6, 64),
     "x86_64": Architecture("x86_64", "x86-64-v2", _SSE4, 6, 32),
     "aarch64": Architecture("aarch64", "generic", frozenset(), 6, 64),

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from tile_cpu.architectures import Architecture
 from tile_cpu.expressions import type_of
 from tilelang_core import ir
 from tilelang_core.layout import Layout
 from tilelang_core.lowering import Context, MatrixTile
 from tilelang_core.plugin import MatrixInstruction, MatrixOperand
+
+_STEPS_PER_FETCH = 8
+_LINE_BYTES = 64
 
 
 def instructions(architecture: Architecture) -> tuple[MatrixInstruction, ...]:
@@ -27,14 +33,33 @@ def _call(ctx: Context, tile: MatrixTile) -> list[ir.Stmt]:
     order = -1 if tile.gemm.transpose_a else 1
     (m, k), a_steps = (ir.as_ints(values[-2:])[::order] for values in (tile.a.extents, tile.a.buffer.steps))
     c_step, dtype = ir.as_ints(tile.c.buffer.steps)[-2], tile.c.buffer.dtype
-    name = f"multiply.{dtype}.{m}x{tile.n}x{k}.{a_steps[0]}.{a_steps[1]}.{c_step}"
-    operation = ir.Operation(name, definition=_definition(name, dtype, m, tile.n, k, a_steps, c_step))
+    runs = [(run.count or 1) * run.buffer.dtype.bits // 8 for run in tile.ahead]
+    name = f"multiply.{dtype}.{m}x{tile.n}x{k}.{a_steps[0]}.{a_steps[1]}.{c_step}{''.join(f'_{run}' for run in runs)}"
+    operation = ir.Operation(name, definition=_definition(name, dtype, m, tile.n, k, a_steps, c_step, runs))
+    ahead = (ir.Address(run.buffer, run.indices, "r") for run in tile.ahead)
     a, b = (ir.Address(region.buffer, region.origin, "r") for region in (tile.a, tile.b))
-    return [ir.Call(operation, (a, b, tile.c, tile.accumulate))]
+    return [ir.Call(operation, (a, b, tile.c, tile.accumulate, *ahead))]
 
 
-def _definition(name: str, dtype: ir.DType, m: int, n: int, k: int, a_steps: tuple[int, ...], c_step: int) -> str:
-    """`b` is a dense K×N panel. A row of the result is one value, which LLVM splits into registers."""
+def _fetching(runs: Sequence[int], rounds: int) -> str:
+    """One round's share of each run. Many prefetches at once would fill the queues that the loads need too."""
+    lines = [f"  %round = udiv i64 %k, {_STEPS_PER_FETCH}"]
+    for number, size in enumerate(runs):
+        share = math.ceil(size / rounds)
+        for offset in range(0, share, _LINE_BYTES):
+            line = f"%line{number}.{offset}"
+            lines.append(f"  {line} = getelementptr [{share} x i8], ptr %run{number}, i64 %round, i64 {offset}")
+            lines.append(f"  call void @llvm.prefetch.p0(ptr {line}, i32 0, i32 2, i32 1)")
+    return "\n".join(lines)
+
+
+def _definition(
+    name: str, dtype: ir.DType, m: int, n: int, k: int, a_steps: tuple[int, ...], c_step: int, runs: Sequence[int]
+) -> str:
+    """`b` is a dense K×N panel. A row of the result is one value, which LLVM splits into registers.
+
+    `runs` has the bytes of each run to fetch.
+    """
     element, aligned = type_of(dtype), f"align {dtype.bytes}"
     row = f"<{n} x {element}>"
     multiply, add = ("fmul contract", "fadd contract") if dtype.is_float else ("mul", "add")
@@ -46,7 +71,7 @@ def _definition(name: str, dtype: ir.DType, m: int, n: int, k: int, a_steps: tup
   %c{{r}} = getelementptr {element}, ptr %c, i64 {{in_c}}
   %old{{r}} = load {row}, ptr %c{{r}}, {aligned}
   %start{{r}} = select i1 %accumulate, {row} %old{{r}}, {row} zeroinitializer"""
-    carry = f"  %sum{{r}} = phi {row} [%start{{r}}, %entry], [%new{{r}}, %step]"
+    carry = f"  %sum{{r}} = phi {row} [%start{{r}}, %entry], [%new{{r}}, %work]"
     update = f"""\
   %a{{r}} = getelementptr {element}, ptr %a_column, i64 {{in_a}}
   %scalar{{r}} = load <1 x {element}>, ptr %a{{r}}, {aligned}
@@ -54,14 +79,22 @@ def _definition(name: str, dtype: ir.DType, m: int, n: int, k: int, a_steps: tup
   %product{{r}} = {multiply} {row} %spread{{r}}, %b_row
   %new{{r}} = {add} {row} %sum{{r}}, %product{{r}}"""
     store = f"  store {row} %new{{r}}, ptr %c{{r}}, {aligned}"
+    ahead = "".join(f", ptr %run{number}" for number in range(len(runs)))
     return f"""\
-define void @{name}(ptr %a, ptr %b, ptr %c, i1 %accumulate) {{
+define void @{name}(ptr %a, ptr %b, ptr %c, i1 %accumulate{ahead}) {{
 entry:
 {each_row(load)}
   br label %step
 step:
-  %k = phi i64 [0, %entry], [%next, %step]
+  %k = phi i64 [0, %entry], [%next, %work]
 {each_row(carry)}
+  %phase = urem i64 %k, {_STEPS_PER_FETCH}
+  %fetches = icmp eq i64 %phase, 0
+  br i1 %fetches, label %fetch, label %work
+fetch:
+{_fetching(runs, math.ceil(k / _STEPS_PER_FETCH))}
+  br label %work
+work:
   %a_column = getelementptr [{a_steps[1]} x {element}], ptr %a, i64 %k
   %b_address = getelementptr [{n} x {element}], ptr %b, i64 %k
   %b_row = load {row}, ptr %b_address, {aligned}

@@ -14,8 +14,8 @@ SEMANTICS.means(PAUSE.name)(lambda instruction: None)
 SEMANTICS.means(PREFETCH.name)(lambda instruction, line: None)
 
 
-@SEMANTICS.means(r"multiply\.\w+\.(\d+)x(\d+)x(\d+)\.(\d+)\.(\d+)\.(\d+)")
-def _multiply(instruction: Instruction, a: Pointer, b: Pointer, c: Pointer, accumulate: Any) -> None:
+@SEMANTICS.means(r"multiply\.\w+\.(\d+)x(\d+)x(\d+)\.(\d+)\.(\d+)\.(\d+)(?:_\d+)*")
+def _multiply(instruction: Instruction, a: Pointer, b: Pointer, c: Pointer, accumulate: Any, *ahead: Pointer) -> None:
     m, n, k, a_down, a_across, c_down = map(int, instruction.fields)
     dtype, rows = c.buffer.dtype, np.arange(m)[:, None]
 

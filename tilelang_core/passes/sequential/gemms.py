@@ -9,7 +9,7 @@ B is packed one panel of columns at a time, which stays in the nearest cache whi
 
 An A or C that the instruction cannot use where it is goes through a tile of the instruction's type. A product of a few
 rows uses each element of B about once, so it reads B as it lies, without the instruction. Either way, the tiles of the
-loop's next iteration are fetched into the cache meanwhile, a little before each piece of work.
+loop's next iteration are fetched into the cache meanwhile, a little during each piece of work.
 """
 
 from __future__ import annotations
@@ -27,10 +27,12 @@ from tilelang_core.passes.sequential.operands import Feeds, feeds_of
 from tilelang_core.plugin.chip import MatrixInstruction
 
 FEW_ROWS = 4
-_STREAMS = 4
+STREAMS = 4
 """The rows of B that a product of a few rows reads side by side. That keeps more loads under way."""
 _MOST_AHEAD = 256 << 10
 """Of a larger tile, a product of a few rows would push what it has fetched out of the cache before using it."""
+_MOST_RUNS = 8
+"""An instruction keeps the address of each in a register."""
 _LINE_BYTES = 64
 
 _Element = Callable[[ir.Expr, ir.Expr], ir.Expr]
@@ -143,7 +145,10 @@ class _Product:
                 rows = _part(a, ir.ZERO, top, (k, height)) if gemm.transpose_a else _part(a, top, ir.ZERO, (height, k))
                 result = ir.Address(gemm.c.buffer, self.c(top, left).indices)
                 tile = MatrixTile(instruction, gemm, width, rows, ir.Region.whole(packed), result, self.accumulate)
-                return *self.prefetches(number * strips + within, panels * strips), *instruction.expand(ctx, tile)
+                piece = number * strips + within, panels * strips
+                if runs := self.runs_ahead(*piece):
+                    return tuple(instruction.expand(ctx, dataclasses.replace(tile, ahead=runs)))
+                return *self.prefetches(*piece), *instruction.expand(ctx, tile)
 
             pack = ctx.parallel((k, width), lambda at: [ir.Store(packed, at, self.b(at[0], left + at[1]))])
             return pack, *_in_steps(ctx, "strip", m, most_rows, strip)
@@ -158,13 +163,13 @@ class _Product:
             def add(at: tuple[ir.Var, ...]) -> list[ir.Stmt]:
                 old = self.c(*at)
                 total: ir.Expr = old
-                for depth in (number * _STREAMS + step for step in range(count)):
+                for depth in (number * STREAMS + step for step in range(count)):
                     total = total + self.a(at[0], depth) * self.b(depth, at[1])
                 return [ir.Store(old.buffer, old.indices, total)]
 
-            return *self.prefetches(number, math.ceil(k / _STREAMS)), self.ctx.parallel((m, n), add)
+            return *self.prefetches(number, math.ceil(k / STREAMS)), self.ctx.parallel((m, n), add)
 
-        return *self.clearing(), *_in_steps(self.ctx, "step", k, _STREAMS, add_rows)
+        return *self.clearing(), *_in_steps(self.ctx, "step", k, STREAMS, add_rows)
 
     def by_columns(self) -> ir.Block:
         """B is transposed, so each element of the result is a sum along a row of it."""
@@ -172,16 +177,32 @@ class _Product:
 
         def sum_columns(number: ir.Expr, count: int) -> ir.Block:
             def add(at: tuple[ir.Var, ...]) -> list[ir.Stmt]:
-                columns = [number * _STREAMS + step for step in range(count)]
+                columns = [number * STREAMS + step for step in range(count)]
                 terms = {self.c(at[0], column): self.a(*at) * self.b(at[1], column) for column in columns}
                 return [ir.Accumulate(total.buffer, total.indices, term, "add") for total, term in terms.items()]
 
-            return *self.prefetches(number, math.ceil(n / _STREAMS)), self.ctx.parallel((m, k), add)
+            return *self.prefetches(number, math.ceil(n / STREAMS)), self.ctx.parallel((m, k), add)
 
-        return *self.clearing(), *_in_steps(self.ctx, "columns", n, _STREAMS, sum_columns)
+        return *self.clearing(), *_in_steps(self.ctx, "columns", n, STREAMS, sum_columns)
 
     def clearing(self) -> ir.Block:
         return ir.when(ir.negate(self.accumulate), [ir.Fill(self.gemm.c, ir.Const(0, self.gemm.c.buffer.dtype))])
+
+    def runs_ahead(self, piece: ir.Expr, pieces: int) -> tuple[ir.Address, ...]:
+        """The same share as `prefetches`, if it is of so few rows that an instruction can spread it over its steps."""
+        runs: list[ir.Address] = []
+        for region in self.upcoming:
+            *outer, length = ir.as_ints(region.shape)
+            share = math.ceil(math.prod(outer) / pieces)
+            if len(runs) + share > _MOST_RUNS:
+                return ()
+            for row in range(share):
+                number = ir.minimum(piece * share + row, math.prod(outer) - 1)
+                at = region.at((*(ir.unflatten(number, ir.as_exprs(outer)) if outer else ()), ir.ZERO))
+                # Beyond an edge, it fetches again what is there already.
+                inside = (ir.minimum(index, extent - 1) for index, extent in zip(at, region.buffer.shape, strict=True))
+                runs.append(ir.Address(region.buffer, tuple(inside), "r", length))
+        return tuple(runs)
 
     def prefetches(self, piece: ir.Expr, pieces: int) -> ir.Block:
         """This piece's share of the rows that the next iteration reads."""

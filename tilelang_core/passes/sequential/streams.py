@@ -24,6 +24,8 @@ _LEAST_BYTES = 2 << 20
 """A smaller tensor may stay in a core's own cache."""
 _RUN = 4096
 """The elements of a run. A few rows as long still fit the nearest caches."""
+_BLOCKS = 16
+"""With fewer, cores stay idle. Each one more costs a partial sum."""
 _KEEPING = "TL_KEEP_TILES keeps them as written"
 
 
@@ -53,7 +55,15 @@ def _deepened(ctx: Context, found: Sum) -> list[ir.Launch]:
     if depth <= axis.size or not axis.allows(depth):
         return []
     ctx.remark("schedule.recut", f"tiles are {depth} deep, so that B is read in long runs; {_KEEPING}", found.loop.span)
-    return [recut.along_depth(found, axis, depth)]
+    found = recut.again(ctx.prover, recut.along_depth(found, axis, depth))
+    columns = found.grid_axis(ctx.prover, 1)
+    count = ir.as_int(columns.count) if columns else None
+    if columns and count:
+        # Nothing is shared between columns, so narrow tiles cost nothing.
+        width = columns.size // math.ceil(_BLOCKS / count)
+        if gemms.STREAMS <= width < columns.size and columns.allows(width):
+            return [recut.along_grid(found.launch, columns, width)]
+    return [found.launch]
 
 
 def _widened(ctx: Context, found: Sum) -> list[ir.Launch]:
@@ -66,9 +76,17 @@ def _widened(ctx: Context, found: Sum) -> list[ir.Launch]:
     width = axis.size * parts
     if parts < 2 or not axis.allows(width):
         return []
+    wide = recut.again(ctx.prover, recut.along_grid(found.launch, axis, width))
+    parts = max(parts, _BLOCKS // math.ceil(count / parts))
+    if steps < parts:
+        depth = wide.depth_axis(ctx.prover)
+        size = depth.size // math.ceil(parts / steps) if depth else 0
+        if depth and size >= gemms.STREAMS and depth.allows(size):
+            wide = recut.again(ctx.prover, recut.along_depth(wide, depth, size))
+        else:
+            parts = steps
     text = f"tiles are {width} wide, so that B is read in long runs, and {parts} blocks share each one's sum"
     ctx.remark("schedule.split_sum", f"{text}; {_KEEPING}", found.loop.span, count=parts)
-    wide = recut.again(ctx.prover, recut.along_grid(found.launch, axis, width))
     summing, finishing = split.in_two_launches(ctx.prover, wide, ir.as_expr(parts), WHOLE_GRID)
     body = tuple(
         stmt for stmt in summing.body if not (isinstance(stmt, ir.Call) and stmt.operation == explicit.RELEASE_LAUNCH)
