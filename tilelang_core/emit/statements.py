@@ -295,6 +295,9 @@ class Printer(ExpressionPrinter, abc.ABC):
         # A loop that waits for other engines gains nothing from unrolling, and its registers are scarce.
         if any(isinstance(stmt, ir.Await | ir.Wait) for stmt in ir.walk(loop.body)):
             return ["#pragma unroll 1"]
+        # Unrolled whole, a nest takes the registers of the further blocks that its author wants on the core.
+        if self.kernel.min_blocks_per_core > 1 and _is_nest_over_shared_memory(loop):
+            return ["#pragma unroll 2"]
         return []
 
     def move(self, stmt: ir.Move) -> str:
@@ -436,6 +439,18 @@ def _update(stmt: ir.Atomic) -> tuple[ir.Var, ir.Var, ir.Expr]:
         return old, given, old if stmt.op == "load" else given
     wide = ir.FLOAT32 if dtype.is_float and dtype.bits < 32 else dtype
     return old, given, ir.cast(ir.apply(stmt.op, ir.cast(old, wide), ir.cast(given, wide)), dtype)
+
+
+def _is_nest_over_shared_memory(loop: ir.For) -> bool:
+    """One whose counter picks registers must be unrolled whole, and does not count."""
+    memories = {region.buffer.memory for region, _ in ir.accesses(loop.body)}
+    elements = (part for part in ir.parts(*ir.walk(loop.body)) if isinstance(part, ir.Address))
+    places = [(each.buffer, each.indices) for each in elements]
+    places += [(region.buffer, region.origin) for region, _ in ir.accesses(loop.body)]
+    counters = {loop.var, *(stmt.var for stmt in ir.walk(loop.body) if isinstance(stmt, ir.Let))}
+    picks_registers = any(buffer.memory == ir.LOCAL and ir.vars_in(at) & counters for buffer, at in places)
+    is_nest = any(isinstance(stmt, ir.For) for stmt in loop.body) and (ir.as_int(loop.extent) or 0) > 4
+    return is_nest and ir.SHARED in memories and ir.GLOBAL not in memories and not picks_registers
 
 
 def _sweeps_spilled_array(loop: ir.For) -> bool:

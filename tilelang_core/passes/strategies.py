@@ -92,6 +92,7 @@ from tilelang_core.passes.synchronise import (
     barriers,
     by_hand,
     issue_ahead,
+    late_frees,
     overlap,
     products_by_hand,
     remote_signals,
@@ -180,6 +181,7 @@ WITH_LANES = Strategy(
             # It moves a product together with its signals, and relies on waits being placed late.
             overlap.overlap_products,
             issue_ahead.issue_ahead,
+            late_frees.free_together,
             barriers.synchronise,
             repeated_fences.drop_repeated,
             # A new barrier may stand where only some threads run.

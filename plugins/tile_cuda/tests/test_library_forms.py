@@ -181,7 +181,7 @@ def test_foreign_arithmetic_beside_a_wait_leaves_the_loop_pipelined():
     kernel = tilelang.compile(main, out_idx=2, target="host:sm_90a")
     a, b = torch.randn(64, 256).half(), torch.randn(256, 16).half()
     torch.testing.assert_close(kernel(a, b), 2 * a.float() @ b.float(), atol=1e-3, rtol=1e-3)
-    assert any("loaded ahead into 3 stages" in remark.text for remark in kernel.report)
+    assert any(remark.code == "schedule.loaded_ahead" for remark in kernel.report)
 
 
 def test_a_short_serial_sweep_of_a_tile_starts_from_one_pointer():
@@ -304,3 +304,27 @@ def test_a_kernel_lists_its_ptx_and_machine_code(capsys, tmp_path):
     kernel.export_sass(path := tmp_path / "new" / "kernel.sass")
     assert "STG.E" in path.read_text()
     assert not hasattr(tilelang.compile(main, target="reference"), "show_ptx")
+
+
+def test_tiles_that_threads_read_are_freed_after_one_fence():
+    @T.prim_func
+    def main(A: T.Tensor((64, 384), "float16"), S: T.Tensor((6, 64), "float32"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, scales = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64,), "float32")
+            scale, c = T.alloc_fragment((64,), "float32"), T.alloc_fragment((64, 64), "float32")
+            scaled = T.alloc_fragment((64, 64), "float16")
+            for k in T.Pipelined(6, num_stages=4):
+                T.copy(S[k, :], scales)
+                T.copy(A[0, k * 64], a)
+                T.copy(scales, scale)
+                for i, j in T.Parallel(64, 64):
+                    scaled[i, j] = a[i, j] * scale[i]
+                T.gemm(scaled, a, c, transpose_B=True)
+            T.copy(c, C)
+
+    kernel = simulated(main)
+    a, s = torch.randint(-2, 3, (64, 384)).half(), torch.randint(-2, 3, (6, 64)).float()
+    kernel(a, s, c := torch.empty(64, 64))
+    assert torch.equal(c, (a * s.T.repeat_interleave(64, 1)) @ a.float().T)
+    loop = kernel.get_kernel_source().partition("for (int k = 0; k < 6")[2].partition("stage = ")[0]
+    assert (loop.count("tl_arrive("), loop.count("fence.proxy.async")) == (2, 1)

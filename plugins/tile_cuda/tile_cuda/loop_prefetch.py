@@ -101,6 +101,9 @@ def _waits_for_loads(ctx: Context, loop: ir.For) -> bool:
 def _with_fetches(ctx: Context, loop: ir.For, unwritten: set[ir.Buffer], outer: Mapping[ir.Var, ir.Expr]) -> ir.For:
     by_thread = {var: value for var, value in outer.items() if ctx.launch.thread in ir.vars_in(value)}
     found = [runs for runs in _runs_read(ctx, loop.body, unwritten, by_thread) if loop.var in ir.vars_in(runs.start)]
+    if any(extent is not ir.ONE for extent in ctx.launch.grid):
+        # What all blocks read is in the cache after the first, and their fetches would queue at one place.
+        found = [runs for runs in found if ir.vars_in(runs.start) != {loop.var}]
     if not 0 < sum(runs.bytes for runs in found) <= ITERATION_BYTES or ir.loads_in(loop.extent):
         return loop
     ctx.remark("schedule.l2_prefetch", "each iteration fetches into L2 what the next will read", loop.span)

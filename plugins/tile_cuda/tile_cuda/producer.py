@@ -11,9 +11,12 @@ from __future__ import annotations
 
 import dataclasses
 
+import numpy as np
+
 from tile_cuda import ptx
 from tile_cuda.ptx import WARP, WARPGROUP
 from tilelang_core import ir
+from tilelang_core.layout import tables
 from tilelang_core.lowering import Context, fragment_registers, partial_sum_registers, taken_by_first_lanes
 
 ROLE = "producer"
@@ -62,6 +65,11 @@ def elect_issuer(ctx: Context, body: ir.Block) -> ir.Block:
         match branch:
             case ir.If(_, (ir.Team(start, 1),), ()) if start >= first and ctx.launch.roles:
                 return ir.If(ir.equal(ctx.warp, start // WARP), _by_elected(branch))
+            case ir.If(test, then, ()) if ctx.launch.roles and ir.vars_in(test) == {ctx.thread}:
+                # The first of the copiers starts the boxes, and they all come here together.
+                takers = tables.evaluate(test, {ctx.thread: first + np.arange(ctx.launch.added_threads)})
+                if ir.descriptors_in(then) and takers is not None and np.flatnonzero(takers).tolist() == [0]:
+                    return ir.If(ir.equal(ctx.warp, first // WARP), _by_elected(branch))
         return None
 
     return ir.rewrite(body, stmt=elect)

@@ -47,7 +47,7 @@ class Synchroniser:
         self.footprints = Footprints(ctx, body)
         self.hazards = Hazards(ctx, body, self.footprints)
         self.uniformity = ctx.uniformity(body)
-        self.read_by_threads = _read_by_threads(body)
+        self.read_by_threads = read_by_threads(body)
         self.diverged = False
         """Whether the current statement is under a branch or loop on which the team's threads disagree."""
         self.jumps: list[State] = []
@@ -304,7 +304,7 @@ class Synchroniser:
         return (), state
 
 
-def _read_by_threads(body: ir.Block) -> set[ir.Buffer]:
+def read_by_threads(body: ir.Block) -> set[ir.Buffer]:
     """The buffers that threads load from themselves, rather than have an engine read."""
     statements = list(ir.walk(body))
     instructions = [stmt for stmt in statements if isinstance(stmt, ir.Gemm | ir.Call) and not stmt.engine]

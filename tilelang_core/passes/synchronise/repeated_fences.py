@@ -1,4 +1,4 @@
-"""Drops a fence that follows another of its kind with only signals between them.
+"""Drops a fence that follows another of its kind with only signals, and waits for products, between them.
 
 for k in range(4):                      for k in range(4):
     gemm(q, x[k], s)                        gemm(q, x[k], s)
@@ -24,7 +24,13 @@ def drop_repeated(ctx: Context, body: ir.Block) -> ir.Block:
 
 
 def _ends_fenced(ctx: Context, block: Sequence[ir.Stmt], name: str) -> bool:
-    last = next((stmt for stmt in reversed(block) if not isinstance(stmt, ir.Signal | ir.Advance)), None)
+    last = next((stmt for stmt in reversed(block) if not _needs_no_fence(ctx, stmt)), None)
     if isinstance(last, ir.For) and ctx.prover.bounds(last.extent)[0] >= 1 and not dataflow.exits(last.body):
         return _ends_fenced(ctx, last.body, name)
     return isinstance(last, ir.Fence) and last.name == name
+
+
+def _needs_no_fence(ctx: Context, stmt: ir.Stmt) -> bool:
+    if isinstance(stmt, ir.Wait):
+        return any(row.engine == stmt.queue for row in ctx.chip.matrix_instructions)
+    return isinstance(stmt, ir.Signal | ir.Advance)

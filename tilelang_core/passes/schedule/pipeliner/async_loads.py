@@ -118,8 +118,9 @@ def _assign_lags(
     # Waiting first lets one barrier both publish this slot and free the previous one.
     waiting = Part([ir.Need(tiles, engine=reader)])
     advancing = Part([ir.Advance(ring)])
-    if is_short:  # Each iteration has a slot of its own, so all loads start at once.
-        return [waiting, Part(work), loading._replace(lag=-ring.slots), advancing]
+    if is_short:  # Each iteration has a slot of its own, so all loads start at once, and the wait can come late.
+        first = next((at for at, stmt in enumerate(work) if not ir.touches([stmt]).isdisjoint(tiles)), 0)
+        return [Part(work[:first]), waiting, Part(work[first:]), loading._replace(lag=-ring.slots), advancing]
     if ring.slots > 2 and not reader:
         # With slots to spare the loads come last, where they fill the gaps between the work's final instructions.
         return [waiting, Part(work), loading, advancing]
