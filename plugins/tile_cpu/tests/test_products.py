@@ -112,3 +112,9 @@ def test_few_rows_read_a_large_b_in_long_runs(rows, tile_rows, b_is_nk, change):
     got = kernel(a, np.ascontiguousarray(b.T) if b_is_nk else b)
     np.testing.assert_array_equal(got, np.maximum(a @ b, 0) + np.arange(n))
     assert change in {remark.code for remark in kernel.report}
+
+
+def test_a_panel_of_an_odd_width_stays_in_whole_vectors():
+    kernel = tilelang.compile(gemm.get_tir(6, 40, 64, "float32", "float32", bm=6, bn=40, bk=64), target="avx512")
+    assert "phi <64 x float>" in kernel.get_kernel_source()
+    assert b"phi <40 x float>" not in kernel.binary

@@ -53,6 +53,10 @@ def _fetching(runs: Sequence[int], rounds: int) -> str:
     return "\n".join(lines)
 
 
+def _picks(lanes: Sequence[int]) -> str:
+    return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+
+
 def _definition(
     name: str, dtype: ir.DType, m: int, n: int, k: int, a_steps: tuple[int, ...], c_step: int, runs: Sequence[int]
 ) -> str:
@@ -61,7 +65,10 @@ def _definition(
     `runs` has the bytes of each run to fetch.
     """
     element, aligned = type_of(dtype), f"align {dtype.bytes}"
-    row = f"<{n} x {element}>"
+    # LLVM carries a value round a loop element by element, unless its length is a power of two.
+    lanes = 1 << (n - 1).bit_length()
+    row, stored = f"<{lanes} x {element}>", f"<{n} x {element}>"
+    padding = f"{stored} zeroinitializer, {_picks([min(lane, n) for lane in range(lanes)])}"
     multiply, add = ("fmul contract", "fadd contract") if dtype.is_float else ("mul", "add")
 
     def each_row(text: str) -> str:
@@ -69,16 +76,19 @@ def _definition(
 
     load = f"""\
   %c{{r}} = getelementptr {element}, ptr %c, i64 {{in_c}}
-  %old{{r}} = load {row}, ptr %c{{r}}, {aligned}
+  %stored{{r}} = load {stored}, ptr %c{{r}}, {aligned}
+  %old{{r}} = shufflevector {stored} %stored{{r}}, {padding}
   %start{{r}} = select i1 %accumulate, {row} %old{{r}}, {row} zeroinitializer"""
     carry = f"  %sum{{r}} = phi {row} [%start{{r}}, %entry], [%new{{r}}, %work]"
     update = f"""\
   %a{{r}} = getelementptr {element}, ptr %a_column, i64 {{in_a}}
   %scalar{{r}} = load <1 x {element}>, ptr %a{{r}}, {aligned}
-  %spread{{r}} = shufflevector <1 x {element}> %scalar{{r}}, <1 x {element}> poison, <{n} x i32> zeroinitializer
+  %spread{{r}} = shufflevector <1 x {element}> %scalar{{r}}, <1 x {element}> poison, <{lanes} x i32> zeroinitializer
   %product{{r}} = {multiply} {row} %spread{{r}}, %b_row
   %new{{r}} = {add} {row} %sum{{r}}, %product{{r}}"""
-    store = f"  store {row} %new{{r}}, ptr %c{{r}}, {aligned}"
+    store = f"""\
+  %result{{r}} = shufflevector {row} %new{{r}}, {row} poison, {_picks(range(n))}
+  store {stored} %result{{r}}, ptr %c{{r}}, {aligned}"""
     ahead = "".join(f", ptr %run{number}" for number in range(len(runs)))
     return f"""\
 define void @{name}(ptr %a, ptr %b, ptr %c, i1 %accumulate{ahead}) {{
@@ -97,7 +107,8 @@ fetch:
 work:
   %a_column = getelementptr [{a_steps[1]} x {element}], ptr %a, i64 %k
   %b_address = getelementptr [{n} x {element}], ptr %b, i64 %k
-  %b_row = load {row}, ptr %b_address, {aligned}
+  %b_stored = load {stored}, ptr %b_address, {aligned}
+  %b_row = shufflevector {stored} %b_stored, {padding}
 {each_row(update)}
   %next = add nsw i64 %k, 1
   %more = icmp slt i64 %next, {k}
