@@ -184,7 +184,7 @@ def serial(start: Scalar, stop: Scalar | None = None, step: Scalar | None = None
         start: The number of iterations, or with `stop` the first index.
         stop: The index at which it ends, which is not reached.
         step: It may be negative, but not 0. The default is 1.
-        annotations: Hints, which have no effect.
+        annotations: `{"num_stages": n}` makes it a `T.Pipelined` loop. Other hints have no effect.
 
     Examples:
         ```python
@@ -200,7 +200,8 @@ def serial(start: Scalar, stop: Scalar | None = None, step: Scalar | None = None
         assert y.item() == 531
         ```
     """
-    return _range(start, stop, step, "serial")
+    stages = constant((annotations or {}).get("num_stages", 0), "num_stages")
+    return _range(start, stop, step, "serial", max(stages, 0))
 
 
 def unroll(

@@ -113,7 +113,9 @@ def locate(ctx: Context, number: ir.Expr, order: Order | None) -> ir.Block:
 
 
 def _x_fastest(number: ir.Expr, extents: list[ir.Expr]) -> list[ir.Expr]:
-    return list(reversed(ir.unflatten(number, extents[::-1])))
+    """The slowest axis that moves needs no remainder."""
+    moving = max((axis + 1 for axis, extent in enumerate(extents) if extent is not ir.ONE), default=len(extents))
+    return [*reversed(ir.unflatten(number, extents[:moving][::-1])), *[ir.ZERO] * (len(extents) - moving)]
 
 
 def _in_panels(
