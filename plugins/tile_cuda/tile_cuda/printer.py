@@ -11,6 +11,7 @@ from tile_cuda import (
     arithmetic,
     clamps,
     halves,
+    launch_bounds,
     library,
     negations,
     offsets,
@@ -184,6 +185,10 @@ class _CudaPrinter(Printer):
         # To fill a core with small blocks, it would keep so few registers that their loads wait for one another.
         if has_roles or kernel.min_blocks_per_core > 1 or threads <= ptx.WARPGROUP:
             return f"{threads}, {kernel.min_blocks_per_core}"
+        # Blocks that wait for one another may count on how many are resident.
+        waits = kernel.cooperative or any(isinstance(stmt, ir.While) for stmt in ir.walk(kernel.body))
+        if self.capability == 90 and not waits and not any("mma" in name for name in self.called()):
+            return launch_bounds.offer(threads)
         return str(threads)
 
     def called(self) -> set[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from tile_cuda import clamps, dependence, headers, losses
+from tile_cuda import clamps, dependence, headers, launch_bounds, losses
 from tile_cuda.architectures import capability, is_ptx
 from tilelang_core.errors import ArgumentError, CompilerBug, TargetError
 from tilelang_core.plugin import Binary, Options
@@ -52,6 +52,8 @@ def build(source: str, arch: str, options: Options) -> Binary:
     if may_start_early and is_ptx(arch):  # Its machine code cannot be checked.
         source = source.replace("__restrict__", "")
     code, log = _compile(source, arguments, "PTX" if is_ptx(arch) else "CUBIN")
+    if (roomier := launch_bounds.relaxed(source, dict(_resources(log)))) != source:
+        return build(roomier, arch, options)
     warnings = [f"the flag {flag} means nothing to NVRTC, and is ignored" for flag in ignored]
     major, minor = capability(arch)
     if not is_ptx(arch) and clamps.is_suspect(code, major * 10 + minor, version()):
