@@ -172,3 +172,21 @@ def test_a_pipeline_loads_ahead_where_barriers_are_off_but_no_thread_is_named():
     kernel, x = simulated(main, **{"tl.disable_thread_storage_sync": True}), torch.randint(0, 9, (16, 256)).float()
     assert torch.equal(kernel(x), x.sum(0).flip(0))
     assert texts(kernel, "schedule.loaded_ahead")
+
+
+def test_a_masked_sum_needs_no_branch_and_keeps_the_sign_of_zero():
+    @T.prim_func
+    def main(X: T.Tensor((32,), "float16"), Y: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            lane = T.get_thread_binding()
+            total = T.alloc_var("float32", init=-0.0)
+            for k in T.serial(5):
+                if lane + k - 2 >= 0 and lane + k - 2 < 32:
+                    total += X[lane + k - 2]
+            Y[lane] = total
+
+    x = torch.cat([torch.full((8,), -0.0), torch.arange(24.0)]).half()
+    expected = torch.nn.functional.pad(x.float(), (2, 2)).unfold(0, 5, 1).sum(1)
+    got = simulated(main)(x)
+    assert torch.equal(got, expected) and got[:6].signbit().all()
+    assert "if (" not in tilelang.compile(main, target="sm_90a").get_kernel_source()

@@ -8,7 +8,8 @@ differently.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from tilelang_core import ir
@@ -48,6 +49,23 @@ def peak_words(body: ir.Block) -> int:
         return math.prod(fragment.dims) * fragment.dtype.bits // WORD_BITS
 
     return liveness.peak(liveness.intervals(body, _fragments_in(body), is_carried), size)
+
+
+def peak_array_words(body: ir.Block, copies: Callable[[ir.Buffer], int] = lambda _: 1) -> int:
+    """The most that one thread holds at once in the arrays of flat code, if it had so many `copies` of each."""
+
+    def is_carried(array: ir.Buffer, loop: dataflow.Loop, path: dataflow.Path) -> bool:
+        if loop not in inside:
+            inside[loop] = dataflow.use_counts([loop])
+        return isinstance(loop, ir.For) and loop.kind == "serial" and inside[loop][array] < uses[array]
+
+    def size(array: ir.Buffer) -> int:
+        return copies(array) * math.ceil(math.prod(array.dims) * array.dtype.bits / WORD_BITS)
+
+    uses = dataflow.use_counts(body)
+    inside: dict[ir.Stmt, Counter[ir.Buffer]] = {}
+    arrays = {buffer for buffer in uses if buffer.memory == ir.LOCAL and ir.is_constant(buffer.shape)}
+    return liveness.peak(liveness.intervals(body, arrays, is_carried), size)
 
 
 def surely_spill(lanes: Lanes, total_words: int, threads: int) -> bool:

@@ -13,7 +13,7 @@ from tilelang_core.ir.stages import STAGES, Stage
 from tilelang_core.passes import fit
 from tilelang_core.passes.check import guards, limits
 from tilelang_core.passes.context import Context, Fit, Pass
-from tilelang_core.passes.lower import assemble
+from tilelang_core.passes.lower import assemble, merge_blocks
 from tilelang_core.passes.place.canonicalise import normalise
 from tilelang_core.passes.result import Lowered
 from tilelang_core.passes.sequential import streams
@@ -59,7 +59,7 @@ def _lower(program: ir.Program, chip: Chip, options: Options, general: bool, obs
     for given in program.launches:
         given = indices.widen_indices(given, compact, prover.ranges)
         start = Context(chip, options, given, given, prover, aligned, compact)
-        lowered += _recut(start, observe) or [_through_stages(start, given, observe)]
+        lowered += _recut(start, observe) or merge_blocks.merge_blocks(_through_stages(start, given, observe))
 
     program = dataclasses.replace(program, launches=tuple(ctx.written for ctx in lowered))
     kernels = tuple(assemble.kernel_of(ctx, program, number) for number, ctx in enumerate(lowered))

@@ -470,6 +470,8 @@ class Chip(Model):
     which loads those once. The chip's instruction must then follow `Copy.multicast`."""
     starts_early: bool = False
     """Every launch is `dependent`, which shortens the gap after the one before. It needs `explicit.AWAIT_LAUNCH`."""
+    merges_blocks: bool = False
+    """A block may do the work of several that load the same data. The vendor's compiler must join equal loads."""
     rates: Rates = Rates()
     """How fast it is. Rough figures still rank a kernel's configurations."""
     dtypes: frozenset[str] = frozenset(ir.DTYPES) - {ir.FLOAT8_E4M3FNUZ, ir.FLOAT8_E5M2FNUZ}

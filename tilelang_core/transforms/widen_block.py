@@ -2,7 +2,7 @@
 
 It takes a traced launch and changes only `thread_shape`. A 256×256 float32 accumulator would take 512 registers from
 each of 128 threads, so the thread count is doubled for as long as that helps. It is also doubled where each core gets
-at most one block, whose few warps could not hide one another's waits.
+one block or two, whose few warps could not hide one another's waits.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import dataclasses
 import math
 
 from tilelang_core import ir
-from tilelang_core.analysis import registers
+from tilelang_core.analysis import occupancy, registers
 from tilelang_core.ir import explicit
 from tilelang_core.plugin.chip import Chip
 
@@ -36,7 +36,7 @@ def widened(launch: ir.Launch, chip: Chip) -> ir.Launch:
     threads = launch.threads
     while 2 * threads <= most and registers.surely_spill(lanes, words, threads):
         threads *= 2
-    if threads == launch.threads and _leaves_cores_waiting(launch, chip, words):
+    if threads == launch.threads and (_leaves_cores_waiting(launch, chip, words) or _gathers_slowly(launch, chip)):
         threads *= 2
     if threads == launch.threads:
         return launch
@@ -56,6 +56,23 @@ def _leaves_cores_waiting(launch: ir.Launch, chip: Chip, words: int) -> bool:
     # Warps that shared the rows of a left operand in registers would have to exchange it.
     kept = (stmt for stmt in statements if isinstance(stmt, ir.Gemm) and stmt.a.buffer.memory == ir.FRAGMENT)
     return all(gemm.sizes[0] >= launch.threads for gemm in kept)
+
+
+def _gathers_slowly(launch: ir.Launch, chip: Chip) -> bool:
+    """Whether the few warps on a core each load many elements one by one, with nothing loaded ahead."""
+    assert chip.lanes is not None
+    if launch.threads != _SCHEDULERS * chip.lanes.width or not occupancy.owns_its_cores(launch, chip, most_blocks=2):
+        return False
+    statements = list(ir.walk(launch.body))
+    if any(isinstance(stmt, ir.For) and stmt.stages > 1 and stmt.extent is not ir.ONE for stmt in statements):
+        return False
+    kept = (stmt for stmt in statements if isinstance(stmt, ir.Gemm) and stmt.a.buffer.memory == ir.FRAGMENT)
+    loops = (stmt for stmt in statements if isinstance(stmt, ir.Parallel) and ir.is_constant(stmt.extents))
+    return not any(kept) and any(
+        math.prod(ir.as_ints(loop.extents)) >= _BUSY_WORDS * launch.threads
+        and any(load.buffer.memory == ir.GLOBAL for load in ir.loads_in(*ir.walk(loop.body)))
+        for loop in loops
+    )
 
 
 def sees_threads(launch: ir.Launch) -> bool:

@@ -64,3 +64,16 @@ def test_loops_that_hide_their_vectors(form, columns):
     source = tilelang.compile(main, target="sm_80").get_kernel_source()
     wide_loads = len(re.findall(r"tl_move<\d+>\([^,]*, &X\[", source))
     assert wide_loads == {"every other": 0, "summed in a variable": 2}.get(form, 1)
+
+
+@pytest.mark.parametrize("target", ["sim:sm_90a", pytest.param("host:sm_90a", marks=pytest.mark.slow)])
+def test_halves_that_start_anywhere_are_shifted_into_place(target):
+    @T.prim_func
+    def main(X: T.Tensor((267,), "float16"), Y: T.Tensor((12, 256), "float16")):
+        with T.Kernel(12, threads=32) as row:
+            for j in T.Parallel(256):
+                Y[row, j] = X[row + j]
+
+    x = torch.randn(267).half()
+    assert torch.equal(tilelang.compile(main, out_idx=1, target=target)(x), x.unfold(0, 256, 1))
+    assert "X_around" in tilelang.compile(main, target="sm_90a").get_kernel_source()

@@ -13,6 +13,7 @@ from tile_cuda import (
     cp_async,
     headers,
     im2col,
+    joint_sums,
     l2_prefetch,
     loop_prefetch,
     mma,
@@ -27,6 +28,7 @@ from tile_cuda import (
     rates,
     raw_copies,
     scaled_mma,
+    shifted_loads,
     shifts,
     tiles,
     tma,
@@ -84,6 +86,7 @@ _HOPPER_PASSES: tuple[Pass, ...] = (
     ("lower", loop_prefetch.fetch_next_iteration),
     ("lower", wgmma.share_fences),
     ("lower", cp_async.fetch_two_lines),
+    ("lower", shifted_loads.load_shifted),
 )
 _TMA_PASSES: tuple[Pass, ...] = (
     ("place", raw_copies.align_tiles),
@@ -150,6 +153,7 @@ def _describe(arch: str, has_block_scales: bool) -> Chip:
         tile_layout=tiles.swizzled,
         operations=_operations(arch),
         clock=clock.CLOCK,
+        merges_blocks=hopper,
         passes=_passes(arch),
     )
     return blackwell.with_tensor_memory(chip, capability) if arch in blackwell.ARCHITECTURES else chip
@@ -182,6 +186,7 @@ def _passes(arch: str) -> tuple[Pass, ...]:
         passes = (*passes, *_TMA_PASSES)
     if capability >= warp_reductions.SINCE:
         passes = (*passes, ("lower", warp_reductions.reduce_at_once))
+    passes = (*passes, ("lower", joint_sums.sum_jointly))
     if capability >= packed_arithmetic.SINCE:
         passes = (*passes, ("lower", packed_arithmetic.compute_in_pairs))
     if capability >= pairs.SINCE:

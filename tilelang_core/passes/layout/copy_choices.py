@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tilelang_core import ir
-from tilelang_core.analysis import copy_vectors, dataflow, engines
+from tilelang_core.analysis import copy_vectors, dataflow, engines, occupancy
 from tilelang_core.analysis.thread_groups import Threads
 from tilelang_core.passes.common import gather_loops, producers, tile_loops
 from tilelang_core.passes.common.software_pipeline import stages_of
@@ -127,6 +127,14 @@ class Chooser:
         loops = (stmt for stmt in ir.walk(self.body) if isinstance(stmt, ir.For) and stmt.stages > 1)
         return copy.src.buffer.memory == ir.GLOBAL and copy.dst.buffer.storage in ir.writes(loops)
 
+    def is_better_in_registers(self, copy: ir.Copy, team: Threads) -> bool:
+        """Whether it is a small load that `early_loads.py` can start an iteration ahead."""
+        loops = [outer for outer in dataflow.enclosing(self.paths.get(copy, ())) if isinstance(outer, ir.For)]
+        if not loops or any(loop.stages > 1 for loop in loops) or not occupancy.loads_early(self.ctx):
+            return False
+        size = self.ctx.prover.bounds(ir.product(copy.dst.extents))[1] * copy.dst.buffer.dtype.bytes
+        return size <= team.size * self.ctx.lanes.vector_bytes
+
     def is_ours_to_order(self, copy: ir.Copy, instruction: CopyInstruction) -> bool:
         """An author who has turned barriers off, but never names a thread, leaves a pipeline's waits to us."""
         is_by_threads = instruction.vector is not None and not self.needs_producer(instruction)
@@ -143,6 +151,8 @@ class Chooser:
         may_order = ctx.options.barriers or is_store_by_hand or self.is_ours_to_order(copy, instruction)
         if not (ctx.options.async_copy or self.is_pipelined(copy)) or not may_order:
             return "the options forbid asynchronous copies"
+        if instruction.vector and self.is_better_in_registers(copy, team):
+            return "its loop has no stages, and registers can hold it from the iteration before"
         if src.dtype != dst.dtype:
             return "it cannot convert; give the tile the tensor's type"
         if not ir.is_constant(copy.dst.shape) or not copy.dst.shape:

@@ -13,40 +13,17 @@ Needs flat code. The tensors are those that the kernel never writes, so only the
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from tilelang_core import ir
-from tilelang_core.analysis import dataflow, registers
+from tilelang_core.analysis import dataflow
 from tilelang_core.passes.context import Context
+from tilelang_core.passes.lower.fetches import ahead, fetches_in
 
 BATCH_WORDS = 32
 """The registers that a thread spends on it. At half occupancy, that is more than memory needs to stay busy."""
 _MOST_STATEMENTS = 1024
 """Of one batch, once its loops are unrolled."""
-
-
-class _Fetch(NamedTuple):
-    """A load, with the loops and conditions round it. Those and its indices use nothing that the loop computes."""
-
-    stmt: ir.Stmt
-    written: ir.Load | ir.Address
-    indices: tuple[ir.Expr, ...]
-    loops: tuple[ir.For, ...]
-    conditions: tuple[ir.Expr, ...]
-
-    @property
-    def length(self) -> int:
-        return (self.written.count or 1) if isinstance(self.written, ir.Address) else 1
-
-    @property
-    def repeats(self) -> int:
-        return math.prod(ir.as_ints([loop.extent for loop in self.loops]))
-
-    @property
-    def words(self) -> int:
-        return self.repeats * math.ceil(self.length * self.written.buffer.dtype.bits / registers.WORD_BITS)
+_SUMMED = (ir.FLOAT16, ir.BFLOAT16, ir.FLOAT32)
 
 
 def batch_loads(ctx: Context, body: ir.Block) -> ir.Block:
@@ -62,7 +39,19 @@ def batch_loads(ctx: Context, body: ir.Block) -> ir.Block:
             result += (ir.map_blocks(stmt, visit),) if batched is None else ir.located(batched, stmt)
         return tuple(result)
 
-    return visit(body)
+    return visit(ir.rewrite(body, stmt=_without_branch))
+
+
+def _without_branch(stmt: ir.Stmt) -> ir.Stmt | None:
+    """Adding -0 changes no float. A sum that does so need not keep each condition until its load has arrived."""
+    match stmt:
+        case ir.If(condition, (ir.Store(total, at, ir.Op("add", (old, term))) as store,), ()):
+            load = term.args[0] if isinstance(term, ir.Op) and term.op == "cast" else term
+            is_sum = total.memory == ir.LOCAL and total.dtype == ir.FLOAT32 and ir.is_constant(at) and old is total[at]
+            if is_sum and isinstance(load, ir.Load) and load.buffer.memory == ir.GLOBAL and load.dtype in _SUMMED:
+                padded = ir.select(condition, load, ir.Const(-0.0, load.dtype))
+                return dataclasses.replace(store, value=old + ir.cast(padded, total.dtype))
+    return None
 
 
 def _batched(ctx: Context, loop: ir.For, changing: set[ir.Buffer]) -> ir.Block | None:
@@ -70,7 +59,7 @@ def _batched(ctx: Context, loop: ir.For, changing: set[ir.Buffer]) -> ir.Block |
     if not extent or loop.unroll or not all(map(_is_plain, ir.walk(loop.body))):
         return None
     unknown: set[ir.Var | ir.Buffer] = {*ir.writes(loop.body), *(each for each in changing if each.memory != ir.LOCAL)}
-    fetches = list(_fetches(loop.body, unknown, {}, (), ()))
+    fetches = [fetch for fetch in fetches_in(loop.body, unknown) if not fetch.is_selected]
     if not any(fetch.conditions for fetch in fetches) or (loop.kind == "unrolled" and _only_moves(loop.body)):
         return None
     most = min(BATCH_WORDS // sum(fetch.words for fetch in fetches), _MOST_STATEMENTS // _size(loop.body))
@@ -83,7 +72,7 @@ def _batched(ctx: Context, loop: ir.For, changing: set[ir.Buffer]) -> ir.Block |
     loads: list[ir.Stmt] = []
     changes: dict[ir.Stmt, ir.Stmt] = {}
     for fetch in fetches:
-        load, held = _ahead(ctx, fetch, within, size)
+        load, held = ahead(ctx, fetch, within, size)
         loads += load
         changes[fetch.stmt] = ir.substitute(changes.get(fetch.stmt, fetch.stmt), {fetch.written: held})
     indexing = {each.var for fetch in fetches for each in fetch.loops}
@@ -126,68 +115,3 @@ def _size(block: ir.Block) -> int:
         return repeats * sum(map(_size, ir.blocks_of(stmt))) or 1
 
     return sum(map(of, block))
-
-
-def _fetches(
-    block: ir.Block,
-    unknown: set[ir.Var | ir.Buffer],
-    named: Mapping[ir.Var, ir.Expr],
-    loops: tuple[ir.For, ...],
-    conditions: tuple[ir.Expr, ...],
-) -> Iterator[_Fetch]:
-    def is_known(value: ir.Expr | tuple[ir.Expr, ...]) -> bool:
-        in_registers = all(load.buffer.memory == ir.LOCAL for load in ir.loads_in(value))
-        return in_registers and not dataflow.depends_on(value, unknown)
-
-    for stmt in block:
-        for written in _certain_reads(stmt):
-            indices = ir.substitute(written.indices, named)
-            tensor = written.buffer.storage
-            if tensor.memory == ir.GLOBAL and tensor.pointer is None and tensor not in unknown and is_known(indices):
-                yield _Fetch(stmt, written, indices, loops, conditions)
-        match stmt:
-            case ir.Let(var, value):
-                named = {**named, var: ir.substitute(value, named)}
-            case ir.Call(result=ir.Var() as result):
-                unknown.add(result)
-            case ir.For():
-                yield from _fetches(stmt.body, unknown, named, (*loops, stmt), conditions)
-            case ir.If(condition, then, otherwise) if is_known(test := ir.substitute(condition, named)):
-                yield from _fetches(then, unknown, named, loops, (*conditions, test))
-                # Where a vector is cut by an edge, its elements are loaded singly. That is too rare to spend on.
-                if not dataflow.contains(then, ir.Move):
-                    yield from _fetches(otherwise, unknown, named, loops, (*conditions, ir.negate(test)))
-
-
-def _certain_reads(stmt: ir.Stmt) -> list[ir.Load | ir.Address]:
-    """Those that happen whenever the statement does."""
-
-    def of(value: ir.Expr) -> list[ir.Load | ir.Address]:
-        if isinstance(value, ir.Op):
-            args = value.args[:1] if value.op in ("select", "and", "or") else value.args
-            return [load for arg in dict.fromkeys(args) for load in of(arg)]
-        return [value] if isinstance(value, ir.Load) else []
-
-    if isinstance(stmt, ir.Move):
-        return [] if stmt.adds else [stmt.src]
-    return list(dict.fromkeys(of(stmt.value))) if isinstance(stmt, ir.Let | ir.Store) else []
-
-
-def _ahead(ctx: Context, fetch: _Fetch, within: ir.Var, size: int) -> tuple[ir.Block, ir.Expr]:
-    """The statements that load into a batch, and what stands for the load afterwards."""
-    tensor = fetch.written.buffer
-    held = ctx.temporary(f"{tensor.name}_batch", [size * fetch.repeats * fetch.length], tensor.dtype, ir.LOCAL)
-    counters = [within, *(ir.cast(loop.var, ir.INT32) for loop in fetch.loops)]
-    extents = ir.as_exprs([size, *ir.as_ints([loop.extent for loop in fetch.loops])])
-    at = (ir.flatten(counters, extents) * fetch.length,)
-    load: ir.Stmt
-    replacement: ir.Expr
-    if isinstance(fetch.written, ir.Address):
-        load = ir.Move(ir.Address(held, at, "w", fetch.length), ir.Address(tensor, fetch.indices, "r", fetch.length))
-        replacement = ir.Address(held, at, "r", fetch.length)
-    else:
-        load, replacement = ir.Store(held, at, tensor[fetch.indices]), held[at]
-    nest = ir.when(ir.all_of(fetch.conditions), [load])
-    for loop in reversed(fetch.loops):
-        nest = (ir.For(loop.var, loop.extent, nest, "unrolled"),)
-    return ir.clone(ir.located(nest, fetch.stmt)), replacement

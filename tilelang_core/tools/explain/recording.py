@@ -38,7 +38,9 @@ class RecordedLaunch:
         """The address of each on-chip buffer. The kernel has only their flat forms, which came later."""
         addresses = list(self.ctx.launch.allocation.addresses.items())
         earliest = {(tile.name, tile.memory, start): tile for tile, start in reversed(addresses)}
-        return {earliest[flat.name, flat.memory, start]: start for flat, start in self.kernel.addresses.items()}
+        return {
+            earliest.get((flat.name, flat.memory, start), flat): start for flat, start in self.kernel.addresses.items()
+        }
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tilelang_core import ir
-from tilelang_core.analysis import addressing, dataflow, registers
+from tilelang_core.analysis import addressing, dataflow, occupancy, registers
 from tilelang_core.ir import explicit
 from tilelang_core.passes.context import Context
 from tilelang_core.passes.place.wide_rows import cluster, columns, stream
@@ -96,6 +96,10 @@ def _cluster_size(ctx: Context, words: int, most_parts: int) -> int:
     most = min(lanes.max_cluster, LARGEST_CLUSTER, most_parts)
     blocks = [ctx.prover.bounds(extent)[1] for extent in ctx.launch.grid]
     fits = all(count <= limit for count, limit in zip((blocks[0] * most, *blocks[1:]), lanes.max_grid, strict=True))
+    # Where each core has one block and no more, none can load while another computes.
+    is_alone = occupancy.owns_its_cores(ctx.launch, ctx.chip) and 2 * math.prod(blocks) > ctx.chip.rates.cores
+    if is_alone and words <= min(lanes.core_registers // 2, 2 * WORDS_IN_A_THREAD * ctx.launch.threads):
+        return 1
     size = 1
     if fits and ctx.chip.has(explicit.SEND_TO_BLOCK):
         while 2 * size <= most and words // size * BLOCKS_ON_A_CORE > lanes.core_registers:
