@@ -118,11 +118,12 @@ def test_wide_page_numbers_keep_tma():
     }
 
 
-def test_heads_with_short_rows_start_in_pairs():
+def test_heads_with_short_rows_start_in_pairs_whatever_the_width_of_the_page_table(monkeypatch):
     q, *cache = paged_decoding.inputs("cpu", (3, 150), 4, 2, 128, 64, "float8_e4m3fn")
     program = paged_decoding.paged_decoding.get_tir(4, 2, 128, 64, "float8_e4m3fn", splits=2)
     kernel = tilelang.compile(program, -1, target="sim:sm_90a")
     assert "schedule.neighbours" in codes(kernel.report)
+    monkeypatch.setattr(kernel, "_general_variant", lambda: pytest.fail("the call took the general variant"))
     expected = paged_decoding.reference(q.float(), *cache)
     torch.testing.assert_close(kernel(q, *cache).float(), expected, rtol=2e-2, atol=1e-2)
 

@@ -25,7 +25,9 @@ def assume(program: ir.Program, chip: Chip, general: bool) -> tuple[Prover, Guar
     tensors = [param for param in program.params if isinstance(param, ir.Buffer) and param in used]
     width = chip.lanes.vector_bytes if chip.lanes and not general else 0
     views = [buffer for buffer in buffers if buffer.base in tensors and buffer.strides]
-    multiples = _row_multiples([*tensors, *views], set(program.sizes), width) if width else {}
+    tables = _tables(program) if width else set()
+    in_vectors = [tensor for tensor in (*tensors, *views) if tensor.storage not in tables]
+    multiples = _row_multiples(in_vectors, set(program.sizes), width) if width else {}
     for size, multiple in () if general else _promised_multiples(program):
         multiples[size] = math.lcm(multiples.get(size, 1), multiple)
     shapes = ir.vars_in([tensor.shape for tensor in (*tensors, *views)])
@@ -52,8 +54,25 @@ def assume(program: ir.Program, chip: Chip, general: bool) -> tuple[Prover, Guar
     if not general:
         conditions += _sizes_do_not_wrap(program, prover)
     conditions += _promises(program, shapes & set(program.sizes))
-    aligned = tuple((tensor, width) for tensor in tensors if width)
+    aligned = tuple((tensor, width) for tensor in tensors if width and tensor not in tables)
     return prover, Guards(aligned, tuple(dict.fromkeys(conditions))), frozenset(compact)
+
+
+def _tables(program: ir.Program) -> set[ir.Buffer]:
+    """The indices that a kernel of products reads singly. A page table of odd width should cost it nothing."""
+    body = tuple(stmt for launch in program.launches for stmt in launch.body)
+    if not dataflow.contains(body, ir.Gemm):
+        return set()
+    statements = list(ir.walk(body))
+    tables = {load.buffer.storage for load in ir.loads_in(*statements) if load.dtype in (ir.INT32, ir.INT64)}
+    tables -= {*ir.writes(body), *(region.buffer.storage for stmt in statements for region, _ in stmt.operands())}
+    tables -= {part.buffer.storage for part in ir.parts(*statements) if isinstance(part, ir.Address)}
+    for loop in statements:
+        if isinstance(loop, ir.Parallel | ir.For) and not dataflow.contains(loop.body, ir.Gemm | ir.Copy):
+            along = dataflow.tainted(loop.body, ir.bound_by(loop)[-1:])
+            loads = (load for load in ir.loads_in(*ir.walk(loop.body)) if load.buffer.storage in tables)
+            tables -= {load.buffer.storage for load in loads if dataflow.depends_on(load.indices[-1:], along)}
+    return tables
 
 
 def _promised_multiples(program: ir.Program) -> Iterator[tuple[ir.Var, int]]:
