@@ -27,7 +27,7 @@ from tilelang_core.passes.sequential.operands import Feeds, feeds_of
 from tilelang_core.plugin.chip import MatrixInstruction
 
 FEW_ROWS = 4
-STREAMS = 4
+STREAMS = 8
 """The rows of B that a product of a few rows reads side by side. That keeps more loads under way."""
 _MOST_AHEAD = 256 << 10
 """Of a larger tile, a product of a few rows would push what it has fetched out of the cache before using it."""
