@@ -82,3 +82,26 @@ def test_a_kernel_that_spills_is_offered_more_registers():
     source = "".join(f"__launch_bounds__({launch_bounds.offer(256)}) {name}() {{}}" for name in "abc")
     spills = {"a": {"spill_bytes": 8}, "b": {"spill_bytes": 80}, "c": {"spill_bytes": 2000}}
     assert re.findall(r"256, (\d)", launch_bounds.relaxed(source, spills)) == ["4", "3", "1"]
+
+
+@pytest.mark.parametrize(("blocks", "load"), [(2, "tma.load"), (5, "cp.async")])
+def test_short_loops_in_a_row_have_a_producer_only_where_blocks_are_few(blocks, load):
+    @T.prim_func
+    def main(X: T.Tensor((blocks, 4, 64, 64), "float16"), Y: T.Tensor((blocks, 64, 64), "float32")):
+        with T.Kernel(blocks, threads=128) as block:
+            first, second = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(X[block, k, :, :], first)
+                T.gemm(first, first, total)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(X[block, k + 2, :, :], second)
+                T.gemm(second, second, total)
+            T.copy(total, Y[block, :, :])
+
+    kernel, x = simulated(main), torch.randint(-2, 3, (blocks, 4, 64, 64)).half()
+    assert torch.equal(kernel(x), (x.float() @ x.float()).sum(1))
+    assert {each.instruction for each in kernel.report if each.code == "instruction.copy" and "X" in each.buffers} == {
+        load
+    }
