@@ -13,6 +13,7 @@ from tilelang_core.language.pairing import paired
 from tilelang_core.language.trace import current, emit
 from tilelang_core.language.values import Scalar, Value, converted
 from tilelang_core.language.vector_access import LoadedRun
+from tilelang_core.language.vectors import lanes_of
 
 _Op = ir.Combiner | Literal["load", "store", "exchange", "cas"]
 _ORDERS: dict[str, Any] = {name: name for name in ("relaxed", "acquire", "release", "acq_rel", "seq_cst")}
@@ -164,7 +165,13 @@ def atomic_cas(dst: Value, expected: Scalar, value: Scalar, memory_order: str | 
 
 def _add_run(dst: Tile, value: Tile, count: int, returns: bool) -> Slice | None:
     length = ir.as_expr(count)
-    dst, value = (each.first if isinstance(each, LoadedRun) else each for each in (dst, value))
+    if isinstance(dst, LoadedRun):
+        dst = dst.first
+    if isinstance(value, LoadedRun):  # Memory may have changed since it was loaded.
+        addends = ir.Buffer("addends", (length,), value.dtype.scalar.element, ir.LOCAL)
+        for position, lane in enumerate(lanes_of(value, count)):
+            store(addends, ir.as_exprs([position]), lane)
+        value = Slice(ir.Region.whole(addends))
     source, target = (
         ir.Region(each.buffer, each.origin, (*[ir.ONE] * (len(each.origin) - 1), length))
         for each in (region_of(value), region_of(dst))

@@ -20,7 +20,7 @@ _WIDE = (ir.GLOBAL, ir.SHARED)
 
 
 class LoadedRun(Vector):
-    """Neighbours that a ramp has loaded. A wide atomic takes them for their place."""
+    """Neighbours that a ramp has loaded. As the target of a wide atomic, they stand for their place."""
 
     __slots__ = ("first",)
 

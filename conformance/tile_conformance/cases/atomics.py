@@ -236,3 +236,15 @@ def test_a_wide_addition_takes_ramps(trial):
             T.atomic_addx2(Y[T.Ramp(2, 1, 2)], X[T.Ramp(0, 1, 2)])
 
     same(trial.run(main, X=[1, 2, 3, 4], Y=np.ones(4))["Y"], [1, 1, 33, 65])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_wide_addition_adds_what_a_ramp_has_loaded(trial, dtype):
+    @T.prim_func
+    def main(X: T.Tensor((2,), dtype), Y: T.Tensor((2,), dtype)):
+        with T.Kernel(1, threads=1):
+            taken = X[T.Ramp(0, 1, 2)]
+            X[T.Ramp(0, 1, 2)] = 0
+            T.atomic_addx2(Y[0], taken)
+
+    same(trial.run(main, X=[3, 4], Y=np.ones(2))["Y"], [4, 5])
