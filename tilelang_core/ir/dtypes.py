@@ -67,6 +67,8 @@ class DType(str):
             return float(struct.unpack("f", struct.pack("f", value))[0])
         import numpy
 
+        if self == FLOAT4_E2M1 and math.isnan(value):
+            return math.copysign(self.largest, value)
         if self.bits <= 8 and not math.isnan(value):
             value = min(max(value, self.lowest), self.largest)
         with numpy.errstate(all="ignore"):

@@ -56,7 +56,9 @@ def convert(value: Value, dtype: ir.DType) -> Value:
     if _is_narrow_float(dtype):
         exact = value.dtype == np.float32 or value.dtype.itemsize <= 2
         value = value.astype(np.float32) if exact else _odd_float32(value)
-        if dtype.bits <= 8:
+        if dtype == ir.FLOAT4_E2M1:  # It has no NaN, so that saturates too.
+            value = np.copysign(np.fmin(np.abs(value), np.float32(dtype.largest)), value)
+        elif dtype.bits <= 8:
             value = np.clip(value, np.float32(dtype.lowest), np.float32(dtype.largest))
     elif dtype.is_integer and value.dtype.kind == "f":
         wide = np.nan_to_num(value.astype(np.float64))

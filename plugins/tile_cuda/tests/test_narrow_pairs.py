@@ -81,6 +81,23 @@ def test_every_half_rounds_to_the_nearest_float4(dtype, target):
         assert ("x2_to_e2m1(" in kernel.get_kernel_source()) == (dtype != "float32")
 
 
+@pytest.mark.parametrize("target", ["reference", "sim:sm_90a"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_nan_saturates_to_float4(dtype, target):
+    @T.prim_func
+    def main(X: T.Tensor((8,), dtype), Y: T.Tensor((9,), "float32")):
+        with T.Kernel(1, threads=1):
+            codes = T.alloc_local((8,), "float4_e2m1fn")
+            for e in T.vectorized(8):
+                codes[e] = X[e]
+            for e in T.serial(8):
+                Y[e] = codes[e]
+            Y[8] = T.cast(float("nan"), "float4_e2m1fn")
+
+    x = torch.full((8,), float("nan"), dtype=getattr(torch, dtype))
+    assert tilelang.compile(main, out_idx=1, target=target)(x).abs().tolist() == [6] * 9
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_maxima_of_halves_are_taken_in_pairs(dtype):
     @T.prim_func
