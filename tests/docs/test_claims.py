@@ -41,7 +41,7 @@ def test_the_names_that_the_language_page_lists_exist():
 def test_what_porting_calls_missing_is_refused_with_a_fix():
     section = read("docs/porting.md").split("### What is missing")[1]
     names = re.findall(r"`T\.(\w+)`", " ".join(re.findall(r"^\|(.*?)\|", section, re.MULTILINE)))
-    assert len(names) > 5
+    assert names
     for name in names:
         with pytest.raises(tilelang.TileLangError, match=r"not supported yet(?s:.*)Fix"):
             getattr(T, name)

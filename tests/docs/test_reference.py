@@ -90,7 +90,7 @@ def test_our_plugins_use_only_what_is_shown(public):
                 if owner in prefixes:
                     used.add(f"{prefixes[owner]}.{node.attr}")
     assert {"ir.Barrier", "lowering.Context.launch", "emit.Printer"} <= used
-    assert used - public - modules == set()
+    assert sorted(used - public - modules) == []
 
 
 def test_the_opencl_printer_needs_only_what_is_shown(public):

@@ -29,7 +29,7 @@ from tilelang_core.ir.dtypes import (
     DType,
     as_dtype,
 )
-from tilelang_core.ir.effects import accesses, reads, touches, writes
+from tilelang_core.ir.effects import accesses, own_accesses, reads, touches, writes
 from tilelang_core.ir.expr import (
     APPROXIMATE,
     ARITY,
@@ -133,7 +133,6 @@ from tilelang_core.ir.stmt import (
 
 # isort: split
 # The core's own, and no part of the plugin API.
-from tilelang_core.ir.effects import own_accesses as own_accesses
 from tilelang_core.ir.expr import COMPARISONS as COMPARISONS
 from tilelang_core.ir.expr import INTEGER_OPS as INTEGER_OPS
 from tilelang_core.ir.expr import PREDICATES as PREDICATES
@@ -268,6 +267,7 @@ __all__ = [
     "minimum",
     "negate",
     "operations",
+    "own_accesses",
     "parts",
     "product",
     "reads",

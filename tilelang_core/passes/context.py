@@ -113,6 +113,7 @@ class Context:
         return ((self.thread if is_added else self.launch.thread) - team.first) % team.size
 
     def lane_mask(self, first: int, count: int) -> ir.Expr:
+        """A bit for each of so many lanes of a warp, from `first` on."""
         return ir.Const((1 << count) - 1 << first, ir.UINT32 if self.lanes.width <= 32 else ir.UINT64)
 
     def index(self, name: str, extent: ir.Expr | int) -> ir.Var:
@@ -144,6 +145,7 @@ class Context:
     def temporary(
         self, name: str, shape: Sequence[ir.Expr | int], dtype: ir.DType, memory: str, layout: Layout | None = None
     ) -> ir.Buffer:
+        """A buffer that a pass adds for its own use."""
         return ir.Buffer(name, ir.as_exprs(shape), dtype, memory, layout=layout, scratch=True)
 
     def alignment(self, buffer: ir.Buffer) -> int:

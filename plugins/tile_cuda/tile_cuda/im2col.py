@@ -111,7 +111,7 @@ def _pixel_number(ctx: Context, item: ir.Expr, row: ir.Var) -> ir.Expr | None:
     number = item
     while isinstance(number, ir.Op) and number.op == "floordiv":
         number = number.args[0]
-    if number is item or ctx.prover.slope(number, row) != 1 or ctx.prover.ranges.wraps_within(number):
+    if number is item or ctx.prover.slope(number, row) != 1 or ctx.prover.may_wrap(number):
         return None
     low, high = ctx.prover.bounds(number)
     return number if low >= 0 and high < ir.INT32.largest else None
