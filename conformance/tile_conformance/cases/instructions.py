@@ -12,9 +12,11 @@ from tile_conformance.plugin import subject
 
 CHIP = subject().chip
 MATRIX_INSTRUCTIONS = CHIP.matrix_instructions if CHIP else ()
-COPY_INSTRUCTIONS = (
-    [each for each in CHIP.copy_instructions if "global" in (each.source, each.destination)] if CHIP else ()
-)
+COPY_INSTRUCTIONS = [
+    each
+    for each in (CHIP.copy_instructions if CHIP else ())
+    if "global" in (each.source, each.destination) and not each.gathers  # Those serve no plain copy.
+]
 POLICY = T.GemmWarpPolicy
 
 # Each gemm of a form is (memory of A, memory of B, transpose A, transpose B, policy).
