@@ -244,13 +244,18 @@ def test_names_that_the_launcher_uses_are_free_for_parameters():
     assert tilelang.compile(clash, 0, target="reference")(1, 2, 3).item() == 7
 
 
-def test_a_call_that_breaks_an_assumption_on_its_sizes_is_refused():
+@pytest.mark.parametrize("form", ["plain", "named", "beside an index"])
+def test_a_call_that_breaks_an_assumption_on_its_sizes_is_refused(form):
     n = T.dynamic("n")
 
     @T.prim_func
     def main(X: T.Tensor((n,), "float32")):
         with T.Kernel(T.ceildiv(n, 32), threads=32) as block:
-            T.assume(n > 0 and n % 4 == 0)
+            if form == "named":
+                vectors = n // 4
+                T.assume(vectors * 4 == n)
+            else:
+                T.assume((n > 0 if form == "plain" else block < n) and n % 4 == 0)
             T.fill(X[block * 32 : block * 32 + 32], 1)
 
     kernel = tilelang.compile(main, target="cpu")
@@ -260,3 +265,19 @@ def test_a_call_that_breaks_an_assumption_on_its_sizes_is_refused():
     with pytest.raises(ArgumentError, match=r"T.assume .* \[\(6,\)\]"):
         kernel(x := torch.zeros(6))
     assert not x.any()
+
+
+def test_an_untested_assumption_on_a_size_drops_no_bounds_test():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((n,), "float32"), wanted: T.int32):
+        with T.Kernel(1, threads=32):
+            for i in T.serial(32):
+                if wanted > 0:
+                    T.assume(i < wanted and n >= 32 and n % 32 == 0)
+                    X[i] = 1
+
+    memory = torch.zeros(32)
+    tilelang.compile(main, target="host:sm_90a")(memory[:6], 32)
+    assert memory.tolist() == [1] * 6 + [0] * 26

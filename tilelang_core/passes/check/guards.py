@@ -90,12 +90,16 @@ def _promises(program: ir.Program, sizes: Set[ir.Expr]) -> Iterator[ir.Expr]:
     """What the author assumes of sizes before any branch. Even the general variant tests it, if a block would run."""
     for launch in program.launches:
         is_empty = ir.negate(ir.all_of(extent > 0 for extent in launch.grid))
+        named: dict[ir.Var, ir.Expr] = {}
         for stmt in itertools.takewhile(lambda stmt: not dataflow.contains([stmt], ir.Jump), launch.body):
             match stmt:
+                case ir.Let(var, value) if ir.vars_in(value) <= {*sizes, *named}:
+                    named[var] = ir.substitute(value, named)
                 case ir.Call(ir.operations.ASSUME, (ir.Expr() as promise,)):
-                    test = ir.apply("or", promise, is_empty)
-                    if all(_is_arithmetic_on(part, sizes) for part in ir.parts(test)):
-                        yield test
+                    for term in dataflow.conjuncts(ir.substitute(promise, named)):
+                        test = ir.apply("or", term, is_empty)
+                        if all(_is_arithmetic_on(part, sizes) for part in ir.parts(test)):
+                            yield test
 
 
 def _is_arithmetic_on(part: object, sizes: Set[ir.Expr]) -> bool:

@@ -155,7 +155,8 @@ class _Flattener:
         if not isinstance(stmt, ir.Call) or stmt.operation != ir.operations.ASSUME:
             return None
         (condition,) = stmt.args
-        return condition if isinstance(condition, ir.Expr) and ir.vars_in(condition) & self.indices else None
+        assert isinstance(condition, ir.Expr)
+        return ir.all_of(term for term in dataflow.conjuncts(condition) if ir.vars_in(term) & self.indices)
 
     def statement(self, stmt: ir.Stmt, facts: Facts) -> ir.Block:
         match stmt:
