@@ -84,7 +84,7 @@ def atomic_add(
     """Adds to one element, or elementwise to a tile, without losing what other threads add.
 
     An update outside a tensor is skipped. Outside `T.Parallel`, every thread does an update of one element, while a
-    tile is updated once, unless it comes from a local array and threads may differ in that or in `dst`. Floats are
+    tile is updated once, unless it comes from a local array and that or `dst` depends on the thread. Floats are
     added in no fixed order, so the last bits may differ from run to run.
 
     Args:

@@ -229,6 +229,19 @@ def test_a_local_array_is_added_once_unless_threads_differ(trial, rng):
     same(trial.run(main, X=x, Y=np.zeros((3, 2, 3)))["Y"], [x, 64 * x + 2016, 5 * x])
 
 
+@pytest.mark.parametrize("items", [126, 128])
+def test_threads_add_their_own_counts_even_if_all_are_equal(trial, items):
+    @T.prim_func
+    def main(Y: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=64):
+            counts = T.alloc_local((2,), "int32")
+            for _ in T.serial(T.get_thread_binding(), items, 64):
+                counts[0] += 1
+            T.atomic_add(Y, counts)
+
+    same(trial.run(main, Y=np.zeros(2))["Y"], [items, 0])
+
+
 def test_a_wide_addition_takes_ramps(trial):
     @T.prim_func
     def main(X: T.Tensor((4,), "float32"), Y: T.Tensor((4,), "float32")):
