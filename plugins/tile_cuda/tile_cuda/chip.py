@@ -85,7 +85,6 @@ _HOPPER_PASSES: tuple[Pass, ...] = (
     ("layout", l2_prefetch.fetch_ahead),
     ("lower", loop_prefetch.fetch_next_iteration),
     ("lower", wgmma.share_fences),
-    ("lower", cp_async.fetch_two_lines),
     ("lower", shifted_loads.load_shifted),
 )
 _TMA_PASSES: tuple[Pass, ...] = (

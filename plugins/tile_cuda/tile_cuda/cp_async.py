@@ -14,18 +14,15 @@ ENGINE = "cp_async"
 PRODUCER_ENGINE = "producer_cp_async"
 """The same instruction in a producer warpgroup, whose threads arrive at an mbarrier when their copies have landed."""
 _SIZES = (16, 8, 4)
-_LINE_BYTES = 128
 
 
 @functools.cache
-def _operation(size: int, predicated: bool = False, fetched: int = _LINE_BYTES) -> ir.Operation:
+def _operation(size: int, predicated: bool = False) -> ir.Operation:
     """It takes `(dst, src, valid)`, and writes zeros unless `valid`. A predicated one does nothing unless `wanted`."""
     caching = "cg" if size == 16 else "ca"  # Only 16-byte copies may bypass L1.
-    text = f"cp.async.{caching}.shared.global.L2::{fetched}B [%0], [%1], {size}, %2;"
+    text = f"cp.async.{caching}.shared.global.L2::128B [%0], [%1], {size}, %2;"
     parameters = "void* dst, const void* src, bool valid"
     inputs = ['"r"(tl_shared(dst))', '"l"(src)', f'"r"(valid ? {size} : 0)']
-    if fetched > _LINE_BYTES:
-        return ptx.operation(f"cp_async_{size}_ahead", parameters, ptx.asm(text, (), inputs))
     if not predicated:
         return ptx.operation(f"cp_async_{size}", parameters, ptx.asm(text, (), inputs))
     body = ptx.asm(f"{{.reg .pred p; setp.ne.b32 p, %3, 0; @p {text}}}", (), [*inputs, '"r"(wanted)'])
@@ -39,20 +36,6 @@ IN_PRODUCER = INSTRUCTION.model_copy(
     update={"name": "producer.cp.async", "engine": PRODUCER_ENGINE, "refuses": producer.refuses_copiers}
 )
 _PREDICATED = {_operation(size): _operation(size, predicated=True) for size in _SIZES}
-
-
-def fetch_two_lines(ctx: Context, body: ir.Block) -> ir.Block:
-    """Has copiers bring the next line of a long row into L2 too. A step waits for the last of its many misses."""
-
-    def widen(call: ir.Stmt) -> ir.Stmt | None:
-        match call:
-            case ir.Call(operation, (_, ir.Address(tensor), _), engine=engine) if engine == PRODUCER_ENGINE:
-                row_bytes = ctx.prover.bounds(tensor.storage.shape[-1])[1] * tensor.storage.dtype.bytes
-                if operation == _operation(_SIZES[0]) and row_bytes > _LINE_BYTES:
-                    return dataclasses.replace(call, operation=_operation(_SIZES[0], fetched=2 * _LINE_BYTES))
-        return None
-
-    return ir.rewrite(body, stmt=widen)
 
 
 def predicate_loads(ctx: Context, body: ir.Block) -> ir.Block:

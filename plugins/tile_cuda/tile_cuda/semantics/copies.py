@@ -184,7 +184,7 @@ def _elect(instruction: Instruction) -> Any:
 
 
 MEANINGS: dict[str, Any] = {
-    "cp_async_(4|8|16)(?:_if|_ahead)?": _cp_async,
+    "cp_async_(4|8|16)(?:_if)?": _cp_async,
     r"tma_load_(\d)d(?:_evict_first|_evict_last)?": _tma_load,
     r"tma_load_(\d)d_paired": _tma_paired,
     r"tma_load_(\d)d_for_(both|\d+)": _tma_multicast,
