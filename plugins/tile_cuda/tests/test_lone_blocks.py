@@ -84,8 +84,8 @@ def test_a_kernel_that_spills_is_offered_more_registers():
     assert re.findall(r"256, (\d)", launch_bounds.relaxed(source, spills)) == ["4", "3", "1"]
 
 
-@pytest.mark.parametrize(("blocks", "load"), [(2, "tma.load"), (5, "cp.async")])
-def test_short_loops_in_a_row_have_a_producer_only_where_blocks_are_few(blocks, load):
+@pytest.mark.parametrize(("blocks", "load"), [(2, "tma.load"), (8, "cp.async")])
+def test_short_loops_in_a_row_have_stages_only_where_blocks_are_few(blocks, load):
     @T.prim_func
     def main(X: T.Tensor((blocks, 4, 64, 64), "float16"), Y: T.Tensor((blocks, 64, 64), "float32")):
         with T.Kernel(blocks, threads=128) as block:

@@ -92,7 +92,8 @@ def _for_next_iterations(ctx: Context, body: ir.Block, unwritten: set[ir.Buffer]
 def _waits_for_loads(ctx: Context, loop: ir.For) -> bool:
     """Loops without products have the warps to hide their loads, unless their author has asked for stages."""
     statements = list(ir.walk(loop.body))
-    if loop.stages > 1:
+    written = (stmt for stmt in ir.walk(ctx.written.body) if isinstance(stmt, ir.For) and stmt.var is loop.var)
+    if any(each.stages > 1 for each in (loop, *written)):
         return not any(stmt.engine == cp_async.ENGINE for stmt in statements)
     multiplies = any(isinstance(stmt, ir.Gemm) for stmt in ir.walk(ctx.written.body))
     return multiplies and any(isinstance(stmt, ir.Barrier) for stmt in statements)

@@ -76,24 +76,13 @@ def _choose(ctx: Context, body: ir.Block) -> tuple[Chooser, dict[ir.Copy, Choice
         for copy, hindsight in zip(list(choices), better.values(), strict=True):
             if hindsight.instruction is choices[copy].instruction:
                 choices[copy] = hindsight
-    if chooser.producer_code(choices) and (reason := _why_no_producer_pays(chooser, choices)):
-        without = chooser.choose_all(reason)
+    if chooser.producer_code(choices) and not _pipelined_loads(chooser, choices):
+        without = chooser.choose_all("no pipelined loop would use a producer")
         # Where something else spoke against the producer, that is the better reason to report.
         for copy, (instruction, _) in choices.items():
             if instruction and chooser.needs_producer(instruction):
                 choices[copy] = without[copy]
     return chooser, choices, set()
-
-
-def _why_no_producer_pays(chooser: Chooser, choices: dict[ir.Copy, Choice]) -> str | None:
-    if not _pipelined_loads(chooser, choices):
-        return "no pipelined loop would use a producer"
-    ctx = chooser.ctx
-    loops = {stmt for stmt in chooser.producer_code(choices) if isinstance(stmt, ir.For) and stmt.stages > 1}
-    are_short = len(loops) > 1 and all(ctx.prover.bounds(loop.extent)[1] <= loop.stages + 1 for loop in loops)
-    if are_short and ctx.prover.bounds(ir.product(ctx.launch.grid))[1] > 2 * ctx.chip.rates.cores:
-        return "its short loops would each keep their rings, and fewer blocks would fit on a core"
-    return None
 
 
 def _pipelined_loads(chooser: Chooser, choices: dict[ir.Copy, Choice]) -> int:
