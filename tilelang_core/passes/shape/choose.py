@@ -59,7 +59,7 @@ def _recut_sum(ctx: Context, found: Sum) -> list[ir.Launch]:
     choices = candidates.Candidates(ctx, found)
     written = Cut.as_written(found)
     best = min(choices.all(), key=choices.clocks)
-    before, after = choices.clocks(choices.deepened(written)), choices.clocks(best)
+    before, after = choices.clocks(written), choices.clocks(best)
     if before <= max(after * _WORTH_CHANGING, after + _LEAST_GAIN):
         return []
     _report(ctx, found, written, best)
