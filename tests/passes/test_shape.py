@@ -28,7 +28,7 @@ def test_only_tiles_that_leave_cores_idle_change(sizes, expected):
     assert changes(gemm.get_tir(*sizes, stages=4)) == expected
 
 
-def test_a_small_tile_with_few_stages_is_not_credited_with_more():
+def test_a_small_tile_is_judged_by_the_stages_that_it_would_get():
     program = gemm.get_tir(4096, 4096, 4096, bm=128, bn=128, bk=32, stages=3, threads=128)
     report = tilelang.compile(program, target="sim:sm_90a").report
     assert any("128×256×64, with 256 threads and 4 stages" in remark.text for remark in report)

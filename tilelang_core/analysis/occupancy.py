@@ -29,3 +29,10 @@ def loads_early(ctx: Context) -> bool:
     if launch.by_hand or launch.roles or not ctx.options.vectorize or not owns_its_cores(ctx.written, ctx.chip):
         return False
     return not dataflow.may_wait(ctx.written.body) and not dataflow.calls_foreign_code(ctx.written.body)
+
+
+def stages_wanted(chip: Chip, gemms: list[ir.Gemm]) -> int:
+    """How many stages hide the loads of a loop that only multiplies."""
+    row_bytes = max(gemm.sizes[2] * gemm.a.buffer.dtype.bits // 8 for gemm in gemms)
+    fewest, most = chip.ring_stages
+    return min(max(math.ceil(chip.ring_depth_bytes / row_bytes), fewest), most)

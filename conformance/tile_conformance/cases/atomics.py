@@ -211,6 +211,7 @@ def test_blocks_take_turns_under_a_lock(trial):
     same([*got["Lock"], *got["Total"]], [0, 15])
 
 
+@pytest.mark.thread_level
 def test_a_local_array_is_added_once_unless_threads_differ(trial, rng):
     @T.prim_func
     def main(X: T.Tensor((2, 3), "int32"), Y: T.Tensor((3, 2, 3), "int32")):
@@ -230,6 +231,7 @@ def test_a_local_array_is_added_once_unless_threads_differ(trial, rng):
 
 
 @pytest.mark.parametrize("items", [126, 128])
+@pytest.mark.thread_level
 def test_threads_add_their_own_counts_even_if_all_are_equal(trial, items):
     @T.prim_func
     def main(Y: T.Tensor((2,), "int32")):
@@ -242,6 +244,7 @@ def test_threads_add_their_own_counts_even_if_all_are_equal(trial, items):
     same(trial.run(main, Y=np.zeros(2))["Y"], [items, 0])
 
 
+@pytest.mark.thread_level
 def test_a_wide_addition_takes_ramps(trial):
     @T.prim_func
     def main(X: T.Tensor((4,), "float32"), Y: T.Tensor((4,), "float32")):
@@ -252,6 +255,7 @@ def test_a_wide_addition_takes_ramps(trial):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.thread_level
 def test_a_wide_addition_adds_what_a_ramp_has_loaded(trial, dtype):
     @T.prim_func
     def main(X: T.Tensor((2,), dtype), Y: T.Tensor((2,), dtype)):

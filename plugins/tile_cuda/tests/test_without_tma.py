@@ -21,7 +21,7 @@ def test_causal_attention_is_right_and_not_serialised(stages):
 
 
 def test_a_step_that_the_producer_gathers_has_a_fence_and_no_barrier():
-    program = convolution.convolution.get_tir(2, 16, 16, 64, 256, 3)
+    program = convolution.convolution.get_tir(2, 16, 16, 72, 256, 3)  # TMA cannot take these channels.
     source = tilelang.compile(program, target="sm_90a").get_kernel_source()
     step = source.partition("for (int step")[2].partition("wgmma.wait_group.sync.aligned 0")[0]
     assert "bar.sync" not in step and step.index("fence.proxy") < step.index("wgmma_m64")

@@ -39,7 +39,7 @@ def deepen_loops(ctx: Context, body: ir.Block) -> ir.Block:
 
     # In a short loop the rest of the kernel matters more, and that gains from blocks that share a core.
     half_the_iterations = ctx.prover.bounds(loop.extent)[1] / 2
-    stages = int(min(_stages_wanted(ctx, gemms), half_the_iterations, _stages_that_fit(ctx, body, loop)))
+    stages = int(min(occupancy.stages_wanted(ctx.chip, gemms), half_the_iterations, _stages_that_fit(ctx, body, loop)))
     return _with_stages(ctx, body, loop, stages)
 
 
@@ -73,12 +73,6 @@ def _only_multiplies(ctx: Context, loop: ir.For) -> bool:
         if not is_produced and not isinstance(stmt, ir.Gemm | ir.Let | ir.If):
             return False
     return True
-
-
-def _stages_wanted(ctx: Context, gemms: list[ir.Gemm]) -> int:
-    row_bytes = max(gemm.sizes[2] * gemm.a.buffer.dtype.bits // 8 for gemm in gemms)
-    fewest, most = ctx.chip.ring_stages
-    return min(max(math.ceil(ctx.chip.ring_depth_bytes / row_bytes), fewest), most)
 
 
 def _stages_that_fit(ctx: Context, body: ir.Block, loop: ir.For) -> int:

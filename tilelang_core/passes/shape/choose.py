@@ -10,7 +10,7 @@ import dataclasses
 import math
 
 from tilelang_core import ir
-from tilelang_core.analysis import cost, dataflow
+from tilelang_core.analysis import cost, dataflow, occupancy
 from tilelang_core.analysis.work import work_of
 from tilelang_core.ir.ranges import DIVISIONS
 from tilelang_core.passes.context import Context
@@ -59,7 +59,10 @@ def _recut_sum(ctx: Context, found: Sum) -> list[ir.Launch]:
     choices = candidates.Candidates(ctx, found)
     written = Cut.as_written(found)
     best = min(choices.all(), key=choices.clocks)
-    before, after = choices.clocks(written), choices.clocks(best)
+    # A tile that stays gets more stages later, but not as many as a recut may give.
+    kept = choices.deepened(written)
+    stages = min(kept.stages, max(written.stages, occupancy.stages_wanted(ctx.chip, found.gemms)))
+    before, after = choices.clocks(dataclasses.replace(kept, stages=stages)), choices.clocks(best)
     if before <= max(after * _WORTH_CHANGING, after + _LEAST_GAIN):
         return []
     _report(ctx, found, written, best)
