@@ -80,7 +80,7 @@ def test_a_large_gather_gets_more_threads():
 
 def test_a_kernel_that_spills_is_offered_more_registers():
     source = "".join(f"__launch_bounds__({launch_bounds.offer(256)}) {name}() {{}}" for name in "abc")
-    spills = {"a": {"spill_bytes": 8}, "b": {"spill_bytes": 80}, "c": {"spill_bytes": 2000}}
+    spills = {"a": {"spill_bytes": 0}, "b": {"spill_bytes": 4}, "c": {"spill_bytes": 2000}}
     assert re.findall(r"256, (\d)", launch_bounds.relaxed(source, spills)) == ["4", "3", "1"]
 
 

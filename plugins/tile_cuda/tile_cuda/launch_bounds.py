@@ -6,12 +6,12 @@ So a kernel without products is offered 64 registers, which is half of a core's 
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 
 _CORE_REGISTERS = 65536
 _BUDGETS = (64, 80, 128, 256)
-_HARMLESS_SPILL_BYTES = 32
 _NOTE = "/* unless it spills */"
 _OFFER = re.compile(rf"__launch_bounds__\((\d+), (\d+) {re.escape(_NOTE)}\) (\w+)\(")
 
@@ -27,12 +27,12 @@ def relaxed(source: str, resources: Mapping[str, Mapping[str, int]]) -> str:
 
     def better(found: re.Match[str]) -> str:
         threads, name = int(found[1]), found[3]
-        figures = resources.get(name, {})
-        if figures.get("spill_bytes", 0) <= _HARMLESS_SPILL_BYTES:
+        spilled = resources.get(name, {}).get("spill_bytes", 0)
+        if not spilled:
             return found[0]
         offered = _CORE_REGISTERS // (threads * int(found[2]))
         # A register that has spilled may be stored more than once.
-        wanted = offered + figures["spill_bytes"] // 16
+        wanted = offered + math.ceil(spilled / 16)
         budget = next((each for each in _BUDGETS if each >= wanted), _BUDGETS[-1])
         return f"__launch_bounds__({offer(threads, budget)}) {name}("
 
